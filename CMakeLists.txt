@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.26...4.1)
+
+if(NOT SKBUILD_PROJECT_VERSION_FULL MATCHES "\\+(cu[0-9]+)$")
+  message(FATAL_ERROR "Build with `make wheel` or `pip install .`, which choose the flavour.")
+endif()
+set(flavour "${CMAKE_MATCH_1}")
+
+set(builder
+    "${CMAKE_COMMAND}" -E env --modify "PYTHONPATH=path_list_prepend:${CMAKE_SOURCE_DIR}/python"
+    "${Python_EXECUTABLE}" -B -m sgl_prebuilt.build
+    --matrix "${CMAKE_SOURCE_DIR}/wheels/flavours.json" --flavour "${flavour}")
+
+# The toolchain comes before project(), because it brings the C++ compiler.
+execute_process(COMMAND ${builder} toolchain OUTPUT_VARIABLE toolchain COMMAND_ERROR_IS_FATAL ANY)
+string(JSON CMAKE_CXX_COMPILER GET "${toolchain}" cxx)
+string(JSON cuda_include GET "${toolchain}" include)
+
+project(sgl_prebuilt LANGUAGES CXX)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
+
+# conda's gcc has a specs file that adds an RPATH to its own prefix; the built-in specs have none.
+set(builtin_specs "${CMAKE_BINARY_DIR}/builtin.specs")
+execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -dumpspecs OUTPUT_FILE "${builtin_specs}"
+                COMMAND_ERROR_IS_FATAL ANY)
+
+file(GLOB launcher_sources CONFIGURE_DEPENDS cuda/launcher/*.cpp)
+python_add_library(_launcher MODULE USE_SABI 3.10 WITH_SOABI ${launcher_sources})
+target_compile_features(_launcher PRIVATE cxx_std_17)
+target_include_directories(_launcher SYSTEM PRIVATE "${cuda_include}")
+target_compile_options(_launcher PRIVATE -Wall -Wextra -ffunction-sections -fdata-sections)
+target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(_launcher PRIVATE "-specs=${builtin_specs}" -static-libstdc++ -static-libgcc
+                    LINKER:--gc-sections "LINKER:--version-script=${CMAKE_SOURCE_DIR}/cuda/launcher/exports.map")
+set_target_properties(_launcher PROPERTIES CXX_VISIBILITY_PRESET hidden SKIP_BUILD_RPATH ON)
+
+# Always runs: the builder tracks its own inputs by content, and compiles in parallel.
+add_custom_target(pack ALL USES_TERMINAL VERBATIM
+    COMMAND ${builder} pack --name sgl-prebuilt --version "${SKBUILD_PROJECT_VERSION_FULL}"
+            --work "${CMAKE_BINARY_DIR}/units" --output "${CMAKE_BINARY_DIR}/_pack"
+            "${CMAKE_SOURCE_DIR}/cuda" "${CMAKE_SOURCE_DIR}/triton_aot")
+
+file(CONFIGURE OUTPUT _version.py CONTENT "__version__ = \"${SKBUILD_PROJECT_VERSION_FULL}\"\n")
+
+set(CMAKE_INSTALL_MESSAGE NEVER)
+install(TARGETS _launcher LIBRARY DESTINATION sgl_prebuilt)
+install(DIRECTORY "${CMAKE_BINARY_DIR}/_pack" DESTINATION sgl_prebuilt)
+install(FILES "${CMAKE_BINARY_DIR}/_version.py" DESTINATION sgl_prebuilt)
+install(FILES wheels/flavours.json DESTINATION sgl_prebuilt/pack)

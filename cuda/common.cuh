@@ -1,0 +1,107 @@
+// Small pieces that most kernels use.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace sglang {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+// Waits for the previous kernel of the stream, and lets the next one start its own prologue. A
+// kernel that declares PDL calls this before it touches global memory. No pointer is __restrict__,
+// since the compiler may move a read-only load above the wait.
+__device__ __forceinline__ void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <typename T>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// kSize consecutive elements, moved with the widest accesses that their size allows.
+template <typename T, int kSize, bool kPaired = sizeof(T) == 2 && kSize % 2 == 0>
+struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vec {
+  T items[kSize];
+
+  __device__ __forceinline__ float operator[](int i) const { return static_cast<float>(items[i]); }
+
+  // Rounds value(0), value(1), ... to T.
+  template <typename Value>
+  __device__ __forceinline__ static Vec from(Value value) {
+    Vec vec;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) vec.items[i] = static_cast<T>(value(i));
+    return vec;
+  }
+};
+
+// Halves are kept in pairs. As an array of T, each would take a whole register.
+template <typename T, int kSize>
+struct alignas(2 * kSize < 16 ? 2 * kSize : 16) Vec<T, kSize, true> {
+  uint32_t pairs[kSize / 2];
+
+  __device__ __forceinline__ float operator[](int i) const {
+    const uint32_t pair = pairs[i / 2];
+    if constexpr (std::is_same_v<T, __half>) {
+      return __half2float(__ushort_as_half(i % 2 ? pair >> 16 : pair & 0xffff));
+    } else {
+      return __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+    }
+  }
+
+  template <typename Value>
+  __device__ __forceinline__ static Vec from(Value value) {
+    Vec vec;
+#pragma unroll
+    for (int i = 0; i < kSize; i += 2) vec.pairs[i / 2] = round_pair<T>(value(i), value(i + 1));
+    return vec;
+  }
+};
+
+template <int kSize, typename T>
+__device__ __forceinline__ Vec<T, kSize> load(const T* from) {
+  return *reinterpret_cast<const Vec<T, kSize>*>(from);
+}
+
+template <int kSize, typename T>
+__device__ __forceinline__ void store(T* to, const Vec<T, kSize>& vec) {
+  *reinterpret_cast<Vec<T, kSize>*>(to) = vec;
+}
+
+// Index tensors may be int32 or int64; a flag is cheaper than twice the variants.
+__device__ __forceinline__ int64_t load_index(const void* indices, int is_int64, int64_t i) {
+  return is_int64 ? static_cast<const int64_t*>(indices)[i] : static_cast<const int*>(indices)[i];
+}
+
+// Where a row starts in a tensor whose leading dimensions collapse into two (ops/rows.py).
+struct RowIndex {
+  int64_t outer, inner;
+
+  __device__ RowIndex(int64_t row, int64_t inner_rows)
+      : outer(row / inner_rows), inner(row - outer * inner_rows) {}
+  __device__ int64_t offset(int64_t outer_stride, int64_t inner_stride) const {
+    return outer * outer_stride + inner * inner_stride;
+  }
+};
+
+template <typename T>
+__host__ __device__ constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace sglang

@@ -1,0 +1,67 @@
+// The NVIDIA driver, opened at first use so that importing the package leaves fork() safe.
+#pragma once
+
+#include <cuda.h>
+
+#include "python.h"
+
+namespace sglang::launcher {
+
+// Every one of these exists in a CUDA 12.0 driver.
+#define SGLANG_DRIVER_FUNCTIONS(X) \
+  X(cuInit)                        \
+  X(cuGetErrorName)                \
+  X(cuGetErrorString)              \
+  X(cuDeviceGet)                   \
+  X(cuDeviceGetCount)              \
+  X(cuDeviceGetName)               \
+  X(cuDeviceGetAttribute)          \
+  X(cuDevicePrimaryCtxRetain)      \
+  X(cuCtxGetCurrent)               \
+  X(cuCtxPushCurrent_v2)           \
+  X(cuCtxPopCurrent_v2)            \
+  X(cuLibraryLoadData)             \
+  X(cuLibraryGetKernel)            \
+  X(cuKernelGetFunction)           \
+  X(cuFuncSetAttribute)            \
+  X(cuLaunchKernelEx)              \
+  X(cuThreadExchangeStreamCaptureMode)
+
+struct Driver {
+#define SGLANG_DECLARE(name) decltype(&::name) name;
+  SGLANG_DRIVER_FUNCTIONS(SGLANG_DECLARE)
+#undef SGLANG_DECLARE
+};
+
+// The newest CUDA that the driver supports, as 1000 * major + 10 * minor. Initialises nothing.
+int driver_version();
+
+// The initialised driver. The first call needs the GIL.
+const Driver& driver();
+
+// Raises DriverError unless `result` is success.
+void check(CUresult result, const char* call, const char* subject = "");
+
+// Makes a context current, and puts the thread's own back afterwards.
+class ContextScope {
+ public:
+  explicit ContextScope(CUcontext context);
+  ~ContextScope();
+  ContextScope(const ContextScope&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+// Lets this thread load code while some stream is being captured into a graph.
+class RelaxedCaptureScope {
+ public:
+  RelaxedCaptureScope() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCaptureScope() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+}  // namespace sglang::launcher

@@ -1,0 +1,79 @@
+// The module sgl_prebuilt._launcher; _launcher.pyi documents its functions.
+#include "dispatcher.h"
+#include "function.h"
+#include "tensors.h"
+
+namespace sglang::launcher {
+namespace {
+
+PyObject* py_driver_version(PyObject*, PyObject*) {
+  return guarded([] { return own(PyLong_FromLong(driver_version())); });
+}
+
+Ref describe_device(int ordinal) {
+  const Driver& cuda = driver();
+  CUdevice device;
+  check(cuda.cuDeviceGet(&device, ordinal), "cuDeviceGet");
+  char name[256] = {};
+  check(cuda.cuDeviceGetName(name, sizeof name - 1, device), "cuDeviceGetName");
+  auto get = [&](CUdevice_attribute attribute) {
+    int value;
+    check(cuda.cuDeviceGetAttribute(&value, attribute, device), "cuDeviceGetAttribute");
+    return value;
+  };
+  const int capability = 10 * get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                         get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  return own(Py_BuildValue("sii", name, capability, get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)));
+}
+
+PyObject* py_devices(PyObject*, PyObject*) {
+  return guarded([] {
+    int count;
+    check(driver().cuDeviceGetCount(&count), "cuDeviceGetCount");
+    Ref devices = own(PyTuple_New(count));
+    for (int i = 0; i < count; ++i) PyTuple_SetItem(devices.get(), i, describe_device(i).release());
+    return devices;
+  });
+}
+
+PyObject* py_configure(PyObject*, PyObject* args) {
+  return guarded([&] {
+    TorchHooks given;
+    if (!PyArg_ParseTuple(args, "O!O!O!O!OO", &PyType_Type, &given.layout_type, &PyType_Type,
+                          &given.scratch_type, &PyDict_Type, &given.code_by_dtype, &PyDict_Type,
+                          &given.dtype_by_code, &given.allocate, &given.current_stream)) {
+      throw PythonError{};
+    }
+    Py_INCREF(args);  // keeps the hooks alive for good
+    hooks = given;
+    return share(Py_None);
+  });
+}
+
+PyObject* py_register_tensor_type(PyObject*, PyObject* args) {
+  return guarded([&] {
+    PyObject *type, *table;
+    if (!PyArg_ParseTuple(args, "O!O", &PyType_Type, &type, &table)) throw PythonError{};
+    if (!hooks.layout_type) fail(PyExc_RuntimeError, "%s", "configure() must come first");
+    return own(PyBool_FromLong(register_tensor_type(type, table)));
+  });
+}
+
+PyMethodDef methods[] = {
+    {"driver_version", py_driver_version, METH_NOARGS, nullptr},
+    {"devices", py_devices, METH_NOARGS, nullptr},
+    {"configure", py_configure, METH_VARARGS, nullptr},
+    {"register_tensor_type", py_register_tensor_type, METH_VARARGS, nullptr},
+    {"load_library", load_library, METH_VARARGS, nullptr},
+    {"load_function", load_function, METH_VARARGS, nullptr},
+    {"make_dispatcher", make_dispatcher, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_launcher", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace sglang::launcher
+
+PyMODINIT_FUNC PyInit__launcher() { return PyModule_Create(&sglang::launcher::definition); }

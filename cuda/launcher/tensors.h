@@ -1,0 +1,46 @@
+// Reads tensors, and the stream that is current for them, without linking to torch.
+#pragma once
+
+#include <cuda.h>
+
+#include "dlpack.h"
+#include "python.h"
+
+namespace sglang::launcher {
+
+constexpr int kMaxDims = 8;
+
+// What runtime/tensors.py hands over once.
+struct TorchHooks {
+  PyObject* layout_type;
+  PyObject* scratch_type;
+  PyObject* code_by_dtype;  // DLPack's type code * 256 + bits
+  PyObject* dtype_by_code;
+  PyObject* allocate;        // (like, bytes) -> tensor
+  PyObject* current_stream;  // (device) -> int, for the types that have no exchange table
+};
+extern TorchHooks hooks;
+
+struct TensorView {
+  const dlpack::ExchangeTable* table;
+  uintptr_t address;
+  int64_t device;
+  int64_t dtype;
+  int64_t ndim;
+  int64_t shape[kMaxDims];
+  int64_t strides[kMaxDims];
+};
+
+// Accepts objects of exactly this type. Without a usable table, their attributes are read.
+// Returns whether the table will be used.
+bool register_tensor_type(PyObject* type, PyObject* table_capsule);
+
+// False, with no exception set, unless `object` is a CUDA tensor of a registered type.
+bool read_cuda_tensor(PyObject* object, TensorView& view);
+
+CUstream current_stream(const TensorView& view);
+
+// The Layout tuple that a launch plan sees in place of the argument; null for an unknown dtype.
+Ref make_layout(const TensorView& view, int position);
+
+}  // namespace sglang::launcher

@@ -1,0 +1,103 @@
+// Draws one token for each row of logits, with that row's own temperature, top-k, top-p and seed.
+#pragma once
+
+#include "threshold.cuh"
+
+namespace sglang {
+
+// SplitMix64's output function.
+__device__ __forceinline__ uint64_t scramble(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+__device__ __forceinline__ uint64_t random_bits(uint64_t seed, uint64_t offset) {
+  constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+  return scramble(scramble(seed + kGolden) + (offset + 1) * kGolden);
+}
+
+// Inverts the distribution function, in the order of the ids: first finds the warp's segment that
+// the draw falls in, then the token.
+template <typename T, int kVec, int kThreads, typename Weigh>
+__device__ __forceinline__ void draw(const BlockRow<T, kVec, kThreads>& row, float floor,
+                                     Weigh weigh, uint64_t random, int* token) {
+  __shared__ int chosen_begin;
+  __shared__ uint64_t chosen_point;
+  const int segment = ceil_div(row.size / kVec, kThreads / kWarp) * kVec;
+  const int begin = threadIdx.x / kWarp * segment;
+  uint64_t mass = 0;
+  row.template scan<kWarp>(begin, min(begin + segment, row.size), floor,
+                           [&](float value, int) { mass += weigh(value); });
+  const auto [before, total] = block_prefix_sum<kThreads>(mass);
+  uint64_t point = __umul64hi(random, total);
+  const uint64_t before_warp = __shfl_sync(kAllLanes, before, 0);
+  if (before <= point && point < before + mass) {
+    chosen_begin = begin;
+    chosen_point = point - before_warp;
+  }
+  __syncthreads();
+
+  point = chosen_point;
+  for (int first = chosen_begin; first < row.size; first += kThreads * kVec) {
+    const int own = first + threadIdx.x * kVec;
+    uint32_t masses[kVec] = {};
+    mass = 0;
+    if (own < row.size) {
+      const auto values = load<kVec>(row.data + own);
+#pragma unroll
+      for (int i = 0; i < kVec; ++i) mass += masses[i] = values[i] >= floor ? weigh(values[i]) : 0;
+    }
+    auto [reached, chunk] = block_prefix_sum<kThreads>(mass);
+#pragma unroll
+    for (int i = 0; i < kVec; ++i) {
+      if (reached <= point && point < reached + masses[i]) *token = own + i;
+      reached += masses[i];
+    }
+    if (point < chunk) return;
+    point -= chunk;
+  }
+}
+
+// A block for each row. A NaN counts as masked, and a row with nothing left gives token 0.
+template <typename T, int kVec, int kThreads, int kGreedyBelowMillionths>
+__global__ void __launch_bounds__(kThreads)
+    sampling(int* tokens, const T* logits, const float* temperatures, const int64_t* seeds,
+             const void* offsets, const int* top_ks, const float* top_ps, int offsets_are_int64,
+             int64_t row_stride, int vocabulary) {
+  __shared__ RadixHistogram histogram;
+  const int64_t request = blockIdx.x;
+  const BlockRow<T, kVec, kThreads> row{logits + request * row_stride, vocabulary};
+
+  await_predecessor();
+  const float temperature = temperatures[request];
+  const int top_k = top_ks ? top_ks[request] : 0;
+  const float top_p = top_ps ? top_ps[request] : 1.f;
+
+  float own_largest = -INFINITY;
+  uint32_t own_index = 0;
+  row.scan(kNoFloor, [&](float value, int index) {
+    own_index = value > own_largest ? index : own_index;
+    own_largest = fmaxf(own_largest, value);
+  });
+  // The index is inverted so that the lowest wins a tie.
+  const uint64_t best =
+      group_reduce<kThreads, kThreads>(uint64_t{to_key(own_largest)} << 32 | ~own_index, Max{});
+  const float largest = from_key(best >> 32);
+  const bool greedy = !(temperature >= kGreedyBelowMillionths * 1e-6f) || top_k == 1 || top_p <= 0;
+  if (greedy || isinf(largest)) {
+    if (threadIdx.x == 0) tokens[request] = ~static_cast<uint32_t>(best);
+    return;
+  }
+
+  const float scale = 1.4426950408889634f / temperature;
+  auto weigh = [=](float value) { return to_mass(exp2f((value - largest) * scale)); };
+  float floor = kNoFloor;
+  if (top_k > 0 && top_k < vocabulary) floor = top_k_threshold(row, histogram, own_largest, top_k);
+  if (top_p < 1) floor = top_p_threshold(row, histogram, floor, weigh, top_p);
+  const uint64_t random =
+      random_bits(seeds[request], load_index(offsets, offsets_are_int64, request));
+  draw(row, floor, weigh, random, tokens + request);
+}
+
+}  // namespace sglang

@@ -1,0 +1,77 @@
+"""Prebuilt CUDA and Triton kernels for LLM inference.
+
+Importing this package imports no torch and makes no driver call. The ops appear in
+`torch.ops.sgl_prebuilt` as soon as torch is imported too, in either order.
+"""
+
+from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING, Any
+
+from sgl_prebuilt._import_hook import after_import as _after_import
+from sgl_prebuilt.errors import (
+    BuildError,
+    CheckpointError,
+    DriverError,
+    Error,
+    PackError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from sgl_prebuilt._version import __version__
+    from sgl_prebuilt.inference.engine import Engine
+    from sgl_prebuilt.ops import (
+        fused_add_rmsnorm,
+        gelu_and_mul,
+        gelu_tanh_and_mul,
+        gemma_fused_add_rmsnorm,
+        gemma_rmsnorm,
+        paged_decode_attention,
+        rmsnorm,
+        rotary_embedding,
+        sample,
+        silu_and_mul,
+        store_kv,
+    )
+
+__all__ = [
+    "BuildError",
+    "CheckpointError",
+    "DriverError",
+    "Engine",
+    "Error",
+    "PackError",
+    "UnsupportedError",
+    "__version__",
+    "fused_add_rmsnorm",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "gemma_fused_add_rmsnorm",
+    "gemma_rmsnorm",
+    "paged_decode_attention",
+    "rmsnorm",
+    "rotary_embedding",
+    "sample",
+    "silu_and_mul",
+    "store_kv",
+]
+
+_HOMES = {"__version__": "_version", "Engine": "inference.engine"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = _import_module(f"{__name__}.{_HOMES.get(name, 'ops')}")
+    value = globals()[name] = getattr(home, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+# The builder runs from the source tree, where there is no launcher yet.
+if _find_spec(f"{__name__}._launcher"):
+    _after_import("torch", lambda: _import_module(f"{__name__}.ops"))

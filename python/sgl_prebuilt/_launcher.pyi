@@ -1,0 +1,45 @@
+"""The native launcher (cuda/launcher). It opens the driver at the first call that needs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+def driver_version() -> int:
+    """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
+
+def devices() -> tuple[tuple[str, int, int], ...]:
+    """Each device's name, compute capability (90 for 9.0) and number of multiprocessors."""
+
+def configure(
+    layout_type: type,
+    scratch_type: type,
+    code_by_dtype: dict[Any, int],
+    dtype_by_code: dict[int, Any],
+    allocate: Callable[[Any, int], object],
+    current_stream: Callable[[int], int],
+    /,
+) -> None: ...
+def register_tensor_type(cls: type, exchange_table: object, /) -> bool:
+    """Accepts exactly this type. False if the table is unusable, so that attributes are read."""
+
+def load_library(cubin: bytes, label: str, /) -> object: ...
+def load_function(
+    library: object,
+    symbol: str,
+    label: str,
+    device: int,
+    threads: int,
+    dynamic_shared: int,
+    supports_pdl: bool,
+    params: tuple[tuple[str, str, int, object], ...],
+    /,
+) -> object:
+    """A param is (name, kind, divisor, dtype); see Param in function.h."""
+
+def make_dispatcher(
+    kinds: str, planner: Callable[[int, tuple[Any, ...]], tuple[Any, ...]], /
+) -> Callable[..., bool]:
+    """A function that launches an op, or returns False for arguments that it does not take.
+
+    `kinds` has a letter for each argument: Tensor, Int, Float or Bool, in lower case if it may be
+    None. `planner(device, arguments)` runs once for each signature, with Layouts for the tensors.
+    """

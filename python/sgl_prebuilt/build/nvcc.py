@@ -1,0 +1,113 @@
+"""Compiles a CUDA kernel: all its variants for one target make one cubin."""
+
+import os
+import re
+from pathlib import Path
+
+from sgl_prebuilt.build.compiled import Compiled, make_entry
+from sgl_prebuilt.build.declarations import CudaKernel, DeclaredParam, Job, Variant
+from sgl_prebuilt.build.toolchain import CudaToolchain, run_tool
+from sgl_prebuilt.errors import BuildError
+from sgl_prebuilt.pack.cubin import parse_cubin
+from sgl_prebuilt.pack.manifest import Constant
+
+# Spelled as the demangler spells them, since that is how a symbol is matched to its variant.
+_CPP_TYPES = {
+    "void": "void",
+    "u8": "unsigned char",
+    "i32": "int",
+    "i64": "long",
+    "fp8e4nv": "__nv_fp8_e4m3",
+    "fp16": "__half",
+    "bf16": "__nv_bfloat16",
+    "fp32": "float",
+}
+
+
+def translation_unit(kernel: CudaKernel, header: str, variants: list[Variant]) -> str:
+    """Includes outside the namespace, instantiations inside it."""
+    lines = [f'#include "{header}"', "", f"namespace {kernel.namespace} {{"]
+    for variant in variants:
+        params = ", ".join(map(_cpp_param, variant.params()))
+        template = "template " if variant.constants else ""
+        lines.append(f"{template}__global__ void {_instance(kernel, variant)}({params});")
+    return "\n".join([*lines, "}", ""])
+
+
+def compile_cuda(job: Job, kernel: CudaKernel, cuda: CudaToolchain, scratch: Path) -> Compiled:
+    unit = scratch / f"{kernel.name}_unit.cu"
+    unit.write_text(translation_unit(kernel, job.source.name, job.variants))
+    # nvcc hands its arguments to a shell, so the source folder goes by a plain name.
+    (scratch / "src").symlink_to(job.source.parent)
+    command: list[str | Path] = [
+        *(cuda.nvcc, "-ccbin", cuda.cxx, "-std=c++17", "-O3", "-cubin", "-Isrc"),
+        f"-gencode=arch=compute_{job.target.name[3:]},code={job.target.name}",
+        f"-fmad={str(kernel.fuse_multiply_add).lower()}",
+        *("-Werror=all-warnings", "-MMD", "-MF", "unit.d", "-o", "unit.cubin", unit.name),
+    ]
+    # NVCC_APPEND_FLAGS and its like would change the code without a trace in the manifest.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("NVCC_")}
+    run_tool(command, f"compiling {job} ({job.source})", cwd=scratch, env=env)
+
+    data = (scratch / "unit.cubin").read_bytes()
+    cubin = parse_cubin(data)
+    demangled = run_tool([cuda.demangler, "--", *cubin.symbols], "demangling").splitlines()
+    names = dict(zip(cubin.symbols, demangled, strict=True))
+    inside = re.compile(rf"_ZZ?N[KL]?{len(kernel.namespace)}{kernel.namespace}")
+    if outside := [name for symbol, name in names.items() if not inside.match(symbol)]:
+        raise BuildError(
+            f"{job.source}: outside namespace {kernel.namespace}: {'; '.join(outside)}"
+        )
+
+    file = f"{job.target.name}/{kernel.name}.cubin"
+    options = {"fuse_multiply_add": kernel.fuse_multiply_add, "fast_math": False}
+    entries = {}
+    for variant in job.variants:
+        wanted = f"{kernel.namespace}::{_instance(kernel, variant)}("
+        symbols = [s for s in cubin.functions if names[s].removeprefix("void ").startswith(wanted)]
+        if len(symbols) != 1:
+            raise BuildError(
+                f"{job.source}: {len(symbols)} kernels match {wanted}...). "
+                f"It has: {'; '.join(names[symbol] for symbol in cubin.functions)}"
+            )
+        entries[variant.name] = make_entry(
+            variant,
+            file,
+            data,
+            symbols[0],
+            cubin.functions[symbols[0]],
+            options=options,
+            dynamic_shared=variant.dynamic_shared,
+        )
+    inputs = _dependencies(scratch / "unit.d")
+    own = [path for path in inputs if not path.is_relative_to(cuda.root) and path != unit.resolve()]
+    return Compiled(entries, {file: data}, own)
+
+
+def _instance(kernel: CudaKernel, variant: Variant) -> str:
+    if not variant.constants:
+        return kernel.name
+    return f"{kernel.name}<{', '.join(map(_cpp_constant, variant.constants.values()))}>"
+
+
+def _cpp_constant(value: Constant) -> str:
+    if isinstance(value, int):
+        return str(value).lower()
+    if isinstance(value, str) and value in _CPP_TYPES:
+        return _CPP_TYPES[value]
+    raise BuildError(
+        f"{value!r} cannot be a template argument: use an int, a bool, or one of "
+        f"{', '.join(_CPP_TYPES)}"
+    )
+
+
+def _cpp_param(param: DeclaredParam) -> str:
+    if not param.type.startswith("*"):
+        return _CPP_TYPES[param.type]
+    return f"{'const ' if param.const else ''}{_CPP_TYPES[param.type[1:]]}*"
+
+
+def _dependencies(depfile: Path) -> list[Path]:
+    prerequisites = depfile.read_text().replace("\\\n", " ").partition(":")[2]
+    words = re.findall(r"(?:\\ |\S)+", prerequisites)
+    return [(depfile.parent / word.replace("\\ ", " ")).resolve() for word in words]

@@ -1,0 +1,106 @@
+"""Generate text: it streams to stdout, and the rates go to stderr."""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sgl_prebuilt import machine
+from sgl_prebuilt.errors import DriverError
+from sgl_prebuilt.pack.reader import installed_pack
+
+if TYPE_CHECKING:
+    from sgl_prebuilt.inference.engine import Engine
+
+_MAX_PROMPT_BYTES = 64 * 2**20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a checkpoint's folder, or its name on the hub")
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt")
+    prompt.add_argument("--prompt-file", help="a text file, or - for standard input")
+    chat = parser.add_mutually_exclusive_group()
+    chat.add_argument("--system", help="a system message")
+    chat.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    add("--max-new-tokens", type=int, default=128, help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    add("--top-k", type=int)
+    add("--top-p", type=float)
+    add("--seed", type=int)
+    add("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
+    add("--ignore-eos", action="store_true")
+    add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+
+def run(args: argparse.Namespace) -> int:
+    prompt = args.prompt if args.prompt is not None else _read_prompt(args.prompt_file)
+    from sgl_prebuilt.inference.engine import Engine
+    from sgl_prebuilt.inference.sampling_params import SamplingParams
+
+    keys = ("max_new_tokens", "temperature", "top_k", "top_p", "stop", "ignore_eos")
+    params = {**{key: getattr(args, key) for key in keys}, "sampling_seed": args.seed}
+    SamplingParams.parse(params)  # a mistake should not wait for the model to load
+    engine = Engine(args.model, args.dtype, device=args.device, max_running_requests=1)
+    print(_describe_path(engine, chosen=args.device != "auto"), file=sys.stderr)
+
+    given: dict[str, Any] = {"prompt": prompt}
+    if args.system is not None or (engine.has_chat_template and not args.raw):
+        messages = [] if args.system is None else [{"role": "system", "content": args.system}]
+        messages.append({"role": "user", "content": prompt})
+        given = {"input_ids": engine.apply_chat_template(messages, tokenize=True)}
+
+    times, printed = [time.perf_counter()], 0
+    for result in engine.generate(sampling_params=params, stream=True, **given):
+        times.append(time.perf_counter())
+        print(result["text"][printed:], end="", flush=True)
+        printed = len(result["text"])
+    print(flush=True)
+    print(_describe_rates(result["meta_info"], times), file=sys.stderr)
+    return 0
+
+
+def _read_prompt(name: str) -> str:
+    try:
+        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
+            data = file.read(_MAX_PROMPT_BYTES + 1)
+        if len(data) > _MAX_PROMPT_BYTES:
+            raise ValueError(f"the prompt file {name} is larger than {_MAX_PROMPT_BYTES} bytes")
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise ValueError(f"cannot read the prompt file {name}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise ValueError(f"the prompt file {name} is not UTF-8 or UTF-16: {error}") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+
+
+def _describe_path(engine: "Engine", *, chosen: bool) -> str:
+    dtype = str(engine.dtype).removeprefix("torch.")
+    if engine.device.type == "cuda":
+        pack, gpu = installed_pack(), machine.gpus()[engine.device.index]
+        target = machine.require_target(pack.manifest, gpu).name
+        return f"Running on {gpu} in {dtype}, with the {target} kernels of {pack}."
+    try:
+        unused = bool(machine.gpus())
+    except DriverError:
+        unused = False
+    why = (
+        " torch cannot use this machine's GPU: run `sgl-prebuilt doctor`."
+        if unused
+        else " No GPU was found."
+    )
+    return f"Running on the CPU reference path in {dtype}.{'' if chosen else why}"
+
+
+def _describe_rates(meta: dict[str, Any], times: list[float]) -> str:
+    parts = [
+        f"{meta['prompt_tokens']} prompt tokens in {(times[1] - times[0]) * 1e3:.0f} ms",
+        f"{meta['completion_tokens']} new tokens (finish: {meta['finish_reason']['type']})",
+    ]
+    if len(times) > 3:  # the first decode step also captures its graph
+        parts.append(f"decode {(len(times) - 3) / (times[-1] - times[2]):.1f} tok/s")
+    return ", ".join(parts)

@@ -1,0 +1,25 @@
+"""The errors that are particular to this package. Bad arguments raise ValueError or TypeError."""
+
+
+class Error(RuntimeError):
+    """The base of the errors below."""
+
+
+class PackError(Error):
+    """A pack is missing, stale, damaged, or in a format that this release does not know."""
+
+
+class UnsupportedError(Error):
+    """The pack ships no code for this GPU or this variant."""
+
+
+class DriverError(Error):
+    """The NVIDIA driver is missing or too old, or a call to it failed."""
+
+
+class BuildError(Error):
+    """Kernel sources could not be turned into a pack."""
+
+
+class CheckpointError(Error):
+    """A checkpoint is missing, damaged, or uses something that the engine does not implement."""

@@ -1,0 +1,120 @@
+"""Finds a checkpoint's folder, and reads its JSON files and tensors."""
+
+import json
+import pickle
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from sgl_prebuilt.errors import CheckpointError
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_MAX_TEXT_BYTES = 64 * 2**20
+
+
+def locate(model: str | Path) -> Path:
+    """The folder of a checkpoint. A hub name is downloaded only if it is not cached whole."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if (
+        path.exists()
+        or isinstance(model, Path)
+        or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model)
+    ):
+        raise CheckpointError(f"{model} is not a folder, nor a hub name such as org/model")
+    return _cached(model) or _download(model)
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > _MAX_TEXT_BYTES:
+            raise CheckpointError(f"{path} is larger than the limit of {_MAX_TEXT_BYTES} bytes")
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text: {error}") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        fields = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON (is it truncated?): {error}") from error
+    if not isinstance(fields, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return fields
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in _WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = read_json(index).get("weight_map")
+            if not isinstance(shards, dict) or not all(map(_is_file_name, shards.values())):
+                raise CheckpointError(f"{index}: weight_map must map tensors to files beside it")
+            files = [folder / shard for shard in sorted(set(shards.values()))]
+            if missing := [file.name for file in files if not file.is_file()]:
+                raise CheckpointError(f"{folder} lacks the shards {', '.join(missing)}")
+            return files
+    raise CheckpointError(f"{folder} has no {' or '.join(_WEIGHT_FILES)}, whole or sharded")
+
+
+def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every tensor of the checkpoint, on the CPU, one at a time."""
+    for file in weight_files(folder):
+        try:
+            if file.suffix == ".safetensors":
+                with safe_open(file, framework="pt") as tensors:
+                    for name in tensors.keys():  # noqa: SIM118 (it is no mapping)
+                        yield name, tensors.get_tensor(name)
+            else:
+                yield from torch.load(file, map_location="cpu", weights_only=True).items()
+        except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
+            raise CheckpointError(
+                f"{file} is truncated or damaged, or is a Git LFS pointer: {error}"
+            ) from error
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and "/" not in name
+
+
+def _cached(name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+        weight_files(folder)
+    except (CheckpointError, ValueError):
+        return None
+    return folder if (folder / "tokenizer.json").exists() else None
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        # Weights come last, so that a snapshot that has them has the small files too.
+        snapshot_download(name, allow_patterns=["*.json", "*.jinja"], ignore_patterns="*/*")
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            folder = Path(snapshot_download(name, allow_patterns=weights, ignore_patterns="*/*"))
+            if any(folder.glob(weights)):
+                break
+    except Exception as error:  # the hub's errors, and those of whichever HTTP client it uses
+        raise CheckpointError(
+            f"{name} is not a folder here, and downloading it from the hub failed: {error}"
+        ) from error
+    return folder

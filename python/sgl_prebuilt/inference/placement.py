@@ -1,0 +1,60 @@
+"""Chooses an engine's device, dtype and cache size."""
+
+import os
+
+import torch
+
+from sgl_prebuilt.errors import DriverError
+from sgl_prebuilt.runtime.device import installed_device
+
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+}
+#: Of the memory that is free once the weights are loaded. The rest is for activations.
+_CACHE_SHARE = {"cuda": 0.8, "cpu": 0.25}
+
+
+def choose_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        chosen = None
+    if chosen is None or chosen.type not in _CACHE_SHARE:
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, got {device!r}")
+    if chosen.type == "cpu":
+        return chosen
+    if not torch.cuda.is_available():
+        raise DriverError(
+            f"torch {torch.__version__} can use no GPU here; run `sgl-prebuilt doctor`"
+        )
+    ordinal = torch.cuda.current_device() if chosen.index is None else chosen.index
+    if ordinal >= torch.cuda.device_count():
+        raise ValueError(f"there is no {chosen}: this machine has {torch.cuda.device_count()} GPUs")
+    installed_device(ordinal)  # refuses an unsupported GPU before any weight is read
+    return torch.device("cuda", ordinal)
+
+
+def choose_dtype(dtype: str | torch.dtype, saved: str, device: torch.device) -> torch.dtype:
+    if dtype == "auto":
+        if device.type == "cpu":
+            return torch.float32
+        return torch.float16 if _DTYPES.get(saved) is torch.float16 else torch.bfloat16
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError(f"dtype must be auto, bfloat16, float16 or float32, got {dtype!r}")
+    return _DTYPES[name]
+
+
+def cache_budget(device: torch.device) -> int:
+    """The bytes that the KV cache may take by default."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        memory = torch.cuda.mem_get_info(device)[0] + idle
+    else:
+        # Pages of the cache that are never written take no real memory.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(memory * _CACHE_SHARE[device.type])

@@ -1,0 +1,72 @@
+"""One prompt on its way through the engine, and when it is done."""
+
+import secrets
+import time
+import uuid
+from typing import Any
+
+from sgl_prebuilt.inference.output_text import OutputText
+from sgl_prebuilt.inference.sampling_params import SamplingParams
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        max_new_tokens: int,
+        eos_ids: frozenset[int],
+        text: OutputText | None,
+    ) -> None:
+        self.params = params
+        self.seed = secrets.randbits(63) if params.sampling_seed is None else params.sampling_seed
+        #: The prompt, then the output so far.
+        self.tokens = list(prompt)
+        self.pages: list[int] = []
+        #: The leading tokens whose pages another request has filled.
+        self.shared_tokens = 0
+        self.finish_reason: dict[str, Any] | None = None
+
+        self._id = uuid.uuid4().hex
+        self._prompt_length = len(prompt)
+        self._max_new_tokens = max_new_tokens
+        self._stop_ids = params.stop_token_ids | (frozenset() if params.ignore_eos else eos_ids)
+        self._text = text
+        self._started = self._last_token = time.perf_counter()
+        if max_new_tokens == 0:
+            self.finish({"type": "length", "length": 0})
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self._prompt_length
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self._last_token = time.perf_counter()
+        stops = token in self._stop_ids
+        if self._text and (not stops or self.params.no_stop_trim):
+            self._text.push(token)
+        if stops:
+            self.finish({"type": "stop", "matched": token})
+        elif self._text and self._text.matched_stop:
+            self.finish({"type": "stop", "matched": self._text.matched_stop})
+        elif self.generated == self._max_new_tokens:
+            self.finish({"type": "length", "length": self.generated})
+
+    def finish(self, reason: dict[str, Any]) -> None:
+        self.finish_reason = reason
+        if self._text:
+            self._text.finish()
+
+    def result(self) -> dict[str, Any]:
+        return {
+            "text": self._text.settled if self._text else "",
+            "output_ids": self.tokens[self._prompt_length :],
+            "meta_info": {
+                "id": self._id,
+                "finish_reason": self.finish_reason,
+                "prompt_tokens": self._prompt_length,
+                "completion_tokens": self.generated,
+                "e2e_latency": self._last_token - self._started,
+            },
+        }

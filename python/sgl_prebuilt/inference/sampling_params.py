@@ -1,0 +1,98 @@
+"""A request's sampling parameters, under SGLang's keys."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+#: Keys that SGLang has and this engine lacks, with the value at which each does nothing.
+_UNSUPPORTED_DEFAULTS: dict[str, object] = {
+    "custom_params": None,
+    "ebnf": None,
+    "frequency_penalty": 0,
+    "json_schema": None,
+    "logit_bias": {},
+    "min_new_tokens": 0,
+    "min_p": 0,
+    "n": 1,
+    "presence_penalty": 0,
+    "regex": None,
+    "repetition_penalty": 1,
+    "spaces_between_special_tokens": True,
+    "stop_regex": [],
+    "stream_interval": 1,
+    "structural_tag": None,
+}
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    #: None runs to the end of the context.
+    max_new_tokens: int | None = 128
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    sampling_seed: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | None) -> "SamplingParams":
+        if given is not None and not isinstance(given, Mapping):
+            raise TypeError(f"sampling_params must be a dict, got {type(given).__name__}")
+        known = [field.name for field in fields(cls)]
+        values: dict[str, Any] = {}
+        for key, value in (given or {}).items():
+            if key in _UNSUPPORTED_DEFAULTS:
+                if value is not None and value != _UNSUPPORTED_DEFAULTS[key]:
+                    raise ValueError(f"sampling_params: {key} = {value!r} is not supported")
+            elif key not in known:
+                close = difflib.get_close_matches(str(key), known, n=1) or known
+                raise ValueError(f"sampling_params: unknown key {key!r}; try {', '.join(close)}")
+            elif value is not None:
+                values[key] = _parse_value(key, value)
+            elif key == "max_new_tokens":
+                values[key] = None
+        return cls(**values)
+
+
+#: For each number: its type, its bounds, and those in words.
+_NUMBERS: dict[str, tuple[type, float, float, str]] = {
+    "max_new_tokens": (int, 0, math.inf, "a whole number, 0 or more"),
+    "temperature": (float, 0, 1e30, "a number from 0 to 1e30"),
+    "top_p": (float, 0, 1, "a number from 0 to 1"),
+    "top_k": (int, -1, math.inf, "a whole number, or -1 for no limit"),
+    "sampling_seed": (int, -(2**63), 2**64 - 1, "a whole number that fits in 64 bits"),
+}
+
+
+def _parse_value(key: str, value: Any) -> Any:
+    collections = (list, tuple, set, frozenset)
+    if key in _NUMBERS:
+        type_, low, high, expected = _NUMBERS[key]
+        if _is_number(value, type_) and low <= value <= high:
+            return type_(value)
+    elif key == "stop":
+        expected = "a non-empty string, or a list of them"
+        items = value if isinstance(value, collections) else [value]
+        if all(isinstance(item, str) and item for item in items):
+            return tuple(items)
+    elif key == "stop_token_ids":
+        expected = "a list of token ids"
+        if isinstance(value, collections) and all(_is_number(item, int) for item in value):
+            return frozenset(map(int, value))
+    else:
+        expected = "True or False"
+        if isinstance(value, bool):
+            return value
+    raise ValueError(f"sampling_params: {key} must be {expected}, got {value!r}")
+
+
+def _is_number(value: object, type_: type) -> bool:
+    family = numbers.Integral if type_ is int else numbers.Real
+    return isinstance(value, family) and not isinstance(value, bool)

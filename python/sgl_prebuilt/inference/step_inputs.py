@@ -1,0 +1,65 @@
+"""A step's inputs, packed so that one copy takes them to the device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from sgl_prebuilt.inference.request import Request
+
+Field = tuple[torch.dtype, int]
+
+_ALIGNMENT = 16
+
+
+class PackedInputs:
+    """Named 1-D arrays on the host, and tensors at fixed addresses that `upload` fills from them.
+
+    The host side must not be written again until the step's results have been read.
+    """
+
+    def __init__(self, fields: Mapping[str, Field], device: torch.device) -> None:
+        spans, size = {}, 0
+        for name, (dtype, count) in fields.items():
+            spans[name] = slice(size, size + count * dtype.itemsize)
+            size = spans[name].stop + -spans[name].stop % _ALIGNMENT
+        self._source = torch.zeros(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._target = torch.empty(size, dtype=torch.uint8, device=device)
+        self.host: dict[str, np.ndarray[Any, Any]] = {
+            name: self._source[spans[name]].view(dtype).numpy()
+            for name, (dtype, _) in fields.items()
+        }
+        self.device = {
+            name: self._target[spans[name]].view(dtype) for name, (dtype, _) in fields.items()
+        }
+
+    def fill(self, name: str, values: Sequence[float], padding: int = 0) -> None:
+        array = self.host[name]
+        array[: len(values)] = values
+        array[len(values) :] = padding
+
+    def upload(self) -> None:
+        self._target.copy_(self._source, non_blocking=True)
+
+
+def token_fields(tokens: int) -> dict[str, Field]:
+    return dict.fromkeys(("tokens", "positions", "slots"), (torch.int32, tokens))
+
+
+def request_fields(requests: int) -> dict[str, Field]:
+    dtypes = {
+        "seq_lens": torch.int32,
+        "temperature": torch.float32,
+        "top_k": torch.int32,
+        "top_p": torch.float32,
+        "seeds": torch.int64,
+    }
+    return {name: (dtype, requests) for name, dtype in dtypes.items()}
+
+
+def fill_sampling(inputs: PackedInputs, requests: Sequence[Request]) -> None:
+    inputs.fill("temperature", [request.params.temperature for request in requests])
+    inputs.fill("top_k", [min(request.params.top_k, 2**31 - 1) for request in requests])
+    inputs.fill("top_p", [request.params.top_p for request in requests])
+    inputs.fill("seeds", [(request.seed + 2**63) % 2**64 - 2**63 for request in requests])

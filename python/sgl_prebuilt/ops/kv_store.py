@@ -1,0 +1,94 @@
+"""Writes keys and values into a paged cache."""
+
+import torch
+from torch import Tensor
+
+from sgl_prebuilt.ops.rows import ceil_div
+from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
+from sgl_prebuilt.runtime.device import Device, Plan
+from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.tensors import Layout
+
+CACHE_SHAPE = "pages page_size kv_heads head_dim"
+
+
+def store_kv(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    """Copies `key[i]` and `value[i]` to slot `slots[i]`, which is `page * page_size + offset`.
+
+    `key` and `value` are `[tokens, kv_heads, head_dim]`, the caches
+    `[pages, page_size, kv_heads, head_dim]`. A slot that the cache does not have, such as -1, is
+    skipped. Slots must differ from each other.
+    """
+    _store_kv(key, value, key_cache, value_cache, slots)
+
+
+def check_caches(key_cache: Layout, value_cache: Layout) -> None:
+    if key_cache.shape[1] == 0:
+        raise ValueError(
+            f"key_cache must have a page_size of 1 or more, got {list(key_cache.shape)}"
+        )
+    for size, a, b in zip(key_cache.shape, key_cache.strides, value_cache.strides, strict=True):
+        if size > 1 and a != b:
+            raise ValueError(
+                f"value_cache must have the strides of key_cache, {key_cache.strides}, "
+                f"got {value_cache.strides}"
+            )
+
+
+def _check(_k: Layout, _v: Layout, key_cache: Layout, value_cache: Layout, _slots: Layout) -> None:
+    check_caches(key_cache, value_cache)
+
+
+def _plan(
+    device: Device,
+    key: Layout,
+    value: Layout,
+    key_cache: Layout,
+    value_cache: Layout,
+    slots: Layout,
+) -> Plan:
+    if 0 in key.shape:
+        return ()
+    tokens, heads, head_dim = key.shape
+    itemsize = key.dtype.itemsize
+    aligned = key.alignment == value.alignment == key_cache.alignment == value_cache.alignment == 16
+    word = 16 if aligned and head_dim * itemsize % 16 == 0 else itemsize
+    kernel = device.function("kv_store", f"bytes{word}")
+    strides = (*key.strides[:2], *value.strides[:2], *key_cache.strides[:3])
+    head_words = head_dim * itemsize // word
+    return (
+        kernel.launch(
+            (tokens, ceil_div(heads * head_words, kernel.threads)),
+            *(key, value, key_cache, value_cache, slots, slots.dtype is torch.int64),
+            *[stride * itemsize // word for stride in strides],
+            *(*key_cache.shape[:2], heads, head_words),
+        ),
+    )
+
+
+def _reference(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    pages, page_size = key_cache.shape[:2]
+    slots = slots.long()
+    kept = (slots >= 0) & (slots < pages * page_size)
+    where = slots[kept] // page_size, slots[kept] % page_size
+    key_cache[where] = key[kept]
+    value_cache[where] = value[kept]
+
+
+_store_kv = declare(
+    store_kv,
+    {
+        "key": Spec(FLOATS, "tokens kv_heads head_dim"),
+        "value": Spec("key", "tokens kv_heads head_dim"),
+        "key_cache": Spec("key", CACHE_SHAPE, written=True),
+        "value_cache": Spec("key", CACHE_SHAPE, written=True),
+        "slots": Spec(INDICES, "tokens"),
+    },
+    check=_check,
+    plan=_plan,
+    reference=_reference,
+)

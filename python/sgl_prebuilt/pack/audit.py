@@ -1,0 +1,43 @@
+"""Checks a whole pack against its own cubins. The build runs this before it publishes one."""
+
+from collections import defaultdict
+
+from sgl_prebuilt.errors import PackError
+from sgl_prebuilt.pack.cubin import Cubin, disagreements, parse_cubin
+from sgl_prebuilt.pack.flavours import cuda_release
+from sgl_prebuilt.pack.reader import Pack
+from sgl_prebuilt.pack.targets import TARGETS
+
+
+def audit_pack(pack: Pack) -> list[str]:
+    """Everything that is wrong with the pack. A file that fails its digest raises PackError."""
+    problems = []
+    declared: dict[str, dict[str, set[str]]] = defaultdict(dict)
+    cubins: dict[tuple[str, str], Cubin] = {}
+    cuda = cuda_release(pack.manifest.flavour)
+    for kernel, target, unit in pack.units():
+        if target not in TARGETS:
+            raise PackError(f"{pack} has code for {target}, which this release does not know")
+        declared[kernel][target] = {*unit.variants, *unit.excluded}
+        for variant, entry in unit.variants.items():
+            key = entry.cubin, entry.sha256
+            try:
+                if key not in cubins:
+                    cubins[key] = parse_cubin(pack.cubin(entry))
+                found = disagreements(entry, cubins[key], TARGETS[target], cuda)
+            except ValueError as error:
+                found = [f"{entry.cubin}: {error}"]
+            problems += [f"{kernel}/{variant} for {target}: {problem}" for problem in found]
+    for kernel, names in declared.items():
+        problems += holes(kernel, names)
+    return problems
+
+
+def holes(kernel: str, names_by_target: dict[str, set[str]]) -> list[str]:
+    """Variants that some target has, and that another neither has nor excludes."""
+    everywhere = set().union(*names_by_target.values())
+    return [
+        f"{kernel}/{variant} is missing for {target}: declare it there, or exclude it with a reason"
+        for target, names in names_by_target.items()
+        for variant in sorted(everywhere - names)
+    ]

@@ -1,0 +1,147 @@
+"""What a cubin says about itself, and whether a manifest entry agrees with it."""
+
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sgl_prebuilt.pack.elf import Elf
+from sgl_prebuilt.pack.manifest import Entry
+from sgl_prebuilt.pack.targets import Target
+
+_EM_CUDA = 190
+_STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT = 1, 2, 13
+_STO_CUDA_ENTRY = 0x10
+
+# Attributes in .nv.info sections, as `cuobjdump -elf` names them.
+_MAX_THREADS, _REQNTID, _MIN_STACK_SIZE, _KPARAM_INFO, _REGCOUNT = 0x05, 0x10, 0x12, 0x17, 0x2F
+_SIZED_VALUE = 4
+
+#: From sm_90 on, a kernel's shared section starts with this many bytes that the system owns.
+_RESERVED_SHARED = 1024
+
+
+@dataclass(frozen=True)
+class Function:
+    #: (offset, size) of each parameter, in order.
+    params: list[tuple[int, int]]
+    #: From __launch_bounds__ or Triton's num_warps.
+    threads: int | None
+    static_shared: int
+    registers: int
+    stack: int
+
+
+@dataclass(frozen=True)
+class Cubin:
+    target: str
+    #: The release of the ptxas that assembled it, such as "12.9".
+    cuda: str
+    functions: dict[str, Function]
+    #: Every function and variable that it defines, apart from the compiler's own helpers.
+    symbols: list[str]
+
+
+def parse_cubin(data: bytes) -> Cubin:
+    """Raises ValueError unless `data` is a cubin."""
+    elf = Elf(data)
+    if elf.machine != _EM_CUDA:
+        raise ValueError("not a cubin")
+    try:
+        return _describe(elf)
+    except (struct.error, IndexError, KeyError) as error:
+        raise ValueError(f"malformed cubin ({error!r})") from error
+
+
+def disagreements(entry: Entry, cubin: Cubin, target: Target, cuda: str) -> list[str]:
+    """Each way in which launching `cubin` as `entry` describes it would be wrong."""
+    function = cubin.functions.get(entry.symbol)
+    if function is None:
+        return [f"the cubin has no kernel {entry.symbol}"]
+    claims = {
+        "target": (target.name, cubin.target),
+        "CUDA release": (cuda, cubin.cuda),
+        "parameter layout": ([(p.offset, p.size) for p in entry.params], function.params),
+        "threads": (entry.threads, function.threads or entry.threads),
+        "static shared memory": (entry.static_shared, function.static_shared),
+        "registers": (entry.registers, function.registers),
+        "stack": (entry.stack, function.stack),
+    }
+    problems = [
+        f"{what}: the manifest says {claimed}, the cubin has {actual}"
+        for what, (claimed, actual) in claims.items()
+        if claimed != actual
+    ]
+    shared = entry.static_shared + entry.dynamic_shared
+    if shared > target.max_shared:
+        problems.append(
+            f"it needs {shared} bytes of shared memory, and {target.name} has {target.max_shared}"
+        )
+    return problems
+
+
+def _describe(elf: Elf) -> Cubin:
+    target, cuda = _origin(elf)
+    symbols = elf.symbols()
+    per_function = {
+        (attribute, struct.unpack_from("<I", value)[0]): struct.unpack_from("<I", value, 4)[0]
+        for attribute, value in _attributes(elf.contents(".nv.info"))
+        if attribute in (_REGCOUNT, _MIN_STACK_SIZE)
+    }
+    reserved = _RESERVED_SHARED if int(target[3:].rstrip("af")) >= 90 else 0
+    functions = {}
+    for index, symbol in enumerate(symbols):
+        if symbol.type == _STT_FUNC and symbol.other & _STO_CUDA_ENTRY:
+            params, threads = _launch_shape(elf.contents(f".nv.info.{symbol.name}"))
+            shared = elf.sections.get(f".nv.shared.{symbol.name}")
+            functions[symbol.name] = Function(
+                params,
+                threads,
+                static_shared=max(shared.size - reserved, 0) if shared else 0,
+                registers=per_function[_REGCOUNT, index],
+                stack=per_function.get((_MIN_STACK_SIZE, index), 0),
+            )
+    defined = [
+        symbol.name
+        for symbol in symbols
+        if symbol.defined
+        and symbol.type in (_STT_OBJECT, _STT_FUNC, _STT_CUDA_OBJECT)
+        and not symbol.name.startswith(("$", "__cuda", "__nv", ".nv"))
+    ]
+    return Cubin(target, cuda, functions, defined)
+
+
+def _origin(elf: Elf) -> tuple[str, str]:
+    """The target and CUDA release: in the header up to ABI 7, in the tool's note after it."""
+    if elf.abi_version <= 7:
+        suffix = "a" if elf.flags & 0x800 else ""
+        return f"sm_{elf.flags & 0xFF}{suffix}", f"{elf.version // 10}.{elf.version % 10}"
+    note = elf.contents(".note.nv.tkinfo")
+    capability = elf.flags >> 8 & 0xFF
+    arch = re.search(rb"-arch sm_\d+([af]?)", note)
+    release = re.search(rb"release (\d+\.\d+)", note)
+    if not arch or not release:
+        raise ValueError("the cubin does not say which tool made it")
+    return f"sm_{capability}{arch[1].decode()}", release[1].decode()
+
+
+def _launch_shape(info: bytes) -> tuple[list[tuple[int, int]], int | None]:
+    params, threads = {}, None
+    for attribute, value in _attributes(info):
+        if attribute == _KPARAM_INFO:
+            _, ordinal, offset, packed = struct.unpack("<IHHI", value)
+            params[ordinal] = (offset, packed >> 18)
+        elif attribute in (_MAX_THREADS, _REQNTID):
+            x, y, z = struct.unpack("<III", value)
+            threads = x * y * z
+    return [params[ordinal] for ordinal in sorted(params)], threads
+
+
+def _attributes(info: bytes) -> Iterator[tuple[int, bytes]]:
+    position = 0
+    while position < len(info):
+        form, attribute, size = struct.unpack_from("<BBH", info, position)
+        position += 4
+        if form == _SIZED_VALUE:
+            yield attribute, info[position : position + size]
+            position += size

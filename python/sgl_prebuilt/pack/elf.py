@@ -1,0 +1,81 @@
+"""The sections, symbols and needs of a 64-bit little-endian ELF file.
+
+Checking a pack must work on a bare install, which has no ELF library; the tests compare this
+reader with pyelftools.
+"""
+
+import struct
+from typing import NamedTuple
+
+_HEADER = struct.Struct("<4sBBBBB7xHHIQQQIHHHHHH")
+_SECTION = struct.Struct("<IIQQQQIIQQ")
+_SYMBOL = struct.Struct("<IBBHQQ")
+_DYNAMIC = struct.Struct("<qQ")
+_DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
+
+
+class Section(NamedTuple):
+    offset: int
+    size: int
+    link: int
+
+
+class Symbol(NamedTuple):
+    name: str
+    type: int
+    other: int
+    defined: bool
+
+
+class Elf:
+    """Raises ValueError on anything that is not such a file."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        try:
+            magic, bits, order, _, _, self.abi_version, _, self.machine, *rest = (
+                _HEADER.unpack_from(data)
+            )
+            if (magic, bits, order) != (b"\x7fELF", 2, 1):
+                raise ValueError("not a 64-bit little-endian ELF file")
+            self.version, _, _, table, self.flags, _, _, _, _, count, names_index = rest
+            rows = [_SECTION.unpack_from(data, table + i * _SECTION.size) for i in range(count)]
+            self._table = [Section(*row[4:7]) for row in rows]
+            names = self._table[names_index]
+        except (struct.error, IndexError, OverflowError) as error:
+            raise ValueError("truncated ELF file") from error
+        self.sections = {
+            self._string(names, row[0]): section
+            for row, section in zip(rows, self._table, strict=True)
+        }
+
+    def contents(self, name: str) -> bytes:
+        """A section's bytes; empty if there is no such section."""
+        section = self.sections.get(name)
+        return self._data[section.offset : section.offset + section.size] if section else b""
+
+    def symbols(self) -> list[Symbol]:
+        return [
+            Symbol(self._linked_string(".symtab", name), info & 0xF, other, section != 0)
+            for name, info, other, section, _, _ in _SYMBOL.iter_unpack(self.contents(".symtab"))
+        ]
+
+    def needed(self) -> list[str]:
+        return self._dynamic_strings(_DT_NEEDED)
+
+    def search_paths(self) -> list[str]:
+        return self._dynamic_strings(_DT_RPATH, _DT_RUNPATH)
+
+    def _dynamic_strings(self, *tags: int) -> list[str]:
+        try:
+            entries = _DYNAMIC.iter_unpack(self.contents(".dynamic"))
+            return [self._linked_string(".dynamic", value) for tag, value in entries if tag in tags]
+        except (struct.error, IndexError, OverflowError) as error:
+            raise ValueError("malformed dynamic section") from error
+
+    def _linked_string(self, section: str, offset: int) -> str:
+        return self._string(self._table[self.sections[section].link], offset)
+
+    def _string(self, table: Section, offset: int) -> str:
+        start = table.offset + offset
+        return self._data[start : self._data.index(b"\0", start)].decode()

@@ -1,0 +1,51 @@
+"""Reads the flavour matrix, which wheels/flavours.json states and every wheel carries."""
+
+import json
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+INSTALLED_MATRIX = Path(__file__).with_name("flavours.json")
+
+
+@dataclass(frozen=True)
+class Flavour:
+    name: str
+    nvcc: str
+    torch_index: str
+    #: Target names by CPU architecture.
+    targets: dict[str, list[str]]
+
+    @property
+    def cuda(self) -> str:
+        return cuda_release(self.name)
+
+    @property
+    def local_targets(self) -> list[str]:
+        return self.targets.get(platform.machine(), [])
+
+
+@dataclass(frozen=True)
+class Matrix:
+    default: str
+    triton: str
+    gxx: str
+    glibc: str
+    #: The oldest driver for each major version of CUDA.
+    min_driver: dict[str, int]
+    flavours: dict[str, Flavour]
+
+
+def load_matrix(path: Path = INSTALLED_MATRIX) -> Matrix:
+    fields = json.loads(path.read_text())
+    flavours = {name: Flavour(name, **entry) for name, entry in fields.pop("flavours").items()}
+    return Matrix(**fields, flavours=flavours)
+
+
+def cuda_release(flavour: str) -> str:
+    """'cu129' -> '12.9'."""
+    return f"{flavour[2:-1]}.{flavour[-1]}"
+
+
+def cuda_major(release: str) -> int:
+    return int(release.split(".")[0])

@@ -1,0 +1,46 @@
+"""GPU architectures, and which of them a cubin serves."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    capability: int
+    #: Bytes of shared memory that a block may use on every chip that this target serves.
+    max_shared: int
+
+    @property
+    def exact(self) -> bool:
+        """Whether the code may use instructions that only this very chip has."""
+        return self.name.endswith("a")
+
+    @property
+    def has_pdl(self) -> bool:
+        return self.capability >= 90
+
+    def serves(self, capability: int) -> bool:
+        if self.exact:
+            return capability == self.capability
+        return capability // 10 == self.capability // 10 and capability >= self.capability
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", 80, 101_376),  # the A100 has more, but sm_86 and sm_89 run this code too
+        Target("sm_90a", 90, 232_448),
+        Target("sm_100a", 100, 232_448),
+        Target("sm_103a", 103, 232_448),
+        Target("sm_120a", 120, 101_376),
+        Target("sm_121a", 121, 101_376),
+    )
+}
+
+
+def best_target(capability: int, shipped: Iterable[str]) -> Target | None:
+    """The most specific of the shipped targets that runs on a device, if any does."""
+    known = (TARGETS[name] for name in shipped if name in TARGETS)
+    serving = (target for target in known if target.serves(capability))
+    return max(serving, key=lambda target: (target.capability, target.exact), default=None)

@@ -1,0 +1,83 @@
+"""Opens a wheel that may be damaged or hostile."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from sgl_prebuilt.errors import PackError
+from sgl_prebuilt.pack.manifest import MANIFEST_FILE
+from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
+
+MAX_ARCHIVE_BYTES = 512 * 2**20
+MAX_UNPACKED_BYTES = 1024 * 2**20
+MAX_MEMBERS = 50_000
+
+_FILE_NAME = re.compile(r"(?P<name>\w[\w.]*)-(?P<version>\d[\w.!+]*)(-[\w.]+){3,4}\.whl", re.ASCII)
+
+
+class Wheel(NamedTuple):
+    #: Both as the file name has them.
+    name: str
+    version: str
+    archive: zipfile.ZipFile
+
+    @property
+    def dist_info(self) -> str:
+        folders = {name.partition("/")[0] for name in self.archive.namelist()}
+        found = [folder for folder in folders if folder.endswith(".dist-info")]
+        if len(found) != 1:
+            raise PackError(f"{self.archive.filename} has {len(found)} .dist-info folders, not one")
+        return found[0]
+
+    def pack(self) -> Pack:
+        suffix = f"/{PACK_FOLDER}/{MANIFEST_FILE}"
+        found = [name for name in self.archive.namelist() if name.endswith(suffix)]
+        if len(found) != 1:
+            raise PackError(f"{self.archive.filename} holds {len(found)} packs, not one")
+        return Pack(zipfile.Path(self.archive, found[0].removesuffix(MANIFEST_FILE)))
+
+
+@contextmanager
+def open_wheel(path: Path) -> Iterator[Wheel]:
+    """Whatever the archive's damage, reading it inside this block raises PackError."""
+    match = _FILE_NAME.fullmatch(path.name)
+    if not match:
+        raise PackError(f"{path} is not named like a wheel (name-version-python-abi-platform.whl)")
+    if not path.is_file():
+        raise PackError(f"{path} does not exist, or is not a file")
+    _require_at_most(path, path.stat().st_size, MAX_ARCHIVE_BYTES, "bytes")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _check_members(path, archive.infolist())
+            yield Wheel(match["name"], match["version"], archive)
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
+        raise PackError(f"{path} is damaged or truncated: {error}. Download it again.") from error
+    except OSError as error:
+        raise PackError(f"cannot read {path}: {error}") from error
+
+
+def canonical_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _check_members(path: Path, members: list[zipfile.ZipInfo]) -> None:
+    _require_at_most(path, len(members), MAX_MEMBERS, "files")
+    unpacked = sum(member.file_size for member in members)
+    _require_at_most(path, unpacked, MAX_UNPACKED_BYTES, "bytes when unpacked")
+    seen = set()
+    for member in members:
+        name = member.filename
+        if name in seen or name.startswith("/") or ".." in name.split("/"):
+            raise PackError(f"{path} is damaged: {name!r} is repeated, or lies outside the wheel")
+        if member.flag_bits & 1 or member.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            raise PackError(f"{path} is damaged: {name!r} is encrypted, or oddly compressed")
+        seen.add(name)
+
+
+def _require_at_most(path: Path, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise PackError(f"{path} is too large: it has {count} {what}, and the limit is {limit}")

@@ -1,0 +1,72 @@
+"""What a launch plan may know of a tensor, and how the launcher learns to read one."""
+
+import os
+from typing import NamedTuple
+
+import torch
+
+from sgl_prebuilt import _launcher
+
+#: The manifest's name for each dtype that a kernel can take.
+TYPE_NAMES = {
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+}
+_DLPACK_CODES = {"u8": 1, "i32": 0, "i64": 0, "fp8e4nv": 10, "fp16": 2, "bf16": 4, "fp32": 2}
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class Layout(NamedTuple):
+    """A tensor less its contents. Plans are cached by these, so they get to see nothing else."""
+
+    #: Among the op's arguments.
+    position: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    #: In elements. A dimension of size 1 has stride 0, or 1 if it is the last.
+    strides: tuple[int, ...]
+    #: The largest power of two, up to 16, that divides the address of every row.
+    alignment: int
+
+
+class Scratch(NamedTuple):
+    """A kernel argument: part of a block of device memory that lives for one call."""
+
+    offset: int
+    size: int
+
+
+def layout_of(tensor: torch.Tensor, position: int) -> Layout:
+    """For checking a CPU or fake tensor. The launcher makes the layouts of CUDA tensors."""
+    return Layout(position, tensor.dtype, tuple(tensor.shape), tensor.stride(), 1)
+
+
+def _allocate(like: torch.Tensor, size: int) -> torch.Tensor:
+    return like.new_empty(size, dtype=torch.uint8)
+
+
+def _current_stream(device: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device))
+
+
+def _teach_launcher() -> bool:
+    codes = {
+        dtype: _DLPACK_CODES[name] * 256 + dtype.itemsize * 8 for dtype, name in TYPE_NAMES.items()
+    }
+    dtypes = {code: dtype for dtype, code in codes.items()}
+    _launcher.configure(Layout, Scratch, codes, dtypes, _allocate, _current_stream)
+    table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    if os.environ.get("SGL_PREBUILT_TENSOR_ACCESS") == "attributes":
+        table = None
+    usable = [_launcher.register_tensor_type(cls, table) for cls in PLAIN_TYPES]
+    return all(usable)
+
+
+#: False with an older torch, whose tensors are read through their attributes, more slowly.
+USES_EXCHANGE_TABLE = _teach_launcher()

@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import isolation
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("--require-gpu: torch sees no GPU")
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="opt in with --slow"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if pyfuncitem.get_closest_marker("fake_driver"):
+        isolation.run_test(pyfuncitem)
+        return True
+    return None
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    """In a test marked fake_driver, this arrives as a support.fake_driver.FakeDriver."""
+    return isolation.build_fake_libcuda(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(scope="session")
+def wheel():
+    """The wheel that was installed for this run, which `make test` names."""
+    if not os.environ.get("SGL_PREBUILT_WHEEL"):
+        pytest.skip("SGL_PREBUILT_WHEEL names no wheel")
+    return Path(os.environ["SGL_PREBUILT_WHEEL"]).resolve()

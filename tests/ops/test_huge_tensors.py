@@ -1,0 +1,56 @@
+"""More than 2**31 elements: the last rows must be right."""
+
+import pytest
+import torch
+
+import sgl_prebuilt as sp
+
+pytestmark = pytest.mark.gpu
+ROWS = 2**31 // 4096 + 64
+
+
+def zeros_then_random(*shape):
+    tensor = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
+    tensor[-3:].normal_()
+    return tensor
+
+
+def test_norms():
+    x, weight = zeros_then_random(ROWS, 4096), torch.randn(4096, device="cuda").bfloat16()
+    expected = sp.rmsnorm(x[-3:].clone(), weight)
+    assert torch.equal(sp.rmsnorm(x, weight)[-3:], expected)
+    sp.fused_add_rmsnorm(x, torch.zeros_like(x), weight)
+    assert torch.equal(x[-3:], expected)
+
+
+def test_activation():
+    x = zeros_then_random(ROWS, 2 * 4096)
+    assert torch.equal(sp.silu_and_mul(x)[-3:], sp.silu_and_mul(x[-3:].clone()))
+
+
+def test_rotary():
+    query, cache = zeros_then_random(ROWS, 4096), torch.randn(ROWS, 128, device="cuda")
+    positions, tail = torch.arange(ROWS, device="cuda"), query[-3:].clone()
+    sp.rotary_embedding(positions, query, None, 128, cache)
+    sp.rotary_embedding(positions[-3:], tail, None, 128, cache)
+    assert torch.equal(query[-3:], tail)
+
+
+def test_kv_pool():
+    pages = 2**31 // (16 * 8 * 128) + 8
+    pool = torch.zeros(2, pages, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
+    tokens = torch.randn(2, 32, 8, 128, device="cuda").bfloat16()
+    sp.store_kv(*tokens, *pool, torch.arange(16 * pages - 32, 16 * pages, device="cuda").int())
+    assert torch.equal(pool[:, -2:].flatten(1, 2), tokens)
+
+    query = torch.randn(1, 32, 128, device="cuda").bfloat16()
+    table, length = torch.tensor([[0, 1]]).int().cuda(), torch.tensor([32]).int().cuda()
+    expected = sp.paged_decode_attention(query, *tokens.unflatten(1, (2, 16)), table, length)
+    assert torch.equal(sp.paged_decode_attention(query, *pool, table + pages - 2, length), expected)
+
+
+def test_sampling():
+    rows = 2**31 // 131_072 + 8
+    logits, zeros = zeros_then_random(rows, 131_072), torch.zeros(rows, device="cuda")
+    tokens = sp.sample(logits, zeros, zeros.long(), zeros.long())
+    assert tokens[-3:].tolist() == logits[-3:].cpu().argmax(-1).tolist()

@@ -1,0 +1,74 @@
+"""Small random checkpoints, saved by transformers, and what transformers makes of them."""
+
+import json
+
+import tokenizers
+import torch
+import transformers
+
+from benchmarks.random_models import random_model
+
+TINY = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+}
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+BOS, EOS = 256, 257
+
+
+def save_tiny(folder, family="llama", *, shard_size="1GB", **settings):
+    model = random_model(family, {**TINY, **settings}, torch.float32, "cpu")
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def save_byte_tokenizer(folder):
+    """A token for each byte, then BOS (which it adds) and EOS."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def edit_json(path, *, drop=(), **changes):
+    fields = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps({**fields, **changes}))
+
+
+def load_oracle(folder, dtype=torch.float32, device="cpu"):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+
+
+@torch.inference_mode()
+def oracle_greedy(model, prompt, count):
+    tokens = torch.tensor([prompt], device=model.device)
+    for _ in range(count):
+        tokens = torch.cat([tokens, model(tokens).logits[:, -1:].argmax(-1)], dim=1)
+    return tokens[0, len(prompt) :].tolist()
+
+
+def random_prompts(*lengths, vocabulary=256):
+    return [torch.randint(vocabulary, (length,)).tolist() for length in lengths]
+
+
+def greedy(count, **others):
+    return {"temperature": 0, "max_new_tokens": count, "ignore_eos": True, **others}

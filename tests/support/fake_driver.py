@@ -1,0 +1,211 @@
+"""A recording NVIDIA driver that is as strict as the real one about contexts, targets and limits.
+
+It needs no torch, so that other interpreters can load it too.
+"""
+
+import ctypes
+import os
+import struct
+import threading
+import traceback
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+from dataclasses import dataclass
+
+from sgl_prebuilt.pack.cubin import parse_cubin
+
+ERRORS = {
+    1: b"CUDA_ERROR_INVALID_VALUE",
+    2: b"CUDA_ERROR_OUT_OF_MEMORY",
+    3: b"CUDA_ERROR_NOT_INITIALIZED",
+    100: b"CUDA_ERROR_NO_DEVICE",
+    201: b"CUDA_ERROR_INVALID_CONTEXT",
+    209: b"CUDA_ERROR_NO_BINARY_FOR_GPU",
+    500: b"CUDA_ERROR_NOT_FOUND",
+    719: b"CUDA_ERROR_LAUNCH_FAILED",
+    900: b"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
+    999: b"CUDA_ERROR_UNKNOWN",
+}
+FIRST_CONTEXT = 0xC000
+RELAXED_CAPTURE = 2
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared", c_uint),
+        ("stream", c_size_t),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
+@dataclass
+class Launch:
+    symbol: str
+    target: str
+    device: int
+    stream: int
+    grid: tuple
+    threads: int
+    shared: int
+    pdl: bool
+    #: Each parameter as an unsigned integer of its own size.
+    params: list
+
+
+class PerThread(threading.local):
+    def __init__(self):
+        self.contexts = []
+        self.capture_mode = 0
+
+
+class FakeDriver:
+    def __init__(self, library):
+        self.version = 13000
+        self.capabilities = [90]
+        self.capturing = False
+        #: The error code that each named function is to return.
+        self.failing = {}
+        self.calls, self.launches, self.cubins = [], [], []
+        self.thread = PerThread()
+        self._kernels, self._functions = [], []
+        self._process = None
+        self._handler = ctypes.CFUNCTYPE(c_int, c_char_p, ctypes.POINTER(c_size_t))(self._handle)
+        # The launcher's dlopen finds this by its soname.
+        self._library = ctypes.CDLL(str(library))
+        c_void_p.in_dll(self._library, "fake_handler").value = ctypes.cast(
+            self._handler, c_void_p
+        ).value
+
+    def _handle(self, name, arguments):
+        name = name.decode()
+        self.calls.append(name)
+        if name in self.failing:
+            return self.failing[name]
+        needs_init = name not in (
+            "cuDriverGetVersion",
+            "cuInit",
+            "cuGetErrorName",
+            "cuGetErrorString",
+        )
+        if needs_init and self._process != os.getpid():
+            return 3
+        try:
+            return getattr(self, name)(*arguments[:4]) or 0
+        except Exception:
+            traceback.print_exc()
+            return 999
+
+    def cuDriverGetVersion(self, out, *_):
+        c_int.from_address(out).value = self.version
+
+    def cuInit(self, *_):
+        if not self.capabilities:
+            return 100
+        self._process = self._process or os.getpid()
+
+    def cuGetErrorName(self, code, out, *_):
+        c_char_p.from_address(out).value = ERRORS[_int(code)]
+
+    cuGetErrorString = cuGetErrorName
+
+    def cuDeviceGet(self, out, ordinal, *_):
+        c_int.from_address(out).value = _int(ordinal)
+
+    def cuDeviceGetCount(self, out, *_):
+        c_int.from_address(out).value = len(self.capabilities)
+
+    def cuDeviceGetName(self, out, *_):
+        ctypes.memmove(out, b"Fake GPU\0", 9)
+
+    def cuDeviceGetAttribute(self, out, attribute, device, _):
+        major, minor = divmod(self.capabilities[_int(device)], 10)
+        c_int.from_address(out).value = {16: 132, 75: major, 76: minor}[_int(attribute)]
+
+    def cuDevicePrimaryCtxRetain(self, out, device, *_):
+        _put(out, FIRST_CONTEXT + _int(device))
+
+    def cuCtxGetCurrent(self, out, *_):
+        _put(out, self.thread.contexts[-1] if self.thread.contexts else 0)
+
+    def cuCtxPushCurrent_v2(self, context, *_):
+        self.thread.contexts.append(context)
+
+    def cuCtxPopCurrent_v2(self, out, *_):
+        _put(out, self.thread.contexts.pop())
+
+    def cuThreadExchangeStreamCaptureMode(self, mode, *_):
+        cell = c_int.from_address(mode)
+        cell.value, self.thread.capture_mode = self.thread.capture_mode, cell.value
+
+    def cuLibraryLoadData(self, out, image, *_):
+        if self.capturing and self.thread.capture_mode != RELAXED_CAPTURE:
+            return 900
+        header = ctypes.string_at(image, 64)
+        (sections,), (count,) = (
+            struct.unpack_from("<Q", header, 40),
+            struct.unpack_from("<H", header, 60),
+        )
+        self.cubins.append(parse_cubin(ctypes.string_at(image, sections + 64 * count)))
+        _put(out, len(self.cubins))
+
+    def cuLibraryGetKernel(self, out, library, name, _):
+        cubin, symbol = self.cubins[library - 1], ctypes.string_at(name).decode()
+        if symbol not in cubin.functions:
+            return 500
+        self._kernels.append((cubin, symbol))
+        _put(out, len(self._kernels))
+
+    def cuKernelGetFunction(self, out, kernel, *_):
+        if not self.thread.contexts:
+            return 201
+        device = self.thread.contexts[-1] - FIRST_CONTEXT
+        cubin, symbol = self._kernels[kernel - 1]
+        chip, built = self.capabilities[device], int(cubin.target[3:].rstrip("a"))
+        if chip != built and (
+            cubin.target.endswith("a") or not built < chip < built // 10 * 10 + 10
+        ):
+            return 209
+        self._functions.append(
+            {"cubin": cubin, "symbol": symbol, "device": device, "shared": 49152}
+        )
+        _put(out, len(self._functions))
+
+    def cuFuncSetAttribute(self, function, attribute, value, _):
+        assert _int(attribute) == 8, "only the limit of dynamic shared memory is expected"
+        self._functions[function - 1]["shared"] = _int(value)
+
+    def cuLaunchKernelEx(self, config, function, params, _):
+        config, function = LaunchConfig.from_address(config), self._functions[function - 1]
+        if self.thread.contexts[-1:] != [FIRST_CONTEXT + function["device"]]:
+            return 201
+        cubin, symbol = function["cubin"], function["symbol"]
+        pdl = config.attribute_count == 1 and struct.unpack(
+            "<i4xi", ctypes.string_at(config.attributes, 12)
+        ) == (6, 1)
+        if (
+            config.shared > function["shared"]
+            or 0 in config.grid
+            or config.block[0] > (cubin.functions[symbol].threads or 1024)
+            or (pdl and self.capabilities[function["device"]] < 90)
+        ):
+            return 1
+        values = [
+            int.from_bytes(
+                ctypes.string_at(c_size_t.from_address(params + 8 * i).value, size), "little"
+            )
+            for i, (_, size) in enumerate(cubin.functions[symbol].params)
+        ]
+        shape = tuple(config.grid), config.block[0], config.shared
+        self.launches.append(
+            Launch(symbol, cubin.target, function["device"], config.stream, *shape, pdl, values)
+        )
+
+
+def _int(word):
+    return c_int(word & 0xFFFFFFFF).value
+
+
+def _put(address, value):
+    c_size_t.from_address(address).value = value

@@ -1,0 +1,11 @@
+"""Programmatic dependent launch, as in cuda/common.cuh."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def await_predecessor(PDL: tl.constexpr):
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
