@@ -24,7 +24,10 @@ class GraphPool:
         # Not torch.cuda.graph, whose garbage collection costs more than the capture.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             function()  # cuBLAS sets itself up for a stream at first use, which it cannot in capture
-            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            # Begun in inference mode, a capture leaves the generator's state as inference tensors,
+            # and every later capture of the process outside that mode fails.
+            with torch.inference_mode(False):
+                graph.capture_begin(self._memory, capture_error_mode="thread_local")
             try:
                 result = function()
             finally:
