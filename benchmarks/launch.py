@@ -67,8 +67,8 @@ def _require_success(status: int) -> None:
 def compare_routes() -> None:
     kernel = triton_source("activation").gated_activation
 
-    def jit(x: torch.Tensor, out: torch.Tensor, rows: int = ROWS) -> None:
-        kernel[(rows,)](
+    def jit(x: torch.Tensor, out: torch.Tensor, rows: int = ROWS) -> object:
+        return kernel[(rows,)](
             out, x, rows * WIDTH // 8, WIDTH // 8, 1, 2 * WIDTH, 0, WIDTH, 0, "silu", 8, 128, False
         )
 
@@ -107,10 +107,8 @@ def compare_routes() -> None:
                 times[name].append(host_us(loop, CALLS))
     floor = statistics.median(times["bare cuLaunchKernel from C"])
     for name, found in times.items():
-        median = statistics.median(found)
-        print(
-            f"{name:36}{median:7.2f} us {median / floor:6.2f}x bare  (spread {max(found) - min(found):.2f})"
-        )
+        median, spread = statistics.median(found), max(found) - min(found)
+        print(f"{name:36}{median:7.2f} us {median / floor:6.2f}x bare  (spread {spread:.2f})")
 
 
 FIRST_CALLS = """

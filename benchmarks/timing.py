@@ -56,7 +56,7 @@ def device_us(calls: Sequence[Call], launches: int = 20, repeats: int = 15) -> f
     with torch.cuda.graph(graph):
         for i in range(launches):
             calls[i % len(calls)]()
-    times = []
+    times: list[float] = []
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # keeps the GPU busy, so that the host's launch cost stays out of the time

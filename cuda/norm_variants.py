@@ -16,7 +16,8 @@ def variants(target: Target) -> Iterator[Variant]:
                 f"{dtype}_{'residual' if residual else 'plain'}_{shape}",
                 f"""input: *{pointer}, other: *{pointer}, weight: *const {pointer},
                     rows: i64, inner_rows: i64, input_outer: i64, input_inner: i64,
-                    other_outer: i64, other_inner: i64, width: i32, eps: fp32, weight_offset: fp32""",
+                    other_outer: i64, other_inner: i64, width: i32, eps: fp32,
+                    weight_offset: fp32""",
                 {
                     "T": dtype,
                     "kVec": vec,

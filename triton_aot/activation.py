@@ -6,7 +6,7 @@ from pdl import await_predecessor
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         y = x * tl.sigmoid(x)
     elif ACTIVATION == "gelu":
@@ -19,20 +19,20 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def gated_activation(
-    out,
-    input,
-    vectors,
-    row_vectors,
-    inner_rows,
-    input_outer,
-    input_inner,
-    out_outer,
-    out_inner,
+    out: tl.tensor,
+    input: tl.tensor,
+    vectors: tl.tensor,
+    row_vectors: tl.tensor,
+    inner_rows: tl.tensor,
+    input_outer: tl.tensor,
+    input_inner: tl.tensor,
+    out_outer: tl.tensor,
+    out_inner: tl.tensor,
     ACTIVATION: tl.constexpr,
     VEC: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
-):
+) -> None:
     # The output is one run of VEC-element vectors, and a program takes BLOCK of them across any
     # row ends. So no lane idles at any width, and there is no tile shape to tune.
     vector = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

@@ -14,8 +14,8 @@ import torch  # what it does as it loads is its own affair
 
 def refuse(event, arguments):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
-    if writes or event.startswith(("subprocess.", "os.exec", "os.fork", "os.posix_spawn", "os.system",
-                                   "os.mkdir", "socket.connect", "socket.getaddrinfo")):
+    spawns = event.startswith(("subprocess.", "os.exec", "os.fork", "os.posix_spawn", "os.system"))
+    if writes or spawns or event in ("os.mkdir", "socket.connect", "socket.getaddrinfo"):
         print("forbidden:", event, arguments, file=sys.stderr, flush=True)
         os._exit(3)
 

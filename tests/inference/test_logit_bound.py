@@ -1,4 +1,4 @@
-"""In bf16 our logits are no further from an fp32 run than 1.5 times transformers' own bf16 error."""
+"""Our bf16 logits are no further from an fp32 run than 1.5 times transformers' own bf16 error."""
 
 import pytest
 import torch
@@ -56,7 +56,8 @@ class Trial:
             for request, row in zip(step.requests, output.logits, strict=False):
                 logits[request.seed].append(row.float().clone())
                 forced.append(self.sequences[request.seed][len(request.tokens)])
-            return output._replace(tokens=torch.tensor(forced))
+            # On the device, since reading the tokens is what makes Engine wait for the step.
+            return output._replace(tokens=torch.tensor(forced, device=self.device))
 
         engine._runner.run = forcing
         engine.generate(
@@ -96,6 +97,7 @@ def test_the_bound_holds_at_real_shapes(shape, tmp_path):
 
 def test_planted_faults_break_the_bound(device, tmp_path, monkeypatch):
     trial = Trial(tmp_path, *MODELS["llama"], device)
+    assert trial.error_ratio() <= BOUND
     rotate, attend = ops.rotary_embedding, ops.paged_decode_attention
 
     def decode_one_position_late(positions, *others):

@@ -9,7 +9,9 @@ import pytest
 
 def run(script, **environment):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
-    result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=100
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout.split()
 
@@ -17,7 +19,7 @@ def run(script, **environment):
 def test_the_package_its_packs_and_its_builder_import_no_torch():
     script = """
 import sys, sgl_prebuilt, sgl_prebuilt.cli, sgl_prebuilt.pack.verify, sgl_prebuilt.build.builder
-print({"torch", "triton", "numpy"} & set(sys.modules) == set(), sgl_prebuilt.__version__[0].isdigit())
+print(not {"torch", "triton", "numpy"} & set(sys.modules), sgl_prebuilt.__version__[0].isdigit())
 """
     assert run(script) == ["True", "True"]
 
@@ -50,9 +52,10 @@ def test_fork_after_import_and_then_first_calls_inside_capture(access):
     script = """
 import os, torch, sgl_prebuilt as sp
 from sgl_prebuilt.runtime.tensors import USES_EXCHANGE_TABLE
-from support.op_samples import assert_same, map_tensors, op_samples, outcome
 if child := os.fork():
     os._exit(os.waitpid(child, 0)[1] != 0)
+# Only now: this starts OpenMP's threads, which do not survive a fork.
+from support.op_samples import assert_same, map_tensors, op_samples, outcome
 for name, arguments in op_samples().items():
     arguments, graph = map_tensors(torch.Tensor.cuda, arguments), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

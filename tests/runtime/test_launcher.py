@@ -175,7 +175,7 @@ def test_a_device_that_is_not_current_and_a_new_thread(driver, use_table):
 def test_mixed_devices_are_refused(driver):
     driver.capabilities = [90, 90]
     x, _ = norm_operands(0)
-    with pytest.raises(ValueError, match="rmsnorm: .*input on cuda:0 and weight on cuda:1"):
+    with pytest.raises(ValueError, match=r"rmsnorm: .*input on cuda:0 and weight on cuda:1"):
         sp.rmsnorm(x, norm_operands(1)[1])
     with pytest.raises(ValueError, match="input on cuda:0 and weight on cpu"):
         sp.rmsnorm(x, torch.ones(4096).bfloat16())

@@ -1,6 +1,7 @@
 """Show what is installed, what this machine has, whether they fit, and how to mend it."""
 
 import argparse
+import contextlib
 import json
 import platform
 import re
@@ -64,10 +65,8 @@ def _examine_pack(report: dict[str, Any]) -> Manifest | None:
 
 
 def _examine_gpus(report: dict[str, Any], manifest: Manifest, if_absent: list[str]) -> None:
-    try:
+    with contextlib.suppress(DriverError):  # require_driver says the same, with its mend
         report["driver_cuda"] = machine.driver_cuda()
-    except DriverError:
-        pass  # require_driver says the same, with its mend
     try:
         machine.require_driver(manifest)
         gpus = machine.gpus()

@@ -62,5 +62,5 @@ def _print_variants(kernel: dict[str, Any]) -> None:
         print(f"  {variant}")
         for target, entry in entries.items():
             settings = " ".join(f"{name}={value}" for name, value in _settings(entry).items())
-            usage = f"{entry['registers']} registers, {entry['shared']} B shared, {entry['stack']} B stack"
+            usage = "{registers} registers, {shared} B shared, {stack} B stack".format(**entry)
             print(f"    {target:8} {settings}; {usage}")

@@ -18,7 +18,7 @@ def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
 def allocate_cache(
     config: ModelConfig, pages: int, page_size: int, dtype: torch.dtype, device: torch.device
 ) -> list[tuple[Tensor, Tensor]]:
-    """Each layer's key and value cache. Left uninitialised: no slot is read before it is written."""
+    """Each layer's key and value cache. Uninitialised: no slot is read before it is written."""
     shape = (config.layers, 2, pages, page_size, config.kv_heads, config.head_dim)
     return [(keys, values) for keys, values in torch.empty(shape, dtype=dtype, device=device)]
 
@@ -36,9 +36,6 @@ class PagePool:
     @property
     def free(self) -> int:
         return self.pages - len(self._holders)
-
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
 
     def take(self) -> int:
         if not self.free:

@@ -39,7 +39,7 @@ def paged_decode_attention(
 
 
 def _check(
-    query: Layout, key_cache: Layout, value_cache: Layout, table: Layout, *_: object
+    query: Layout, key_cache: Layout, value_cache: Layout, table: Layout, *_others: object
 ) -> None:
     check_caches(key_cache, value_cache)
     _, heads, head_dim = query.shape

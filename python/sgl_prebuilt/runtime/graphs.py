@@ -23,7 +23,7 @@ class GraphPool:
         self._stream.wait_stream(caller)
         # Not torch.cuda.graph, whose garbage collection costs more than the capture.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            function()  # cuBLAS sets itself up for a stream at first use, which it cannot in capture
+            function()  # cuBLAS cannot set itself up for a stream during capture
             # Begun in inference mode, a capture leaves the generator's state as inference tensors,
             # and every later capture of the process outside that mode fails.
             with torch.inference_mode(False):

@@ -148,7 +148,8 @@ class _Op:
 
     def _check_tensors(self, *arguments: Any) -> torch.device:
         """Checks tensors that the launcher has not described, and returns their one device."""
-        layouts, devices = list(arguments), {}
+        layouts = list(arguments)
+        devices: dict[torch.device, str] = {}
         for position, value in enumerate(arguments):
             if isinstance(value, torch.Tensor):
                 layouts[position] = layout_of(value, position)

@@ -38,9 +38,10 @@ class Parameter(NamedTuple):
             if not isinstance(value, torch.Tensor) and value in (0, 1):
                 return bool(value)
         elif isinstance(value, numbers.Real if self.type is float else numbers.Integral):
-            if self.type is int and not -(2**63) <= int(value) < 2**63:
+            number = self.type(value)
+            if self.type is int and not -(2**63) <= number < 2**63:
                 raise ValueError(f"{self.name} = {value} does not fit in 64 bits")
-            return self.type(value)
+            return number
         raise TypeError(f"{self.name} must be {self.type.__name__}, got {type(value).__name__}")
 
 

@@ -1,0 +1,217 @@
+"""Small projects through the real compilers."""
+
+import os
+import textwrap
+from dataclasses import replace
+
+import pytest
+
+import sgl_prebuilt as sp
+from sgl_prebuilt.build import CudaKernel, Variant
+from sgl_prebuilt.build import builder as builder_module
+from sgl_prebuilt.build.builder import Builder, Project, select_targets
+from sgl_prebuilt.build.nvcc import translation_unit
+from sgl_prebuilt.pack.flavours import load_matrix
+from sgl_prebuilt.pack.reader import Pack, installed_pack
+
+pytestmark = pytest.mark.toolchain
+MATRIX = load_matrix()
+FLAVOUR = MATRIX.flavours[installed_pack().manifest.flavour]
+
+FILL = """
+#include "value.cuh"
+namespace sglang {
+template <int kShared>
+__global__ void __launch_bounds__(128) fill(float* out, int count) {
+  __shared__ float staged[kShared];
+  staged[threadIdx.x] = kValue * threadIdx.x;
+  __syncthreads();
+  out[threadIdx.x] = staged[count];
+}
+}
+"""
+DOUBLE = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def double(x, BLOCK: tl.constexpr):
+    at = x + tl.arange(0, BLOCK)
+    tl.store(at, 2 * tl.load(at))
+"""
+FILL_VARIANT = 'Variant("small", "out: *fp32, count: i32", {"kShared": 128})'
+DOUBLE_VARIANT = 'Variant("all", "x: *fp32 % 16", {"BLOCK": 256 if target.has_pdl else 128})'
+
+
+class Workspace:
+    def __init__(self, root):
+        self.root, self.sources, self.output = root, root / "my kernels $(x)", root / "pack"
+        self.sources.mkdir()
+        self.write("value.cuh", "constexpr float kValue = 1;")
+
+    def write(self, name, text):
+        (self.sources / name).write_text(textwrap.dedent(text))
+
+    def declare(self, kind, name, source, variants):
+        file = f"{name}.cuh" if kind == "CudaKernel" else f"{name}.py"
+        self.write(file, source)
+        kernel = f"{kind}({name!r}, {file!r}, lambda target: {variants}, fuse_multiply_add=True)"
+        self.write(f"{name}_variants.py", f"from sgl_prebuilt.build import *\nKERNELS = [{kernel}]")
+
+    def cuda(self, source=FILL, variants=f"[{FILL_VARIANT}]"):
+        self.declare("CudaKernel", "fill", source, variants)
+
+    def triton(self, source=DOUBLE, variants=f"[{DOUBLE_VARIANT}]"):
+        self.declare("TritonKernel", "double", source, variants)
+
+    def build(self, archs="80,90a"):
+        """The jobs that were compiled."""
+        project = Project("demo", f"1.0+{FLAVOUR.name}", [self.sources])
+        targets = select_targets(FLAVOUR, archs)
+        compiled = Builder(MATRIX, FLAVOUR).build(project, targets, self.root / "work", self.output)
+        return sorted(map(str, compiled))
+
+    def assert_refused(self, message, archs="80,90a"):
+        with pytest.raises(sp.BuildError, match=message):
+            self.build(archs)
+        assert not self.output.exists()
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path)
+
+
+def test_the_translation_unit():
+    kernel = CudaKernel("scale", "scale.cuh", list, fuse_multiply_add=True)
+    variant = Variant("a", "out: *bf16 % 16, x: *const void, n: i64", {"T": "bf16", "kFast": True})
+    assert translation_unit(kernel, "scale.cuh", [variant]).splitlines() == [
+        '#include "scale.cuh"',
+        "",
+        "namespace sglang {",
+        "template __global__ void scale<__nv_bfloat16, true>(__nv_bfloat16*, const void*, long);",
+        "}",
+    ]
+
+
+def test_a_build_and_its_rebuilds(workspace):
+    workspace.cuda()
+    workspace.triton()
+    assert len(workspace.build()) == 4
+    pack = Pack(workspace.output)
+    assert pack.manifest.compilers == {
+        "nvcc": FLAVOUR.nvcc,
+        "ptxas": FLAVOUR.nvcc,
+        "triton": MATRIX.triton,
+    }
+    assert pack.unit("fill", "sm_90a").variants["small"].static_shared == 512
+    blocks = [
+        pack.unit("double", t).variants["all"].constants["BLOCK"] for t in ("sm_80", "sm_90a")
+    ]
+    assert blocks == [128, 256]
+
+    os.utime(workspace.sources / "fill.cuh")
+    assert workspace.build() == []
+    workspace.write("value.cuh", "constexpr float kValue = 2;")
+    assert workspace.build("90a") == ["fill for sm_90a"]
+    rebuilt = Pack(workspace.output).manifest.kernels["fill"]["sm_90a"]
+    assert rebuilt != pack.manifest.kernels["fill"]["sm_90a"]
+    assert not (workspace.output / "sm_80").exists()
+    workspace.triton(DOUBLE.replace("2 *", "3 *"))
+    assert workspace.build("90a") == ["double for sm_90a"]
+    (workspace.root / "work/sm_90a/fill/sm_90a/fill.cubin").write_bytes(b"cut short")
+    assert workspace.build("90a") == ["fill for sm_90a"]
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        "__global__ void stray() {}",
+        'namespace sglang { extern "C" __global__ void stray() {} }',
+        "namespace sglang_too { __global__ void stray() {} }",
+        "__device__ int stray;",
+    ],
+)
+def test_a_symbol_outside_the_namespace(workspace, stray):
+    workspace.cuda(FILL + stray)
+    workspace.assert_refused(r"fill\.cuh: outside namespace sglang: .*stray", "90a")
+
+
+def test_a_fault_in_one_targets_branch(workspace):
+    branch = "#if __CUDA_ARCH__ == 800\n  static_assert(kShared < 0);\n#endif\n  __syncthreads();"
+    workspace.cuda(FILL.replace("  __syncthreads();", branch))
+    workspace.assert_refused(r"(?s)compiling fill for sm_80 .*static assertion failed")
+
+
+def test_an_undeclared_hole_and_a_declared_one(workspace):
+    workspace.cuda(variants=f"[{FILL_VARIANT}] if target.has_pdl else []")
+    workspace.assert_refused(r"fill_variants\.py: .*fill/small is missing for sm_80")
+    workspace.cuda(variants=f"[{FILL_VARIANT} if target.has_pdl else Excluded('small', ' ')]")
+    workspace.assert_refused("exclusion for sm_80 gives no reason")
+    workspace.cuda(variants=f"[{FILL_VARIANT} if target.has_pdl else Excluded('small', 'no PDL')]")
+    workspace.build()
+    assert Pack(workspace.output).unit("fill", "sm_80").excluded == {"small": "no PDL"}
+
+
+def test_too_much_shared_memory_for_one_target(workspace):
+    workspace.cuda(variants=f"[{FILL_VARIANT[:-1]}, dynamic_shared=101_000)]")
+    workspace.assert_refused("^fill/small for sm_80: it needs 101512 bytes .* sm_80 has 101376$")
+
+
+def test_a_manifest_that_disagrees_with_its_cubin(workspace, monkeypatch):
+    workspace.cuda(variants=f"[{FILL_VARIANT[:-1]}, threads=256)]")
+    workspace.assert_refused("threads: the manifest says 256, the cubin has 128", "90a")
+
+    workspace.cuda()
+    to_json = builder_module.to_json
+
+    def drop_a_parameter(record):
+        for name, entry in getattr(record, "variants", {}).items():
+            record.variants[name] = replace(entry, params=entry.params[1:])
+        return to_json(record)
+
+    monkeypatch.setattr(builder_module, "to_json", drop_a_parameter)
+    workspace.assert_refused("fill/small for sm_90a: parameter layout", "90a")
+
+
+@pytest.mark.parametrize(
+    ("variants", "message"),
+    [
+        ('[Variant("a", "out: *fp32, count: i64", {"kShared": 128})]', "no instance of function"),
+        ('[Variant("a", "out: float*")]', r"cannot read the parameter 'out: float\*'"),
+        ('[Variant("../a", "")]', "not a usable name"),
+        ('[Variant("a", ""), Variant("a", "")]', "declared 2 times"),
+        ('[Variant("a", "", threads=100)]', "multiple of 32"),
+        ('[Variant("a", "", pdl=True)]', "sm_80 has no PDL"),
+        ('[Variant("a", "", {"T": "int>(); evil<"})]', "cannot be a template argument"),
+    ],
+)
+def test_wrong_cuda_declarations(workspace, variants, message):
+    workspace.cuda(variants=variants)
+    workspace.assert_refused(message, "80")
+
+
+def test_a_wrong_triton_declaration(workspace):
+    workspace.triton(variants='[Variant("all", "y: *fp32", {"BLOCK": 128})]')
+    workspace.assert_refused(r"(?s)double\.py.*the kernel takes \(x, BLOCK\)", "90a")
+
+
+def test_a_users_cuda_must_be_the_flavours(workspace, monkeypatch):
+    own = Builder(MATRIX, FLAVOUR)._cuda.root
+    (workspace.root / "bin").mkdir()
+    for tool in ("nvcc", "ptxas"):
+        (workspace.root / "bin" / tool).write_text("#!/bin/sh\necho release 11.8, V11.8.89")
+        (workspace.root / "bin" / tool).chmod(0o755)
+    workspace.cuda()
+    monkeypatch.setenv("SGL_PREBUILT_CUDA_HOME", str(workspace.root))
+    workspace.assert_refused(rf"needs CUDA {FLAVOUR.cuda}, but .*nvcc is 11\.8\.89")
+
+    monkeypatch.setenv("SGL_PREBUILT_CUDA_HOME", str(own))
+    monkeypatch.setenv("SGL_PREBUILT_CACHE", str(workspace.root / "cache"))
+    assert workspace.build("90a") == ["fill for sm_90a"]
+    assert not (workspace.root / "cache").exists()
+
+
+def test_an_unknown_target():
+    with pytest.raises(sp.BuildError, match="has no target sm_90; it has sm_80, sm_90a"):
+        select_targets(FLAVOUR, "80 90")

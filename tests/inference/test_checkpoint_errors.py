@@ -1,0 +1,86 @@
+"""What cannot be run right is refused, with its cause."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+import sgl_prebuilt as sp
+from support.checkpoints import edit_json, greedy, save_tiny
+
+QWEN2 = {"model_type": "qwen2", "architectures": None}
+
+
+def assert_refused(folder, message):
+    with pytest.raises(sp.CheckpointError, match=message):
+        sp.Engine(folder, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma2"}, "unsupported architecture .*gemma2.*LlamaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised checkpoints"),
+        ({"hidden_act": "relu"}, 'hidden_act = "relu": the supported values are silu'),
+        ({"rope_scaling": {"type": "longrope"}}, 'rope_type = "longrope"'),
+        ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
+        ({"rope_scaling": {"full_attention": {}}}, "differ by layer"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ({**QWEN2, "use_sliding_window": True, "max_window_layers": 1}, "sliding-window"),
+        ({**QWEN2, "layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),
+        ({"hidden_size": "64"}, 'hidden_size = "64": it must be a number'),
+        ({"vocab_size": None}, "lacks vocab_size"),
+        ({"num_key_value_heads": 3}, "must divide the 4 attention heads"),
+        ({"eos_token_id": "</s>"}, "token id or a list"),
+        ({"intermediate_size": 128}, r"down_proj\.weight is .* calls for .*\[64, 128\]"),
+        ({"num_hidden_layers": 3}, r"lacks the tensors layers\.2\..* and 6 more"),
+        ({"num_hidden_layers": 1}, r"model\.layers\.1\..* has no place in the model"),
+        ({"attention_bias": True}, r"lacks the tensors .*q_proj\.bias"),
+    ],
+)
+def test_settings(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    assert_refused(folder, message)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("kept", [0, 0.01, 0.9])
+def test_a_truncated_file(folder, file, kept):
+    data = (folder / file).read_bytes()
+    (folder / file).write_bytes(data[: int(len(data) * kept)])
+    assert_refused(folder, f"{file} .*truncated")
+
+
+def test_missing_and_escaping_shards(tmp_path):
+    folder = save_tiny(tmp_path, shard_size="100KB")
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.unlink()
+    assert_refused(folder, f"lacks the shards {shard.name}")
+    edit_json(folder / "model.safetensors.index.json", weight_map={"a": "../other.safetensors"})
+    assert_refused(folder, "files beside it")
+
+
+def test_an_untied_model_without_its_head_and_an_integer_tensor(folder):
+    path = folder / "model.safetensors"
+    tensors = safetensors.torch.load(path.read_bytes())
+    head = tensors.pop("lm_head.weight")
+    safetensors.torch.save_file(tensors, path)
+    assert_refused(folder, r"lacks the tensors lm_head\.weight")
+    safetensors.torch.save_file({**tensors, "lm_head.weight": head.to(torch.int8)}, path)
+    assert_refused(folder, r"lm_head\.weight is torch\.int8")
+
+
+def test_not_a_checkpoint(tmp_path):
+    assert_refused(tmp_path, r"cannot read .*config\.json")
+    assert_refused("./nowhere", "not a folder, nor a hub name")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(folder, engine, encoding):
+    for path in folder.glob("*.json"):
+        text = json.dumps(json.loads(path.read_text()), indent=2).replace("\n", "\r\n")
+        path.write_bytes(text.encode(encoding))
+    result = sp.Engine(folder, device="cpu").generate("hi", greedy(6))
+    assert result["output_ids"] == engine.generate("hi", greedy(6))["output_ids"]

@@ -1,0 +1,46 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sgl_prebuilt.inference.kv_cache import PagePool
+from sgl_prebuilt.inference.request import Request
+from sgl_prebuilt.inference.sampling_params import SamplingParams
+from sgl_prebuilt.inference.scheduler import Scheduler
+
+# With two token values, many prompts start alike.
+jobs = st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=12), st.integers(0, 12)))
+
+
+@given(jobs, st.integers(1, 5), st.integers(0, 6), st.integers(1, 6))
+def test_every_request_finishes_and_reads_only_its_own_history(jobs, page_size, spare, max_running):
+    pool = PagePool(-(-24 // page_size) + spare, page_size)
+    scheduler = Scheduler(pool, max_running)
+    requests = [Request(prompt, SamplingParams(), new, frozenset(), None) for prompt, new in jobs]
+    for request in requests:
+        scheduler.add(request)
+
+    cache = {}  # what a slot's key depends on: all the tokens up to it
+    while step := scheduler.next_step():
+        assert len(step.requests) <= max_running
+        for request in step.requests:
+            length = len(request.tokens)
+            slots = [(request.pages[i // page_size], i % page_size) for i in range(length)]
+            for i in range(request.shared_tokens if step.prefill else length - 1, length):
+                cache[slots[i]] = request.tokens[: i + 1]
+            assert [cache[slot] for slot in slots] == [
+                request.tokens[: i + 1] for i in range(length)
+            ]
+            request.append(sum(request.tokens) % 2)
+    assert [request.generated for request in requests] == [new for _, new in jobs]
+    assert pool.free == pool.pages
+
+
+def test_a_shared_page_lives_until_its_last_holder_leaves():
+    pool = PagePool(4, 2)
+    first, _ = pool.take_for([1, 2, 3, 4, 5])
+    second, shared = pool.take_for([1, 2, 3, 4, 6])
+    assert (second[:2], shared, pool.free) == (first[:2], 4, 0)
+    assert pool.take_for([1, 2, 9]) is None
+    pool.release(first)
+    assert pool.free == 1
+    pool.release(second)
+    assert pool.free == 4 and pool.take_for([1, 2])[1] == 0

@@ -1,0 +1,77 @@
+import io
+from dataclasses import replace
+
+import pytest
+from elftools.elf.elffile import ELFFile
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sgl_prebuilt.pack.audit import audit_pack
+from sgl_prebuilt.pack.cubin import disagreements, parse_cubin
+from sgl_prebuilt.pack.elf import Elf
+from sgl_prebuilt.pack.flavours import cuda_release
+from sgl_prebuilt.pack.reader import installed_pack
+from sgl_prebuilt.pack.targets import TARGETS, best_target
+
+PACK = installed_pack()
+ENTRY = PACK.unit("sampling", "sm_90a").variants["bf16_vector"]
+CUBIN = PACK.cubin(ENTRY)
+CUDA = cuda_release(PACK.manifest.flavour)
+
+
+def test_every_entry_agrees_with_its_cubin():
+    assert audit_pack(PACK) == []
+
+
+def test_cuda_kernels_are_in_the_namespace_and_only_the_widest_head_spills():
+    for kernel, target, unit in PACK.units():
+        for variant, entry in unit.variants.items():
+            assert unit.language == "triton" or entry.symbol.startswith("_ZN6sglang")
+            assert entry.stack == 0 or variant.endswith("dim256"), (kernel, variant, target)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"symbol": "other"}, "no kernel other"),
+        ({"params": ENTRY.params[:-1]}, "parameter layout"),
+        ({"threads": 512}, "threads"),
+        ({"static_shared": 0}, "static shared memory"),
+        ({"dynamic_shared": 230_000}, "sm_90a has 232448"),
+        ({"registers": 1}, "registers"),
+        ({"stack": 8}, "stack"),
+    ],
+)
+def test_a_false_claim_is_found(change, complaint):
+    (found,) = disagreements(replace(ENTRY, **change), parse_cubin(CUBIN), TARGETS["sm_90a"], CUDA)
+    assert complaint in found
+
+
+def test_another_target_or_compiler_is_found():
+    assert disagreements(ENTRY, parse_cubin(CUBIN), TARGETS["sm_100a"], "11.8") == [
+        "target: the manifest says sm_100a, the cubin has sm_90a",
+        f"CUDA release: the manifest says 11.8, the cubin has {CUDA}",
+    ]
+
+
+@pytest.mark.parametrize("target", PACK.manifest.targets)
+def test_the_elf_reader_agrees_with_pyelftools(target):
+    data = PACK.cubin(PACK.unit("kv_store", target).variants["bytes16"])
+    ours, theirs = Elf(data), ELFFile(io.BytesIO(data))
+    sizes = {section.name: section["sh_size"] for section in theirs.iter_sections()}
+    assert {name: section.size for name, section in ours.sections.items()} == sizes
+    symbols = theirs.get_section_by_name(".symtab").iter_symbols()
+    assert [symbol.name for symbol in ours.symbols()] == [symbol.name for symbol in symbols]
+
+
+@given(st.integers(0, len(CUBIN) - 4096))
+def test_a_truncated_cubin_is_a_value_error(length):
+    with pytest.raises(ValueError, match="ELF"):
+        parse_cubin(CUBIN[:length])
+
+
+@given(st.integers(50, 130), st.sets(st.sampled_from([*TARGETS, "sm_999x"])))
+def test_target_choice(capability, shipped):
+    expected = "sm_80" if 80 <= capability <= 89 else f"sm_{capability}a"
+    chosen = best_target(capability, shipped)
+    assert (chosen.name if chosen else None) == (expected if expected in shipped else None)
