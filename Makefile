@@ -31,7 +31,7 @@ lint: install .venv/.lint
 	.venv/bin/mypy
 
 format: .venv/.lint
-	.venv/bin/ruff check --quiet --select I --fix .
+	.venv/bin/ruff check --quiet --select I,RUF022 --fix .
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(CXX_SOURCES)
 

@@ -33,7 +33,7 @@ def bare_loop(x: torch.Tensor, out: torch.Tensor) -> Callable[[], None]:
     """Launches the very cubin that silu_and_mul uses."""
     pack = installed_pack()
     entry = pack.unit("gated_activation", installed_device(0).target.name).variants[
-        "bf16_silu_vector"
+        "bf16_bf16_silu_vector"
     ]
     cuda, module, function = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
     _require_success(cuda.cuModuleLoadData(ctypes.byref(module), pack.cubin(entry)))
@@ -69,7 +69,24 @@ def compare_routes() -> None:
 
     def jit(x: torch.Tensor, out: torch.Tensor, rows: int = ROWS) -> object:
         return kernel[(rows,)](
-            out, x, rows * WIDTH // 8, WIDTH // 8, 1, 2 * WIDTH, 0, WIDTH, 0, "silu", 8, 128, False
+            out,
+            x,
+            rows * WIDTH // 8,
+            WIDTH // 8,
+            1,
+            2 * WIDTH,
+            0,
+            WIDTH,
+            0,
+            None,
+            0,
+            0,
+            "silu",
+            False,
+            False,
+            8,
+            128,
+            False,
         )
 
     # More row counts than the plan cache holds, so that every call misses it.

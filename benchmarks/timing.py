@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -66,6 +67,31 @@ def device_us(calls: Sequence[Call], launches: int = 20, repeats: int = 15) -> f
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / launches)
     return statistics.median(times)
+
+
+def allocating_us(
+    op: Callable[[torch.Tensor], torch.Tensor], inputs: list[torch.Tensor], expected: torch.Tensor
+) -> float:
+    """Results are held, or every call would write to one block of memory, which stays cached."""
+    outputs = [expected] * len(inputs)
+
+    def call(i: int) -> None:
+        outputs[i] = op(inputs[i])
+
+    microseconds = device_us([partial(call, i) for i in range(len(inputs))])
+    torch.testing.assert_close(outputs[0], expected, rtol=0.02, atol=0.02)
+    return microseconds
+
+
+def wall_us(calls: Sequence[Call]) -> float:
+    """The median time of a call without a graph, host and device together."""
+
+    def loop() -> None:
+        for call in calls:
+            call()
+        synchronize()
+
+    return host_us(loop, len(calls), repeats=5)
 
 
 def copies_past_l2(size: int) -> int:

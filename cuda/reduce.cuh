@@ -20,6 +20,16 @@ struct Max {
   }
 };
 
+// Unsigned keys that are ordered as their floats are.
+__device__ __forceinline__ uint32_t to_key(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.f);  // -0 and +0 tie
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+__device__ __forceinline__ float from_key(uint32_t key) {
+  return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
+}
+
 // Over each aligned group of kLanes lanes; all of them get the result.
 template <int kLanes = kWarp, typename T, typename Op>
 __device__ __forceinline__ T warp_reduce(T value, Op op) {

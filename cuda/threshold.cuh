@@ -11,16 +11,6 @@ namespace sglang {
 // As a floor, this admits every value but NaN and minus infinity.
 constexpr float kNoFloor = -FLT_MAX;
 
-// Unsigned keys that are ordered as their floats are.
-__device__ __forceinline__ uint32_t to_key(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.f);  // -0 and +0 tie
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-__device__ __forceinline__ float from_key(uint32_t key) {
-  return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
-}
-
 // A probability relative to the row's largest, in fixed point.
 __device__ __forceinline__ uint32_t to_mass(float relative) {
   return __float2uint_rn(relative * 2147483648.f);

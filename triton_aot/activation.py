@@ -1,4 +1,4 @@
-"""Gated activations: act(gate) * up, in fp32, rounded once."""
+"""Gated activations: act(gate) * up, times a row's weight, in fp32 and rounded once."""
 
 import triton
 import triton.language as tl
@@ -18,6 +18,29 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_as(
+    values: tl.tensor, index: tl.tensor, present: tl.tensor, TYPE: tl.constexpr
+) -> tl.tensor:
+    pointers = values.to(tl.pointer_type(TYPE)) + index
+    return tl.load(pointers, present, eviction_policy="evict_last").to(tl.float32)
+
+
+@triton.jit
+def load_weights(
+    weights: tl.tensor, weight_type: tl.tensor, index: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    # A uniform branch costs less than four times the variants.
+    weight = tl.full(index.shape, 1, tl.float32)
+    if weight_type == 1:
+        weight = load_as(weights, index, present, tl.float32)
+    elif weight_type == 2:
+        weight = load_as(weights, index, present, tl.bfloat16)
+    elif weight_type == 3:
+        weight = load_as(weights, index, present, tl.float16)
+    return weight
+
+
+@triton.jit
 def gated_activation(
     out: tl.tensor,
     input: tl.tensor,
@@ -28,25 +51,42 @@ def gated_activation(
     input_inner: tl.tensor,
     out_outer: tl.tensor,
     out_inner: tl.tensor,
+    weights: tl.tensor,
+    weights_outer: tl.tensor,
+    weight_type: tl.tensor,
     ACTIVATION: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    WEIGHTED: tl.constexpr,
     VEC: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     # The output is one run of VEC-element vectors, and a program takes BLOCK of them across any
     # row ends. So no lane idles at any width, and there is no tile shape to tune.
-    vector = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    vector = (tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
     row = vector // row_vectors
     outer = row
     if inner_rows != 1:
         outer = row // inner_rows
     inner = row - outer * inner_rows
-    column = ((vector - row * row_vectors) * VEC)[:, None] + tl.arange(0, VEC)[None, :]
-    source = input + (outer * input_outer + inner * input_inner)[:, None] + column
-    target = out + (outer * out_outer + inner * out_inner)[:, None] + column
-    present = (vector < vectors)[:, None]
+    column = (vector - row * row_vectors) * VEC
+    source = input + (outer * input_outer + inner * input_inner)
+    target = out + (outer * out_outer + inner * out_inner) + column + tl.arange(0, VEC)[None, :]
+    present = vector < vectors
 
     await_predecessor(PDL)
-    gate = tl.load(source, present).to(tl.float32)
-    up = tl.load(source + row_vectors * VEC, present).to(tl.float32)
-    tl.store(target, activate(gate, ACTIVATION) * up, present)
+    if INTERLEAVED:
+        # Pairs are loaded together and split in registers: strided loads halve the bandwidth.
+        pairs = tl.load(source + 2 * column + tl.arange(0, 2 * VEC)[None, :], present)
+    else:
+        gates = source + column + tl.arange(0, VEC)[None, :]
+        gate = tl.load(gates, present)
+        up = tl.load(gates + row_vectors * VEC, present)
+    if WEIGHTED:
+        weight = load_weights(weights, weight_type, outer * weights_outer + inner, present)
+    if INTERLEAVED:
+        gate, up = tl.split(tl.reshape(pairs, (BLOCK, VEC, 2)))
+    result = activate(gate.to(tl.float32), ACTIVATION) * up.to(tl.float32)
+    if WEIGHTED:
+        result *= weight
+    tl.store(target, result, present)

@@ -39,9 +39,9 @@ PyObject* py_devices(PyObject*, PyObject*) {
 PyObject* py_configure(PyObject*, PyObject* args) {
   return guarded([&] {
     TorchHooks given;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!OO", &PyType_Type, &given.layout_type, &PyType_Type,
-                          &given.scratch_type, &PyDict_Type, &given.code_by_dtype, &PyDict_Type,
-                          &given.dtype_by_code, &given.allocate, &given.current_stream)) {
+    if (!PyArg_ParseTuple(args, "O!O!O!OO", &PyType_Type, &given.layout_type, &PyDict_Type,
+                          &given.code_by_dtype, &PyDict_Type, &given.dtype_by_code, &given.allocate,
+                          &given.current_stream)) {
       throw PythonError{};
     }
     Py_INCREF(args);  // keeps the hooks alive for good

@@ -7,8 +7,11 @@
 namespace sglang::launcher {
 namespace {
 
-bool has_type(PyObject* object, PyObject* type) {
-  return Py_TYPE(object) == reinterpret_cast<PyTypeObject*>(type);
+int64_t dense_bytes(PyObject* layout) {
+  int64_t bytes = to_int(own(PyObject_GetAttrString(item(layout, 1), "itemsize")).get());
+  PyObject* shape = item(layout, 2);
+  for (Py_ssize_t dim = 0; dim < tuple_size(shape); ++dim) bytes *= to_int(item(shape, dim));
+  return bytes;
 }
 
 uint64_t encode_int(const Function& function, const Param& param, PyObject* argument) {
@@ -97,21 +100,22 @@ void Plan::bind_pointer(Launch& launch, const Param& param, PyObject* argument,
   const char* label = launch.function->label.c_str();
   const char* name = param.name.c_str();
   uint64_t offset = 0, address = 0;
-  if (has_type(argument, hooks.layout_type)) {
-    const int64_t position = to_int(item(argument, 0));
-    if (position < 0 || position >= count || tensors[position].ndim < 0) {
-      fail(PyExc_ValueError, "%s: %s is not a tensor of this call", label, name);
-    }
+  if (Py_TYPE(argument) == reinterpret_cast<PyTypeObject*>(hooks.layout_type)) {
     if (param.dtype.get() != Py_None && param.dtype.get() != item(argument, 1)) {
       fail(PyExc_TypeError, "%s: %s must be %S, not %S", label, name, param.dtype.get(),
            item(argument, 1));
     }
-    address = tensors[position].address;
-    launch.relocations.push_back({launch.values.size(), static_cast<int>(position)});
-  } else if (has_type(argument, hooks.scratch_type)) {
-    offset = address = to_int(item(argument, 0));
-    scratch_bytes_ = std::max<int64_t>(scratch_bytes_, offset + to_int(item(argument, 1)));
-    launch.relocations.push_back({launch.values.size(), kScratch});
+    const int64_t position = to_int(item(argument, 0));
+    if (position < 0) {
+      offset = address = ~position;
+      scratch_bytes_ = std::max<int64_t>(scratch_bytes_, offset + dense_bytes(argument));
+    } else if (position < count && tensors[position].ndim >= 0) {
+      address = tensors[position].address;
+    } else {
+      fail(PyExc_ValueError, "%s: %s is not a tensor of this call", label, name);
+    }
+    launch.relocations.push_back(
+        {launch.values.size(), position < 0 ? kScratch : static_cast<int>(position)});
   } else if (argument != Py_None) {
     fail(PyExc_TypeError, "%s: %s must be a tensor, not %R", label, name, argument);
   }

@@ -13,7 +13,6 @@ constexpr int kMaxDims = 8;
 // What runtime/tensors.py hands over once.
 struct TorchHooks {
   PyObject* layout_type;
-  PyObject* scratch_type;
   PyObject* code_by_dtype;  // DLPack's type code * 256 + bits
   PyObject* dtype_by_code;
   PyObject* allocate;        // (like, bytes) -> tensor

@@ -23,19 +23,33 @@ if TYPE_CHECKING:
     from sgl_prebuilt.inference.engine import Engine
     from sgl_prebuilt.ops import (
         fused_add_rmsnorm,
+        fused_moe,
         gelu_and_mul,
         gelu_tanh_and_mul,
         gemma_fused_add_rmsnorm,
         gemma_rmsnorm,
+        layernorm_modulate,
+        moe_align,
+        moe_align_block_size,
+        moe_grouped_gemm,
+        moe_silu_and_mul,
+        moe_sum,
         paged_decode_attention,
         rmsnorm,
         rotary_embedding,
         sample,
+        sgl_per_token_quant_fp8,
         silu_and_mul,
         store_kv,
+        top_k_renorm_prob,
+        top_p_renorm_prob,
+        topk_sigmoid,
+        topk_softmax,
     )
+    from sgl_prebuilt.runtime.guard import BitExactGuard
 
 __all__ = [
+    "BitExactGuard",
     "BuildError",
     "CheckpointError",
     "DriverError",
@@ -45,19 +59,31 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "fused_add_rmsnorm",
+    "fused_moe",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
+    "layernorm_modulate",
+    "moe_align",
+    "moe_align_block_size",
+    "moe_grouped_gemm",
+    "moe_silu_and_mul",
+    "moe_sum",
     "paged_decode_attention",
     "rmsnorm",
     "rotary_embedding",
     "sample",
+    "sgl_per_token_quant_fp8",
     "silu_and_mul",
     "store_kv",
+    "top_k_renorm_prob",
+    "top_p_renorm_prob",
+    "topk_sigmoid",
+    "topk_softmax",
 ]
 
-_HOMES = {"__version__": "_version", "Engine": "inference.engine"}
+_HOMES = {"__version__": "_version", "Engine": "inference.engine", "BitExactGuard": "runtime.guard"}
 
 
 def __getattr__(name: str) -> Any:

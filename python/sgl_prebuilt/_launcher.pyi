@@ -11,7 +11,6 @@ def devices() -> tuple[tuple[str, int, int], ...]:
 
 def configure(
     layout_type: type,
-    scratch_type: type,
     code_by_dtype: dict[Any, int],
     dtype_by_code: dict[int, Any],
     allocate: Callable[[Any, int], object],

@@ -7,6 +7,8 @@ import transformers
 
 import sgl_prebuilt as sp
 from support.checkpoints import (
+    GRANITE_MOE,
+    QWEN3_MOE,
     edit_json,
     greedy,
     load_oracle,
@@ -16,6 +18,7 @@ from support.checkpoints import (
 )
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def assert_same_tokens(folder, device="cpu", oracle_folder=None):
@@ -38,6 +41,10 @@ def assert_same_tokens(folder, device="cpu", oracle_folder=None):
         ("qwen2", {}),
         ("qwen2", {"tie_word_embeddings": True, "shard_size": "50KB"}),
         ("qwen3", {"head_dim": 32}),
+        ("qwen3_moe", QWEN3_MOE),
+        ("qwen3_moe", {**QWEN3_MOE, "norm_topk_prob": False, "mlp_only_layers": [1]}),
+        ("qwen3_moe", {**QWEN3_MOE, "decoder_sparse_step": 2, "shard_size": "200KB"}),
+        ("granitemoe", GRANITE_MOE),
         ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
     ],
 )
@@ -107,10 +114,22 @@ def test_a_tied_matrix_under_either_name(kept, tmp_path):
     assert_same_tokens(folder, oracle_folder=original)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"), [("qwen3_moe", QWEN3_MOE), ("granitemoe", GRANITE_MOE)]
+)
+def test_experts_under_the_names_of_transformers_5(family, settings, tmp_path):
+    original = save_tiny(tmp_path / "original", family, **settings)
+    load_oracle(original).save_pretrained(tmp_path / "fused", save_original_format=False)
+    names = safetensors.torch.load_file(tmp_path / "fused/model.safetensors")
+    assert any(name.endswith("experts.gate_up_proj") for name in names)
+    assert_same_tokens(tmp_path / "fused", oracle_folder=original)
+
+
 @pytest.mark.hub
-def test_the_real_smollm2():
-    engine, oracle = sp.Engine(SMOLLM2, "float32", device="cpu"), load_oracle(SMOLLM2)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+@pytest.mark.parametrize("name", [SMOLLM2, pytest.param(GRANITE, marks=pytest.mark.slow)])
+def test_a_real_model(name):
+    engine, oracle = sp.Engine(name, "float32", device="cpu"), load_oracle(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     questions = ["What is the capital of France?", "Écris un haïku sur la mer 🌊, s'il te plaît."]
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = [engine.apply_chat_template(chat) for chat in chats]

@@ -7,7 +7,7 @@ import sgl_prebuilt as sp
 from benchmarks.random_models import SHAPES, random_model
 from sgl_prebuilt import ops
 from sgl_prebuilt.inference import attention
-from support.checkpoints import TINY, greedy, load_oracle, random_prompts
+from support.checkpoints import GRANITE_MOE, QWEN3_MOE, TINY, greedy, load_oracle, random_prompts
 
 BOUND = 1.5
 # Unequal, on both sides of page boundaries, long enough to be split, and finishing one by one.
@@ -27,6 +27,8 @@ MODELS = {
     ),
     "qwen2": ("qwen2", {**SMALL, "head_dim": 64}),
     "qwen3": ("qwen3", {**SMALL, "head_dim": 128}),
+    "qwen3_moe": ("qwen3_moe", {**SMALL, **QWEN3_MOE, "head_dim": 128}),
+    "granitemoe": ("granitemoe", {**SMALL, **GRANITE_MOE, "head_dim": 64, "intermediate_size": 64}),
 }
 
 
@@ -90,7 +92,9 @@ def test_the_bound_holds(name, device, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", ["llama-3.2-1b", "qwen3-0.6b"])
+@pytest.mark.parametrize(
+    "shape", ["llama-3.2-1b", "qwen3-0.6b", "granite-3.1-1b-a400m", "qwen3-30b-a3b-4-layers"]
+)
 def test_the_bound_holds_at_real_shapes(shape, tmp_path):
     assert Trial(tmp_path, *SHAPES[shape], "cuda").error_ratio() <= BOUND
 

@@ -28,6 +28,36 @@ def test_activation():
     assert torch.equal(sp.silu_and_mul(x)[-3:], sp.silu_and_mul(x[-3:].clone()))
 
 
+def test_moe_activation_sum_and_quantisation():
+    x = zeros_then_random(ROWS, 2 * 4096)
+    tail = x[-3:].clone()
+    assert torch.equal(sp.moe_silu_and_mul(x)[-3:], sp.moe_silu_and_mul(tail))
+    sums = torch.empty_like(x[:, :4096])
+    sp.moe_sum(x.view(ROWS, 2, 4096), sums)
+    assert torch.equal(sums[-3:], tail[:, :4096] + tail[:, 4096:])
+    quantised, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(ROWS).float()
+    sp.sgl_per_token_quant_fp8(x, quantised, scales)
+    torch.testing.assert_close(
+        quantised[-3:].float() * scales[-3:, None], tail.float(), rtol=0.07, atol=1e-4
+    )
+
+
+def test_adaln():
+    x, modulation = (
+        zeros_then_random(ROWS, 4096)[None],
+        torch.randn(1, 4096, device="cuda").bfloat16(),
+    )
+    expected = sp.layernorm_modulate(x[:, -3:].clone(), modulation, modulation, 1e-6)
+    assert torch.equal(sp.layernorm_modulate(x, modulation, modulation, 1e-6)[:, -3:], expected)
+
+
+def test_expert_weights():
+    w1, w2 = zeros_then_random(2060, 1024, 1024), zeros_then_random(2060, 1024, 512)
+    x, ids = torch.randn(3, 1024, device="cuda").bfloat16(), torch.arange(3, device="cuda")[:, None]
+    expected = sp.fused_moe(x, w1[-3:].clone(), w2[-3:].clone(), x[:, :1], ids)
+    assert torch.equal(sp.fused_moe(x, w1, w2, x[:, :1], ids + 2057), expected)
+
+
 def test_rotary():
     query, cache = zeros_then_random(ROWS, 4096), torch.randn(ROWS, 128, device="cuda")
     positions, tail = torch.arange(ROWS, device="cuda"), query[-3:].clone()

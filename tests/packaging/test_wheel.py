@@ -29,7 +29,7 @@ class Tensor:
 
 driver, pack = FakeDriver(sys.argv[1]), installed_pack()
 Layout = namedtuple("Layout", "position dtype shape strides alignment")
-_launcher.configure(Layout, tuple, {"bf16": 1040}, {1040: "bf16"}, None, lambda _: 9)
+_launcher.configure(Layout, {"bf16": 1040}, {1040: "bf16"}, None, lambda _: 9)
 _launcher.register_tensor_type(Tensor, None)
 entry = pack.unit("decode_attention_merge", "sm_90a").variants["bf16"]
 params = tuple((p.name, {"i32": "i", "i64": "l"}.get(p.type, "p"), 1, None) for p in entry.params)

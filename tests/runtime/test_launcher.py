@@ -111,7 +111,8 @@ def test_every_op_finds_its_variants_on_every_target(driver, target):
 
 def test_zero_rows_and_wrong_arguments_launch_nothing(driver):
     for name, arguments in op_samples(rows=0).items():
-        getattr(sp, name)(*map_tensors(on_gpu, arguments))
+        if not name.startswith("moe_align"):  # which still has a total of 0 to write
+            getattr(sp, name)(*map_tensors(on_gpu, arguments))
     x, weight = norm_operands()
     with pytest.raises(ValueError, match=r"rmsnorm: weight must have shape \[hidden\], got \[8\]"):
         sp.rmsnorm(x, weight[:8])

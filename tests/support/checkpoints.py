@@ -18,6 +18,20 @@ TINY = {
     "head_dim": 16,
     "max_position_embeddings": 512,
 }
+QWEN3_MOE = {
+    "num_experts": 32,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 48,
+    "norm_topk_prob": True,
+}
+GRANITE_MOE = {
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 6.0,
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}\n"
     "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"

@@ -16,6 +16,9 @@ def op_samples(dtype=torch.bfloat16, rows=5, width=64):
         return floats(20, 16, 2, width), floats(20, 16, 2, width)
 
     index = ints(range(rows))
+    routes = torch.randint(4, (rows, 2), dtype=torch.int32)
+    routed = torch.zeros(rows, 2), torch.zeros_like(routes), floats(rows, 9)
+    slots = ints([*range(rows), *[rows] * (32 - rows)])
     return {
         "rmsnorm": (floats(rows, width), floats(width)),
         "gemma_rmsnorm": (floats(rows, width), floats(width)),
@@ -36,6 +39,42 @@ def op_samples(dtype=torch.bfloat16, rows=5, width=64):
         "sample": (
             *(floats(rows, width), torch.ones(rows), index.long(), index),
             *(index + 9, torch.full((rows,), 0.9)),
+        ),
+        "top_k_renorm_prob": (floats(rows, width).softmax(1), index + 3),
+        "top_p_renorm_prob": (floats(rows, width).softmax(1), 0.8),
+        "sgl_per_token_quant_fp8": (
+            *(floats(rows, width), torch.zeros(rows, width).to(torch.float8_e4m3fn)),
+            torch.zeros(rows, 1),
+        ),
+        "layernorm_modulate": (
+            floats(rows, 3, width),
+            floats(rows, width),
+            floats(rows, 1, width),
+            1e-6,
+        ),
+        "topk_softmax": (*routed, True, 3.0, torch.randn(9)),
+        "topk_sigmoid": (*routed, True, torch.randn(9)),
+        # Blocks of one fill the results, so that no uninitialised slot is compared.
+        "moe_align": (routes, 1, 4),
+        "moe_align_block_size": (
+            routes.repeat(1, 20),
+            5,
+            4,
+            *(ints([0] * n) for n in (300, 75, 1, 6)),
+        ),
+        "moe_silu_and_mul": (floats(rows, 2 * width), floats(rows)),
+        "moe_grouped_gemm": (
+            floats(rows, width),
+            floats(3, 24, width),
+            slots,
+            ints([2, 0]),
+            ints([16]),
+            16,
+        ),
+        "moe_sum": (floats(rows, 3, width), floats(rows, width)),
+        "fused_moe": (
+            *(floats(rows, width), floats(4, 32, width) / 8, floats(4, width, 16) / 4),
+            *(torch.rand(rows, 2), routes),
         ),
     }
 

@@ -53,7 +53,9 @@ def _request(job: Job) -> dict[str, object]:
         "variants": [
             {
                 "name": variant.name,
-                "params": [(p.name, p.type, p.divisor) for p in variant.params()],
+                "params": [
+                    (p.name, p.type.replace("void", "i8"), p.divisor) for p in variant.params()
+                ],
                 "constants": dict(variant.constants),
                 "options": _triton_options(job, variant),
             }

@@ -8,8 +8,15 @@ from sgl_prebuilt.inference.checkpoint import read_json
 from sgl_prebuilt.inference.rope import Rope, read_rope
 from sgl_prebuilt.inference.settings import Settings
 from sgl_prebuilt.ops.decode_attention import MAX_HEAD_DIM
+from sgl_prebuilt.ops.moe_alignment import MAX_EXPERTS
 
-_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
+}
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -20,7 +27,28 @@ _ACTIVATIONS = {
 
 
 @dataclass(frozen=True)
+class MoeConfig:
+    experts: int
+    top_k: int
+    intermediate: int
+    renormalize: bool
+    #: The layers that have experts; the others have a dense MLP.
+    layers: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """Constants that Granite sets, and that are implied in the other families."""
+
+    attention: float
+    embedding: float = 1.0
+    residual: float = 1.0
+    logits_divisor: float = 1.0
+
+
+@dataclass(frozen=True)
 class ModelConfig:
+    family: str
     vocabulary: int
     hidden: int
     intermediate: int
@@ -36,6 +64,8 @@ class ModelConfig:
     qk_norm: bool
     tied: bool
     rope: Rope
+    moe: MoeConfig | None
+    multipliers: Multipliers
     eos_ids: frozenset[int]
     #: The dtype that the checkpoint says it has, such as "bfloat16"; empty if it does not say.
     saved_dtype: str
@@ -58,12 +88,13 @@ def read_config(folder: Path) -> ModelConfig:
     if config.section("quantization_config"):
         config.refuse("quantization_config", "quantised checkpoints are not supported")
     if qwen:
-        _refuse_sliding_window(config, layers)
+        _refuse_sliding_window(config, family, layers)
 
     attention_bias = family != "qwen2" and config.flag("attention_bias")
     max_positions = config.count("max_position_embeddings", 32_768 if qwen else 2048)
     generation = _settings(folder / "generation_config.json", optional=True)
     return ModelConfig(
+        family=family,
         vocabulary=config.count("vocab_size"),
         hidden=hidden,
         intermediate=config.count("intermediate_size"),
@@ -76,9 +107,11 @@ def read_config(folder: Path) -> ModelConfig:
         qkv_bias=family == "qwen2" or attention_bias,
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.flag("mlp_bias"),
-        qk_norm=family == "qwen3",
+        qk_norm=family.startswith("qwen3"),
         tied=config.flag("tie_word_embeddings"),
         rope=read_rope(config, head_dim, max_positions),
+        moe=_moe(config, family, layers),
+        multipliers=_multipliers(config, family, head_dim),
         eos_ids=frozenset(config.ids("eos_token_id") + generation.ids("eos_token_id")),
         saved_dtype=str(config.fields.get("dtype", config.fields.get("torch_dtype", ""))),
     )
@@ -101,10 +134,38 @@ def _family(config: Settings) -> str:
     return str(family)
 
 
-def _refuse_sliding_window(config: Settings, layers: int) -> None:
+def _moe(config: Settings, family: str, layers: int) -> MoeConfig | None:
+    if not family.endswith("moe"):
+        return None
+    config.choice("hidden_act", ["silu", "swish"], "silu")
+    key = "num_experts" if "num_experts" in config.fields else "num_local_experts"
+    experts, top_k = config.count(key), config.count("num_experts_per_tok")
+    if not top_k <= experts <= MAX_EXPERTS:
+        config.refuse(key, f"it must be from num_experts_per_tok ({top_k}) to {MAX_EXPERTS}")
+    if family == "granitemoe":
+        return MoeConfig(
+            experts, top_k, config.count("intermediate_size"), True, frozenset(range(layers))
+        )
+    step = config.count("decoder_sparse_step", 1)
+    sparse = frozenset(range(step - 1, layers, step)).difference(config.ids("mlp_only_layers"))
+    return MoeConfig(
+        experts, top_k, config.count("moe_intermediate_size"), config.flag("norm_topk_prob"), sparse
+    )
+
+
+def _multipliers(config: Settings, family: str, head_dim: int) -> Multipliers:
+    if family != "granitemoe":
+        return Multipliers(attention=head_dim**-0.5)
+    keys = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+    return Multipliers(*(float(config.positive(key, 1)) for key in keys))
+
+
+def _refuse_sliding_window(config: Settings, family: str, layers: int) -> None:
     reason = "sliding-window attention is not supported"
     if "layer_types" in config.fields:
         if config.fields["layer_types"] != ["full_attention"] * layers:
             config.refuse("layer_types", f"{reason}, so all {layers} must be full_attention")
-    elif config.flag("use_sliding_window") and config.number("max_window_layers", 28) < layers:
-        config.refuse("use_sliding_window", reason)
+    elif config.flag("use_sliding_window"):
+        first_sliding = 0 if family == "qwen3_moe" else config.number("max_window_layers", 28)
+        if first_sliding < layers:
+            config.refuse("use_sliding_window", reason)

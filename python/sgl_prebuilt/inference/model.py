@@ -1,4 +1,4 @@
-"""The decoder that Llama, Qwen2 and Qwen3 share, written once for prefill and decode."""
+"""The decoder that all the supported families share, written once for prefill and decode."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from sgl_prebuilt import ops
 from sgl_prebuilt.inference.attention import Attention
-from sgl_prebuilt.inference.config import ModelConfig
-from sgl_prebuilt.inference.weights import Weights
+from sgl_prebuilt.inference.config import ModelConfig, MoeConfig
+from sgl_prebuilt.inference.weights import Weights, expect_experts
 
 _ACTIVATIONS = {
     "silu": ops.silu_and_mul,
@@ -67,7 +67,9 @@ class SelfAttention:
             ops.rmsnorm(k, self.k_norm, config.eps, out=k)
         ops.rotary_embedding(batch.positions, q, k, config.head_dim, cos_sin)
         ops.store_kv(k, v, *caches, batch.slots)
-        return self.output(batch.attention(q, k, v, caches, config.head_dim**-0.5).flatten(1))
+        return self.output(
+            batch.attention(q, k, v, caches, config.multipliers.attention).flatten(1)
+        )
 
 
 class Mlp:
@@ -82,12 +84,38 @@ class Mlp:
         return self.down(self.activation(self.gate_up(x)))
 
 
+class Experts:
+    def __init__(self, config: ModelConfig, moe: MoeConfig, weights: Weights, layer: str) -> None:
+        self.moe = moe
+        self.router = weights.empty(moe.experts, config.hidden)
+        self.gate_up = weights.empty(moe.experts, 2 * moe.intermediate, config.hidden)
+        self.down = weights.empty(moe.experts, config.hidden, moe.intermediate)
+        expect_experts(weights, config.family, layer, self.router, self.gate_up, self.down)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weights = x.new_empty((len(x), self.moe.top_k), dtype=torch.float32)
+        ids = torch.empty_like(weights, dtype=torch.int32)
+        ops.topk_softmax(weights, ids, self._scores(x), self.moe.renormalize)
+        return ops.fused_moe(x, self.gate_up, self.down, weights, ids)
+
+    def _scores(self, x: Tensor) -> Tensor:
+        # In fp32: rounded to a half, close scores tie or swap, and the token gets another expert.
+        if x.is_cuda and x.dtype != torch.float32:
+            return torch.mm(x, self.router.T, out_dtype=torch.float32)
+        return functional.linear(x.float(), self.router.float())
+
+
 class Layer:
-    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+        name = f"layers.{index}"
         self.attention_norm = weights.tensor(f"{name}.input_layernorm.weight", config.hidden)
         self.attention = SelfAttention(config, weights, f"{name}.self_attn")
         self.mlp_norm = weights.tensor(f"{name}.post_attention_layernorm.weight", config.hidden)
-        self.mlp = Mlp(config, weights, f"{name}.mlp")
+        self.mlp = (
+            Experts(config, config.moe, weights, name)
+            if config.moe and index in config.moe.layers
+            else Mlp(config, weights, f"{name}.mlp")
+        )
 
 
 class Model:
@@ -102,22 +130,26 @@ class Model:
         self.config = config
         weights = Weights(dtype, device)
         self.embedding = weights.tensor("embed_tokens.weight", config.vocabulary, config.hidden)
-        self.layers = [Layer(config, weights, f"layers.{i}") for i in range(config.layers)]
+        self.layers = [Layer(config, weights, i) for i in range(config.layers)]
         self.final_norm = weights.tensor("norm.weight", config.hidden)
         self.head = weights.load(folder, tied=config.tied)
         self.cos_sin = config.rope.cos_sin_cache(context_length, device)
 
     def __call__(self, batch: Batch, kv_cache: list[tuple[Tensor, Tensor]]) -> Tensor:
         """Logits. Each norm also adds the previous block's output to the residual stream."""
-        eps = self.config.eps
-        x = functional.embedding(batch.tokens, self.embedding)
+        eps, multipliers = self.config.eps, self.config.multipliers
+        x = _scaled(functional.embedding(batch.tokens, self.embedding), multipliers.embedding)
         residual = torch.zeros_like(x)
         for layer, caches in zip(self.layers, kv_cache, strict=True):
             ops.fused_add_rmsnorm(x, residual, layer.attention_norm, eps)
-            x = layer.attention(x, batch, caches, self.cos_sin)
+            x = _scaled(layer.attention(x, batch, caches, self.cos_sin), multipliers.residual)
             ops.fused_add_rmsnorm(x, residual, layer.mlp_norm, eps)
-            x = layer.mlp(x)
+            x = _scaled(layer.mlp(x), multipliers.residual)
         if batch.outputs is not None:
             x, residual = x.index_select(0, batch.outputs), residual.index_select(0, batch.outputs)
         ops.fused_add_rmsnorm(x, residual, self.final_norm, eps)
-        return functional.linear(x, self.head)
+        return _scaled(functional.linear(x, self.head), 1 / multipliers.logits_divisor)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x.mul_(factor)

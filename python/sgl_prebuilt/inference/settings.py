@@ -54,7 +54,7 @@ class Settings:
         value = self.fields.get(key, [])
         values = value if isinstance(value, list) else [value]
         if not all(type(item) is int for item in values):
-            self.refuse(key, "it must be a token id or a list of them")
+            self.refuse(key, "it must be an id or a list of them")
         return values
 
     def section(self, key: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class Weights:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
         self._destinations: dict[str, Tensor] = {}
+        self._aliases: dict[str, tuple[Tensor, list[str]]] = {}
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self._dtype, device=self._device)
@@ -25,6 +26,10 @@ class Weights:
     def expect(self, name: str, destination: Tensor) -> Tensor:
         self._destinations[name] = destination
         return destination
+
+    def alias(self, name: str, destination: Tensor, instead_of: list[str]) -> None:
+        """Another way of saving the expected tensors that make up `destination`."""
+        self._aliases[name] = destination, instead_of
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.expect(name, self.empty(*shape))
@@ -48,6 +53,10 @@ class Weights:
                 destination = head = torch.empty_like(embedding)
             elif name in missing:
                 destination = missing.pop(name)
+            elif name in self._aliases and missing.keys() >= set(self._aliases[name][1]):
+                destination, replaced = self._aliases[name]
+                for part in replaced:
+                    del missing[part]
             else:
                 raise CheckpointError(
                     f"{folder}: the tensor {saved_name} is repeated, or has no place in the model "
@@ -70,3 +79,28 @@ class Weights:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise CheckpointError(f"{folder} lacks the tensors {', '.join(names[:3])}{more}")
         return head
+
+
+def expect_experts(
+    weights: Weights, family: str, layer: str, router: Tensor, gate_up: Tensor, down: Tensor
+) -> None:
+    """Each family's own names for a layer's experts, and the names that transformers 5 may save."""
+    if family == "granitemoe":
+        block = f"{layer}.block_sparse_moe"
+        weights.expect(f"{block}.router.layer.weight", router)
+        weights.alias(f"{block}.router.weight", router, [f"{block}.router.layer.weight"])
+        firsts = {f"{block}.input_linear.weight": gate_up}
+        seconds = {f"{block}.output_linear.weight": down}
+    else:
+        block = f"{layer}.mlp"
+        weights.expect(f"{block}.gate.weight", router)
+        firsts = {
+            f"{block}.experts.{i}.{half}_proj.weight": rows
+            for i, expert in enumerate(gate_up)
+            for half, rows in zip(("gate", "up"), expert.chunk(2), strict=True)
+        }
+        seconds = {f"{block}.experts.{i}.down_proj.weight": rows for i, rows in enumerate(down)}
+    for name, whole, parts in (("gate_up_proj", gate_up, firsts), ("down_proj", down, seconds)):
+        for part, destination in parts.items():
+            weights.expect(part, destination)
+        weights.alias(f"{block}.experts.{name}", whole, list(parts))

@@ -1,8 +1,9 @@
-"""Gated activations. A row of the input is the gate half, then the up half."""
+"""Gated activations, dense and for MoE. Unless interleaved, a row is its gates, then its ups."""
 
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -37,25 +38,58 @@ def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     return out
 
 
-def _check(input: Layout, out: Layout) -> None:
+def moe_silu_and_mul(
+    gateup: Tensor,
+    topk_weights: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_interleaved: bool = True,
+) -> Tensor:
+    """`silu(gate) * up * weight`: `[m, 2 * n]` to a new `[m, n]`, with `[m]` weights or none.
+
+    Interleaved, gates are in the even columns and ups in the odd ones.
+    """
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise TypeError(f"moe_silu_and_mul: out_dtype must be one of {FLOATS}, got {out_dtype!r}")
+    out: Tensor = empty_like(gateup, 2, out_dtype)
+    _moe_silu_and_mul(gateup, topk_weights, use_interleaved, out)
+    return out
+
+
+def _check_widths(name: str, input: Layout, out: Layout) -> None:
     width = input.shape[-1]
     if width != 2 * out.shape[-1]:
         if width % 2:
-            raise ValueError(f"the last dimension of input must be even, got {width}")
+            raise ValueError(f"the last dimension of {name} must be even, got {width}")
         raise ValueError(f"the last dimension of out must be {width // 2}, got {out.shape[-1]}")
 
 
-def _plan(activation: str, device: Device, input: Layout, out: Layout) -> Plan:
+#: As the kernel's load_weights reads them; 0 is for no weights.
+_WEIGHT_TYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
+
+
+def plan_activation(
+    form: str, device: Device, input: Layout, out: Layout, weights: Layout | None = None
+) -> Plan:
+    """`weights` is `[rows]`, or `[tokens, top_k]` with a value for each row."""
     if 0 in out.shape:
         return ()
     width = out.shape[-1]
-    aligned = input.alignment == out.alignment == 16 and width * out.dtype.itemsize % 16 == 0
-    variant = f"{TYPE_NAMES[out.dtype]}_{activation}_{'vector' if aligned else 'general'}"
-    kernel = device.function("gated_activation", variant)
+    aligned = input.alignment == out.alignment == 16 and width * input.dtype.itemsize % 16 == 0
+    types = f"{TYPE_NAMES[input.dtype]}_{TYPE_NAMES[out.dtype]}"
+    kernel = device.function(
+        "gated_activation", f"{types}_{form}_{'vector' if aligned else 'general'}"
+    )
     rows, *geometry = paired_rows(input, out)
+    weighting = (0, 0)
+    if weights:
+        weighting = weights.strides[0], _WEIGHT_TYPES[weights.dtype]
+        if len(weights.shape) == 2:
+            top_k, reads, writes = weights.shape[1], input.strides[0], out.strides[0]
+            geometry = [top_k, top_k * reads, reads, top_k * writes, writes]
     row_vectors = width // kernel.constants["VEC"]
-    grid = (ceil_div(rows * row_vectors, kernel.constants["BLOCK"]),)
-    return (kernel.launch(grid, out, input, rows * row_vectors, row_vectors, *geometry),)
+    vectors = rows * row_vectors
+    grid = (ceil_div(vectors, kernel.constants["BLOCK"]),)
+    return (kernel.launch(grid, out, input, vectors, row_vectors, *geometry, weights, *weighting),)
 
 
 def _declare(
@@ -66,11 +100,48 @@ def _declare(
         out.copy_(activation(gate) * up)
 
     tensors = {"input": Spec(FLOATS, "... gate_up"), "out": Spec("input", "... n", written=True)}
-    return declare(public, tensors, check=_check, plan=partial(_plan, name), reference=reference)
+    return declare(
+        public,
+        tensors,
+        check=partial(_check_widths, "input"),
+        plan=partial(plan_activation, name),
+        reference=reference,
+    )
 
 
 _silu_and_mul = _declare(silu_and_mul, "silu", functional.silu)
 _gelu_and_mul = _declare(gelu_and_mul, "gelu", functional.gelu)
 _gelu_tanh_and_mul = _declare(
     gelu_tanh_and_mul, "gelu_tanh", partial(functional.gelu, approximate="tanh")
+)
+
+
+def _moe_check(gateup: Layout, _weights: Layout | None, _interleaved: bool, out: Layout) -> None:
+    _check_widths("gateup", gateup, out)
+
+
+def _moe_plan(
+    device: Device, gateup: Layout, weights: Layout | None, interleaved: bool, out: Layout
+) -> Plan:
+    return plan_activation("interleaved" if interleaved else "halves", device, gateup, out, weights)
+
+
+def _moe_reference(gateup: Tensor, weights: Tensor | None, interleaved: bool, out: Tensor) -> None:
+    halves = (gateup[:, 0::2], gateup[:, 1::2]) if interleaved else gateup.tensor_split(2, dim=1)
+    # Contiguous, or the CPU takes other code for each layout, and their bits differ.
+    gate, up = (half.float().contiguous() for half in halves)
+    result = gate * gate.sigmoid() * up
+    out.copy_(result if weights is None else result * weights.float()[:, None])
+
+
+_moe_silu_and_mul = declare(
+    moe_silu_and_mul,
+    {
+        "gateup": Spec(FLOATS, "rows gate_up"),
+        "topk_weights": Spec(FLOATS, "rows"),
+        "out": Spec(FLOATS, "rows n", written=True),
+    },
+    check=_moe_check,
+    plan=_moe_plan,
+    reference=_moe_reference,
 )

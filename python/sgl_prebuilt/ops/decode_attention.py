@@ -87,9 +87,10 @@ def _plan(
     useful = ceil_div(max_length, attention.constants["kMinChunk"])
     splits = max(min(wanted, useful, merge.constants["kMaxSplits"]), 1)
 
-    rows = batch * heads * splits
-    parts = Scratch(0, 4 * rows * head_dim)
-    scratch = (parts, Scratch(parts.size, 4 * rows)) if splits > 1 else (None, None)
+    parts, memory = batch * heads * splits, Scratch()
+    scratch: tuple[Layout | None, ...] = (None, None)
+    if splits > 1:
+        scratch = memory.tensor(torch.float32, parts, head_dim), memory.tensor(torch.float32, parts)
     first = attention.launch(
         (batch, head_tiles, splits),
         *(out, *scratch, query, key_cache, value_cache, table, seq_lens),

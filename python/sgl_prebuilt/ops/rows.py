@@ -1,6 +1,7 @@
 """Tensors as rows: how a kernel finds each one, and how a result is allocated."""
 
 import math
+import numbers
 from typing import Any
 
 import torch
@@ -36,21 +37,28 @@ def paired_rows(first: Layout, second: Layout) -> tuple[int, int, int, int, int,
     return rows, inner, a_outer, a_inner, b_outer, b_inner
 
 
-def empty_like(tensor: Any, shrink: int = 1) -> Any:
-    """A contiguous result whose rows are `shrink` times shorter than the tensor's.
+def has_rows(value: object) -> bool:
+    """If not, a public function allocates nothing, and lets the op refuse the value by name."""
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dim() > 0
 
-    Anything but a dense tensor with rows is handed back, for the op's own check to refuse by name.
-    """
-    if (
-        not isinstance(tensor, torch.Tensor)
-        or tensor.dim() == 0
-        or tensor.layout is not torch.strided
-    ):
+
+def empty_like(tensor: Any, shrink: int = 1, dtype: torch.dtype | None = None) -> Any:
+    """A contiguous result whose rows are `shrink` times shorter than the tensor's."""
+    if not has_rows(tensor):
         return tensor
-    if shrink == 1:
-        return torch.empty_like(tensor, memory_format=torch.contiguous_format)
     *leading, width = tensor.shape
-    return tensor.new_empty((*leading, width // shrink))
+    if dtype is None:
+        return tensor.new_empty((*leading, width // shrink))
+    return tensor.new_empty((*leading, width // shrink), dtype=dtype)
+
+
+def empty_beside(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Any:
+    return tensor.new_empty(shape, dtype=dtype) if has_rows(tensor) else tensor
+
+
+def is_count(value: Any) -> bool:
+    """Whether a result may be sized by this. If not, the op will refuse it by name."""
+    return isinstance(value, (int, numbers.Integral, torch.SymInt)) and 0 < value < 2**31
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from sgl_prebuilt.ops.rows import has_rows
 from sgl_prebuilt.ops.thresholds import check_vocabulary, to_masses, top_k_mask, top_p_mask
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INDICES, INT32, INT64, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
@@ -31,8 +32,7 @@ def sample(
     nothing left gives token 0.
     """
     if out is None:
-        is_tensor = isinstance(logits, Tensor)
-        out = logits.new_empty(logits.shape[:1], dtype=torch.int32) if is_tensor else logits
+        out = logits.new_empty(logits.shape[:1], dtype=torch.int32) if has_rows(logits) else logits
     _sample(logits, temperature, seeds, offsets, top_k, top_p, out)
     return out
 

@@ -8,9 +8,9 @@ from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.machine import gpus, require_driver, require_target
 from sgl_prebuilt.pack.manifest import HIDDEN, Constant, Entry, Param, Unit
 from sgl_prebuilt.pack.reader import Pack, installed_pack
-from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout, Scratch
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
-Argument = Layout | Scratch | int | float | None
+Argument = Layout | int | float | None
 Launch = tuple[object, tuple[int, ...], tuple[Argument, ...], bool | None]
 Plan = tuple[Launch, ...]
 

@@ -5,6 +5,7 @@ public function allocates any result and calls it.
 """
 
 import inspect
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -31,8 +32,8 @@ def declare(
 ) -> Callable[..., None]:
     """Registers `torch.ops.sgl_prebuilt.<public's name>`, and returns its primitive.
 
-    The primitive takes all of `public`'s arguments by position, and then each of `tensors` that
-    `public` does not have. `check` and `plan` (after a Device) get these with a Layout for each
+    The primitive takes `public`'s arguments by position, less any dtype, and then each of
+    `tensors` that `public` does not have. `check` and `plan` (after a Device) get these with a Layout for each
     tensor; `check` raises ValueError for what `tensors` cannot express. `reference` gets the
     tensors themselves, and is what runs on the CPU.
     """
@@ -63,8 +64,9 @@ class _Op:
         names = [parameter.name for parameter in declared]
         extra = [Parameter(name, torch.Tensor) for name in tensors if name not in names]
         self._parameters = [
-            Parameter(name, type_, optional and name != "out")
-            for name, type_, optional, _ in declared + extra
+            Parameter(p.name, p.type, p.optional and p.name != "out")
+            for p in declared + extra
+            if p.type is not torch.dtype
         ]
         self._contract = Contract([p.name for p in self._parameters], tensors)
         self.launch = _launcher.make_dispatcher(
@@ -90,15 +92,7 @@ class _Op:
         else:
             # The op as users call it decomposes into allocations and the overload `into`.
             primitive, parameters = f"{self._name}.into", self._parameters
-            inputs = [parameter for parameter in declared if parameter.name != "out"]
-            names = [parameter.name for parameter in inputs]
-            returns = ", ".join(["Tensor"] * (len(getattr(results, "__args__", ())) or 1))
-            _LIBRARY.define(f"{self._name}({schema(inputs, written)}) -> ({returns})")
-            _LIBRARY.impl(
-                self._name,
-                lambda *values: public(**dict(zip(names, values, strict=False))),
-                "CompositeImplicitAutograd",
-            )
+            _define_allocating(public, declared, len(typing.get_args(results)) or 1)
 
         def completing(function: Callable[..., None]) -> Callable[..., None]:
             # torch leaves out trailing arguments that are at their defaults.
@@ -167,6 +161,24 @@ class _Op:
 
     def _blame(self, error: Exception) -> NoReturn:
         raise type(error)(f"{self._name}: {error}") from None
+
+
+def _define_allocating(
+    public: Callable[..., object], declared: list[Parameter], results: int
+) -> None:
+    inputs = [parameter for parameter in declared if parameter.name != "out"]
+    overloads = {public.__name__: inputs}
+    if any(parameter.scalar for parameter in inputs):
+        overloads[f"{public.__name__}.scalar"] = [
+            p._replace(type=p.scalar or p.type) for p in inputs
+        ]
+
+    def decompose(*values: Any) -> object:
+        return public(**{p.name: value for p, value in zip(inputs, values, strict=False)})
+
+    for name, parameters in overloads.items():
+        _LIBRARY.define(f"{name}({schema(parameters, ())}) -> ({', '.join(['Tensor'] * results)})")
+        _LIBRARY.impl(name, decompose, "CompositeImplicitAutograd")
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """An op's parameters, read from the annotations of its public function."""
 
+import builtins
 import inspect
 import numbers
 import typing
@@ -8,7 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-_SCHEMA_TYPES = {torch.Tensor: "Tensor", int: "int", float: "float", bool: "bool"}
+_SCHEMA_TYPES = {
+    torch.Tensor: "Tensor",
+    int: "int",
+    float: "float",
+    bool: "bool",
+    torch.dtype: "ScalarType",
+}
 
 
 class Parameter(NamedTuple):
@@ -16,6 +23,8 @@ class Parameter(NamedTuple):
     type: type
     optional: bool = False
     default: object = inspect.Parameter.empty
+    #: For `Tensor | int` and the like: the number type that the public function also takes.
+    scalar: "builtins.type | None" = None
 
     @property
     def kind(self) -> str:
@@ -50,14 +59,16 @@ def parameters_of(function: Callable[..., object]) -> list[Parameter]:
     parameters = []
     for name, parameter in inspect.signature(function).parameters.items():
         options = typing.get_args(hints[name]) or (hints[name],)
-        parameters.append(Parameter(name, options[0], type(None) in options, parameter.default))
+        optional = type(None) in options
+        scalar = options[1] if len(options) > 1 and not optional else None
+        parameters.append(Parameter(name, options[0], optional, parameter.default, scalar))
     return parameters
 
 
 def schema(parameters: Sequence[Parameter], written: Collection[str]) -> str:
     """The parameters in torch's schema language."""
     texts = []
-    for index, (name, type_, optional, default) in enumerate(parameters):
+    for index, (name, type_, optional, default, _) in enumerate(parameters):
         alias = f"(a{index}!)" if name in written else ""
         value = "" if default is inspect.Parameter.empty else f"={default}"
         texts.append(f"{_SCHEMA_TYPES[type_]}{alias}{'?' if optional else ''} {name}{value}")

@@ -1,5 +1,6 @@
 """What a launch plan may know of a tensor, and how the launcher learns to read one."""
 
+import math
 import os
 from typing import NamedTuple
 
@@ -20,12 +21,13 @@ TYPE_NAMES = {
 _DLPACK_CODES = {"u8": 1, "i32": 0, "i64": 0, "fp8e4nv": 10, "fp16": 2, "bf16": 4, "fp32": 2}
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_SCRATCH_ALIGNMENT = 256
 
 
 class Layout(NamedTuple):
     """A tensor less its contents. Plans are cached by these, so they get to see nothing else."""
 
-    #: Among the op's arguments.
+    #: Among the op's arguments; or, if negative, the complement of an offset in scratch memory.
     position: int
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -35,11 +37,19 @@ class Layout(NamedTuple):
     alignment: int
 
 
-class Scratch(NamedTuple):
-    """A kernel argument: part of a block of device memory that lives for one call."""
+class Scratch:
+    """Lays out a plan's own tensors in one block of device memory, which lives for one call."""
 
-    offset: int
-    size: int
+    def __init__(self) -> None:
+        self._size = 0
+
+    def tensor(self, dtype: torch.dtype, rows: int, width: int | None = None) -> Layout:
+        row_bytes = dtype.itemsize * (width or 1)
+        position = ~self._size
+        self._size += rows * row_bytes + -(rows * row_bytes) % _SCRATCH_ALIGNMENT
+        if width is None:
+            return Layout(position, dtype, (rows,), (1,), 16)
+        return Layout(position, dtype, (rows, width), (width, 1), math.gcd(row_bytes, 16))
 
 
 def layout_of(tensor: torch.Tensor, position: int) -> Layout:
@@ -60,7 +70,7 @@ def _teach_launcher() -> bool:
         dtype: _DLPACK_CODES[name] * 256 + dtype.itemsize * 8 for dtype, name in TYPE_NAMES.items()
     }
     dtypes = {code: dtype for dtype, code in codes.items()}
-    _launcher.configure(Layout, Scratch, codes, dtypes, _allocate, _current_stream)
+    _launcher.configure(Layout, codes, dtypes, _allocate, _current_stream)
     table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if os.environ.get("SGL_PREBUILT_TENSOR_ACCESS") == "attributes":
         table = None

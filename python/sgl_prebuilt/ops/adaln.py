@@ -1,0 +1,69 @@
+"""LayerNorm and modulation (adaLN), as diffusion transformers use it."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from sgl_prebuilt.ops.rows import ceil_div, empty_like
+from sgl_prebuilt.runtime.contract import FLOATS, Spec
+from sgl_prebuilt.runtime.device import Device, Plan
+from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
+
+#: The variants that hold a row in registers, by rounds of 128 threads times 4 elements.
+_ROUNDS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+
+
+def layernorm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    """`layer_norm(x) * (1 + scale) + shift`, with eager torch's bits if `D` is a multiple of 4.
+
+    `x` is `[B, S, D]`; `scale` and `shift` are `[B, D]` or `[B, 1, D]`, or have a batch of 1.
+    """
+    out: Tensor = empty_like(x)
+    _layernorm_modulate(x, scale, shift, eps, out)
+    return out
+
+
+def _check(x: Layout, scale: Layout, shift: Layout, *_others: object) -> None:
+    batch, _, width = x.shape
+    for name, layout in (("scale", scale), ("shift", shift)):
+        if layout.shape[:-1] not in ((batch,), (batch, 1), (1,), (1, 1)):
+            raise ValueError(
+                f"{name} must have shape [{batch}, {width}] or [{batch}, 1, {width}], "
+                f"got {list(layout.shape)}"
+            )
+
+
+def _plan(device: Device, x: Layout, scale: Layout, shift: Layout, eps: float, out: Layout) -> Plan:
+    if 0 in x.shape:
+        return ()
+    batch, rows, width = x.shape
+    alignment = min(x.alignment, scale.alignment, shift.alignment, out.alignment)
+    shape = "general"
+    if width % 4 == 0 and alignment >= 4 * x.dtype.itemsize:
+        shape = next((f"rounds{n}" for n in _ROUNDS if n >= ceil_div(width, 512)), shape)
+    return (
+        device.function("adaln", f"{TYPE_NAMES[x.dtype]}_{shape}").launch(
+            (batch * rows,),
+            *(out, x, scale, shift, *out.strides[:2], *x.strides[:2]),
+            *(scale.strides[0], shift.strides[0], rows, width, eps),
+        ),
+    )
+
+
+def _reference(x: Tensor, scale: Tensor, shift: Tensor, eps: float, out: Tensor) -> None:
+    scale, shift = (tensor if tensor.dim() == 3 else tensor[:, None] for tensor in (scale, shift))
+    out.copy_(functional.layer_norm(x, x.shape[-1:], eps=eps) * (1 + scale) + shift)
+
+
+_layernorm_modulate = declare(
+    layernorm_modulate,
+    {
+        "x": Spec(FLOATS, "batch rows width"),
+        "scale": Spec("x", "* width"),
+        "shift": Spec("x", "* width"),
+        "out": Spec("x", "batch rows width", written=True),
+    },
+    check=_check,
+    plan=_plan,
+    reference=_reference,
+)

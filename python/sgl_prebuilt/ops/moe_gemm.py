@@ -1,0 +1,129 @@
+"""The grouped matrix product of an MoE layer, over the blocks that `moe_align` makes."""
+
+from torch import Tensor
+
+from sgl_prebuilt.ops.rows import ceil_div, empty_beside, has_rows, is_count
+from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
+from sgl_prebuilt.runtime.device import Device, Plan
+from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
+
+#: The tile heights that are shipped, tallest first. A block is one or more tiles.
+_TILE_ROWS = (128, 64, 16)
+
+
+def moe_grouped_gemm(
+    input: Tensor,
+    weights: Tensor,
+    sorted_ids: Tensor,
+    expert_ids: Tensor,
+    num_tokens_post_pad: Tensor,
+    block_size: int,
+    top_k: int = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`out[pair] = weights[expert of pair] @ input[pair // top_k]`, and zeros for a filtered pair.
+
+    `input` is `[rows, k]`, `weights` `[experts, n, k]` and the result `[rows * top_k, n]`.
+    `block_size` is what the ids were aligned to, a multiple of 16.
+    """
+    if out is None:
+        sized = has_rows(input) and has_rows(weights) and weights.dim() == 3 and is_count(top_k)
+        out = empty_beside(input, (input.shape[0] * top_k, weights.shape[1]) if sized else (0, 0))
+    _moe_grouped_gemm(
+        input, weights, sorted_ids, expert_ids, num_tokens_post_pad, block_size, top_k, out
+    )
+    return out
+
+
+def _check(
+    input: Layout,
+    weights: Layout,
+    sorted_ids: Layout,
+    expert_ids: Layout,
+    total: Layout,
+    block_size: int,
+    top_k: int,
+    out: Layout,
+) -> None:
+    if block_size <= 0 or block_size % _TILE_ROWS[-1]:
+        raise ValueError(f"block_size must be a multiple of {_TILE_ROWS[-1]}, got {block_size}")
+    if top_k <= 0:
+        raise ValueError(f"top_k must be positive, got {top_k}")
+    if out.shape != (input.shape[0] * top_k, weights.shape[1]):
+        expected = [input.shape[0] * top_k, weights.shape[1]]
+        raise ValueError(f"out must have shape {expected}, got {list(out.shape)}")
+    blocks = sorted_ids.shape[0] // block_size
+    if expert_ids.shape[0] < blocks:
+        raise ValueError(
+            f"expert_ids must have {blocks} elements or more, got {expert_ids.shape[0]}"
+        )
+    if total.shape[0] != 1:
+        raise ValueError(f"num_tokens_post_pad must have shape [1], got {list(total.shape)}")
+
+
+def plan_gemm(
+    device: Device,
+    input: Layout,
+    weights: Layout,
+    sorted_ids: Layout,
+    expert_ids: Layout,
+    total: Layout,
+    block_size: int,
+    top_k: int,
+    out: Layout,
+) -> Plan:
+    if 0 in out.shape:
+        return ()
+    experts, n, k = weights.shape
+    shape = "general"
+    aligned = input.alignment == weights.alignment == out.alignment == 16
+    if aligned and n % 8 == k % 8 == 0 and out.dtype.itemsize == 2:
+        shape = next(f"rows{rows}" for rows in _TILE_ROWS if block_size % rows == 0)
+    kernel = device.function("moe_grouped_gemm", f"{TYPE_NAMES[out.dtype]}_{shape}")
+    # The total is on the device, so there is a tile for every whole block that might be used.
+    row_tiles = sorted_ids.shape[0] // block_size * (block_size // kernel.constants["TILE_M"])
+    return (
+        kernel.launch(
+            (row_tiles * ceil_div(n, kernel.constants["TILE_N"]),),
+            *(out, input, weights, sorted_ids, expert_ids, total),
+            *(out.strides[0], input.strides[0], *weights.strides[:2]),
+            *(n, k, out.shape[0], top_k, experts, block_size),
+        ),
+    )
+
+
+def _reference(
+    input: Tensor,
+    weights: Tensor,
+    sorted_ids: Tensor,
+    expert_ids: Tensor,
+    total: Tensor,
+    block_size: int,
+    top_k: int,
+    out: Tensor,
+) -> None:
+    blocks = min(ceil_div(max(int(total), 0), block_size), len(sorted_ids) // block_size)
+    for block, expert in enumerate(expert_ids[:blocks].tolist()):
+        pairs = sorted_ids[block * block_size :][:block_size].long()
+        pairs = pairs[(pairs >= 0) & (pairs < len(out))]
+        if 0 <= expert < len(weights):
+            out[pairs] = (input[pairs // top_k].float() @ weights[expert].float().T).to(out.dtype)
+        else:
+            out[pairs] = 0
+
+
+_moe_grouped_gemm = declare(
+    moe_grouped_gemm,
+    {
+        "input": Spec(FLOATS, "rows k"),
+        "weights": Spec("input", "experts n k"),
+        "sorted_ids": Spec(INT32, "slots"),
+        "expert_ids": Spec(INT32, "blocks"),
+        "num_tokens_post_pad": Spec(INT32, "one"),
+        "out": Spec("input", "pairs columns", written=True),
+    },
+    check=_check,
+    plan=plan_gemm,
+    reference=_reference,
+)

@@ -1,0 +1,115 @@
+"""The experts of an MoE layer as one op: five launches from one plan."""
+
+import torch
+from torch import Tensor
+
+from sgl_prebuilt.ops.activation import moe_silu_and_mul, plan_activation
+from sgl_prebuilt.ops.moe_alignment import MAX_EXPERTS, Alignment, moe_align, slots_needed
+from sgl_prebuilt.ops.moe_gemm import moe_grouped_gemm, plan_gemm
+from sgl_prebuilt.ops.moe_reduce import moe_sum, plan_sum
+from sgl_prebuilt.ops.rows import empty_like
+from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
+from sgl_prebuilt.runtime.device import Device, Plan
+from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.tensors import Layout, Scratch
+
+
+def fused_moe(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    out: Tensor | None = None,
+) -> Tensor:
+    """For each token, the weighted sum over its experts of `w2 @ (silu(gate) * up)`.
+
+    `w1` is `[experts, 2 * intermediate, hidden]`, gates first, and `w2` is
+    `[experts, hidden, intermediate]`. A pair whose id is not an expert adds nothing.
+    """
+    if out is None:
+        out = empty_like(hidden_states)
+    _fused_moe(hidden_states, w1, w2, topk_weights, topk_ids, out)
+    return out
+
+
+def block_size_for(pairs: int, experts: int) -> int:
+    """Tall enough that an average expert's weights are read once, and mostly not by padding."""
+    return 16 if pairs <= 12 * experts else 64 if pairs <= 64 * experts else 128
+
+
+def _check(
+    _hidden: Layout, w1: Layout, w2: Layout, _weights: Layout, ids: Layout, _out: Layout
+) -> None:
+    experts, _, intermediate = w2.shape
+    if not 0 < experts <= MAX_EXPERTS:
+        raise ValueError(f"w1 must have from 1 to {MAX_EXPERTS} experts, got {experts}")
+    if intermediate == 0 or w1.shape[1] != 2 * intermediate:
+        raise ValueError(
+            f"w1 must have a gate and an up row for each of the {intermediate} columns of w2, "
+            f"got {w1.shape[1]} rows"
+        )
+    if ids.shape[1] == 0:
+        raise ValueError(
+            f"topk_ids must name one expert or more for a token, got {list(ids.shape)}"
+        )
+
+
+def _plan(
+    device: Device,
+    hidden: Layout,
+    w1: Layout,
+    w2: Layout,
+    weights: Layout,
+    ids: Layout,
+    out: Layout,
+) -> Plan:
+    if 0 in out.shape:
+        return ()
+    (tokens, top_k), (experts, width, intermediate) = ids.shape, w2.shape
+    pairs, scratch = tokens * top_k, Scratch()
+    block_size = block_size_for(pairs, experts)
+    slots = slots_needed(pairs, experts, block_size)
+    sorted_ids, expert_ids, total = (
+        scratch.tensor(torch.int32, n) for n in (slots, slots // block_size, 1)
+    )
+    gate_up, activated, down = (
+        scratch.tensor(out.dtype, pairs, n) for n in (2 * intermediate, intermediate, width)
+    )
+    by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
+    alignment = Alignment(ids, block_size, experts, sorted_ids, expert_ids, total)
+    alignment.check()
+    blocks = sorted_ids, expert_ids, total, block_size
+    return (
+        *alignment.plan(device),
+        *plan_gemm(device, hidden, w1, *blocks, top_k, gate_up),
+        *plan_activation("halves", device, gate_up, activated, weights),
+        *plan_gemm(device, activated, w2, *blocks, 1, down),
+        *plan_sum(device, by_token, out),
+    )
+
+
+def _reference(
+    hidden: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, out: Tensor
+) -> None:
+    block_size = block_size_for(ids.numel(), len(w1))
+    blocks = *moe_align(ids, block_size, len(w1)), block_size
+    gate_up = moe_grouped_gemm(hidden, w1, *blocks, ids.shape[1])
+    activated = moe_silu_and_mul(gate_up, weights.flatten().contiguous(), use_interleaved=False)
+    moe_sum(moe_grouped_gemm(activated, w2, *blocks).view(*ids.shape, w2.shape[1]), out)
+
+
+_fused_moe = declare(
+    fused_moe,
+    {
+        "hidden_states": Spec(FLOATS, "tokens hidden"),
+        "w1": Spec("hidden_states", "experts gate_up hidden"),
+        "w2": Spec("hidden_states", "experts hidden intermediate"),
+        "topk_weights": Spec(FLOATS, "tokens top_k"),
+        "topk_ids": Spec(INDICES, "tokens top_k"),
+        "out": Spec("hidden_states", "tokens hidden", written=True),
+    },
+    check=_check,
+    plan=_plan,
+    reference=_reference,
+)

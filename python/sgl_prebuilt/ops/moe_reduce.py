@@ -1,0 +1,41 @@
+"""Adds up each token's expert outputs."""
+
+from torch import Tensor
+
+from sgl_prebuilt.ops.rows import ceil_div
+from sgl_prebuilt.runtime.contract import FLOATS, Spec
+from sgl_prebuilt.runtime.device import Device, Plan
+from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
+
+
+def moe_sum(input_tensor: Tensor, output_tensor: Tensor) -> None:
+    """Sums `[tokens, top_k, hidden]` into `[tokens, hidden]`."""
+    _moe_sum(input_tensor, output_tensor)
+
+
+def plan_sum(device: Device, input: Layout, out: Layout) -> Plan:
+    if 0 in out.shape:
+        return ()
+    tokens, top_k, width = input.shape
+    aligned = input.alignment == out.alignment == 16 and width * out.dtype.itemsize % 16 == 0
+    kernel = device.function(
+        "moe_sum", f"{TYPE_NAMES[out.dtype]}_{'vector' if aligned else 'general'}"
+    )
+    grid = tokens, ceil_div(width, kernel.threads * kernel.constants["kVec"])
+    return (kernel.launch(grid, out, input, out.strides[0], *input.strides[:2], top_k, width),)
+
+
+def _reference(input: Tensor, out: Tensor) -> None:
+    out.copy_(input.float().sum(1))
+
+
+_moe_sum = declare(
+    moe_sum,
+    {
+        "input_tensor": Spec(FLOATS, "tokens top_k hidden"),
+        "output_tensor": Spec("input_tensor", "tokens hidden", written=True),
+    },
+    plan=plan_sum,
+    reference=_reference,
+)

@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+import sgl_prebuilt as sp
+from support.numerics import Framed, assert_rounded
+
+
+def per_expert_loop(x, w1, w2, weights, ids):
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(len(w1)):
+        tokens, slots = (ids == expert).nonzero().unbind(1)
+        gate, up = (x[tokens].double() @ w1[expert].double().T).chunk(2, 1)
+        result = (gate * gate.sigmoid() * up) @ w2[expert].double().T
+        out.index_add_(0, tokens, result * weights[tokens, slots, None])
+    return out
+
+
+def check(tokens, experts, top_k, hidden, intermediate, dtype, device):
+    x = torch.randn(tokens, hidden, device=device).to(dtype)
+    w1 = (torch.randn(experts, 2 * intermediate, hidden, device=device) / hidden**0.5).to(dtype)
+    w2 = (torch.randn(experts, hidden, intermediate, device=device) / intermediate**0.5).to(dtype)
+    weights = Framed(torch.rand(tokens, top_k, device=device) / 2 + 0.5, 1, 3).view
+    ids = Framed(torch.randint(-1, experts + 1, (tokens, top_k), device=device), 0, 1).view
+    # Three intermediate results are rounded to the dtype.
+    slack = max(2 * torch.finfo(dtype).eps, 1e-5)
+    assert_rounded(
+        sp.fused_moe(x, w1, w2, weights, ids),
+        per_expert_loop(x, w1, w2, weights, ids),
+        row_slack=slack,
+    )
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 8, 2, 128, 64),
+        (9, 200, 1, 72, 40),
+        (60, 8, 4, 256, 96),
+        (300, 4, 2, 128, 128),
+        (7, 3, 3, 50, 35),
+    ],
+)
+def test_values(shape, dtype, device):
+    check(*shape, dtype, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("tokens", [1, 32, 2048])
+def test_a_layer_of_qwen3_30b_a3b(tokens):
+    check(tokens, 128, 8, 2048, 768, torch.bfloat16, "cuda")
