@@ -57,7 +57,7 @@ def alignment() -> None:
     for pairs, experts, block_size in cases:
         case = torch.randint(experts, (pairs // 8, 8), device="cuda").int(), experts, block_size
         line = f"align {pairs:6} pairs, {experts:4} experts, block {block_size:3}: {align_us(our_align, *case):6.2f} us"
-        if pairs <= 128:
+        if pairs <= 64:
             # Another size of the outputs makes another signature, so that the gate is asked again.
             for spare, (name, choice) in enumerate({"pair": True, "bucket": False}.items(), 1):
                 with mock.patch.object(moe_alignment, "uses_pair_kernel", return_value=choice):

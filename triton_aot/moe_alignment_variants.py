@@ -4,7 +4,7 @@ from itertools import product
 from sgl_prebuilt.build import Target, TritonKernel, Variant
 
 #: Threads, by the most pairs that the variant takes.
-THREADS = {8: 32, 16: 64, 32: 128, 64: 256, 128: 512}
+THREADS = {8: 32, 16: 64, 32: 128, 64: 256}
 
 
 def variants(target: Target) -> Iterator[Variant]:

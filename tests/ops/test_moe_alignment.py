@@ -72,7 +72,7 @@ def test_the_grid(block_size, experts, device):
 
 @pytest.mark.parametrize(
     ("pairs", "block_size", "spare"),
-    [(64, 16, 0), (65, 16, 0), (8, 320, 0), (8, 321, 0), (8, 16, 2432), (8, 16, 2433)],
+    [(64, 16, 0), (65, 16, 0), (8, 512, 0), (8, 513, 0), (8, 16, 3968), (8, 16, 3969)],
 )
 @pytest.mark.parametrize("drop", [False, True])
 def test_both_sides_of_each_gate(pairs, block_size, spare, drop, device):
@@ -82,7 +82,7 @@ def test_both_sides_of_each_gate(pairs, block_size, spare, drop, device):
 
 
 def test_those_cases_do_straddle_the_gate():
-    assert [uses_pair_kernel(*case) for case in [(64, 1024), (65, 1040), (8, 2560), (8, 2561)]] == [
+    assert [uses_pair_kernel(*case) for case in [(64, 1024), (65, 1040), (8, 4096), (8, 4097)]] == [
         True,
         False,
     ] * 2

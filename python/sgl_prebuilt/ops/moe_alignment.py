@@ -67,7 +67,7 @@ def uses_pair_kernel(pairs: int, slots_written: int) -> bool:
     The Triton kernel compares every pair with every other, so the number of experts costs it
     nothing. But its work is quadratic in the pairs, and its one block writes all the padding.
     """
-    return pairs <= 64 and slots_written <= 64 * pairs + 2048
+    return pairs <= 64 and slots_written <= 4096
 
 
 class Alignment(NamedTuple):
