@@ -23,9 +23,13 @@ set(builtin_specs "${CMAKE_BINARY_DIR}/builtin.specs")
 execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -dumpspecs OUTPUT_FILE "${builtin_specs}"
                 COMMAND_ERROR_IS_FATAL ANY)
 
+# Compiled into the launcher, and recorded in the manifest.
+set(launcher_limits MAX_ARGUMENTS=64 MAX_DIMS=8 MAX_PARAMS=128 MAX_PLANS=1024)
+
 file(GLOB launcher_sources CONFIGURE_DEPENDS cuda/launcher/*.cpp)
 python_add_library(_launcher MODULE USE_SABI 3.10 WITH_SOABI ${launcher_sources})
 target_compile_features(_launcher PRIVATE cxx_std_17)
+target_compile_definitions(_launcher PRIVATE ${launcher_limits})
 target_include_directories(_launcher SYSTEM PRIVATE "${cuda_include}")
 target_compile_options(_launcher PRIVATE -Wall -Wextra -ffunction-sections -fdata-sections)
 target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS})
@@ -36,6 +40,7 @@ set_target_properties(_launcher PROPERTIES CXX_VISIBILITY_PRESET hidden SKIP_BUI
 # Always runs: the builder tracks its own inputs by content, and compiles in parallel.
 add_custom_target(pack ALL USES_TERMINAL VERBATIM
     COMMAND ${builder} pack --name sgl-prebuilt --version "${SKBUILD_PROJECT_VERSION_FULL}"
+            --launcher-limits ${launcher_limits}
             --work "${CMAKE_BINARY_DIR}/units" --output "${CMAKE_BINARY_DIR}/_pack"
             "${CMAKE_SOURCE_DIR}/cuda" "${CMAKE_SOURCE_DIR}/triton_aot")
 

@@ -1,6 +1,6 @@
 # Each target does all its own set-up, in .venv. docs/building.md describes the variables.
 PYTHON ?= python3
-CUDA ?= $(shell $(PYTHON) -c 'import json; print(json.load(open("wheels/flavours.json"))["default"])')
+CUDA ?= $(shell $(PYTHON) wheels/matrix.py default)
 ARCHS ?=
 TRITON ?=
 TORCH ?= torch==2.13.0
@@ -8,19 +8,25 @@ TORCH_INDEX ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 PYTEST_ARGS ?=
+CONTAINER_BUILD ?= docker build
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export PROMPT MODEL
+# The archives' timestamps, so that a commit always gives the same bytes.
+export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 315532800)
 PIP := .venv/bin/python -m pip install --quiet
 WHEEL := dist/sgl_prebuilt-*+$(CUDA)-*.whl
 
-.PHONY: run test lint format wheel install clean
+.PHONY: run test test-gpu lint lint-workflows format wheel wheels cibuildwheel sdist image install clean
 
 run: install
 	.venv/bin/sgl-prebuilt generate --model "$$MODEL" --prompt "$$PROMPT" --temperature 0
 
 test: install .venv/.test
 	SGL_PREBUILT_WHEEL="$$(echo $(WHEEL))" .venv/bin/pytest $(PYTEST_ARGS)
+
+test-gpu: install .venv/.test
+	.ci/gpu all
 
 CXX_SOURCES = $(shell find cuda tests benchmarks -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
@@ -29,6 +35,9 @@ lint: install .venv/.lint
 	.venv/bin/ruff format --check .
 	.venv/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
 	.venv/bin/mypy
+
+lint-workflows: .venv/.wheel .venv/.workflows
+	PYTHONPATH=python .venv/bin/python wheels/check_workflows.py
 
 format: .venv/.lint
 	.venv/bin/ruff check --quiet --select I,RUF022 --fix .
@@ -40,6 +49,18 @@ wheel: .venv/.wheel
 	SGL_PREBUILT_CUDA="$(CUDA)" SGL_PREBUILT_ARCHS="$(ARCHS)" SGL_PREBUILT_TRITON="$(TRITON)" \
 	  .venv/bin/python -m build --wheel --no-isolation -Cbuild-dir=build/$(CUDA) -o build/$(CUDA)/unaudited
 	PYTHONPATH=python .venv/bin/python wheels/audit.py build/$(CUDA)/unaudited/*.whl dist
+
+wheels:
+	for flavour in $$($(PYTHON) wheels/matrix.py flavours); do $(MAKE) wheel CUDA=$$flavour || exit; done
+
+cibuildwheel: .venv/.workflows
+	SGL_PREBUILT_CUDA="$(CUDA)" .venv/bin/cibuildwheel --platform linux --output-dir dist
+
+sdist: .venv/.wheel
+	.venv/bin/python -m build --sdist --no-isolation -o dist
+
+image: wheel
+	$(CONTAINER_BUILD) -f wheels/Dockerfile --build-arg CUDA=$(CUDA) -t sgl-prebuilt:$(CUDA) .
 
 install: wheel .venv/.torch
 	$(PIP) --force-reinstall --no-deps $(WHEEL)
@@ -57,6 +78,6 @@ clean:
 	$(PIP) $(if $(TORCH_INDEX),--index-url "$(TORCH_INDEX)") "$(TORCH)"
 	touch $@
 
-.venv/.wheel .venv/.test .venv/.lint: .venv/.%: .venv/.created pyproject.toml
+.venv/.wheel .venv/.test .venv/.lint .venv/.workflows: .venv/.%: .venv/.created pyproject.toml
 	$(PIP) --group $*
 	touch $@

@@ -1,6 +1,7 @@
 """layernorm_modulate beside SGLang's Triton kernel and eager torch."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,14 +21,20 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     print_machine()
     theirs = sglang_kernel("diffusion/triton/layernorm_modulate.py").fused_layernorm_modulate_raw
+    candidates: list[Any] = [sp.layernorm_modulate, theirs, eager]
     for batch, rows, width in ((2, 1024, 2240), (2, 16_384, 2240), (1, 32_768, 3072)):
         inputs = [
             randn(batch, rows, width) for _ in range(copies_past_l2(2 * batch * rows * width))
         ]
-        others = {"scale": randn(batch, width), "shift": randn(batch, width), "eps": 1e-6}
-        ops = [partial(op, **others) for op in (sp.layernorm_modulate, theirs, eager)]
+        others: dict[str, Any] = {
+            "scale": randn(batch, width),
+            "shift": randn(batch, width),
+            "eps": 1e-6,
+        }
+        ops = [partial(op, **others) for op in candidates]
         ours, peer, plain = (allocating_us(op, inputs, ops[2](inputs[0])) for op in ops)
         print(
-            f"adaLN {(batch, rows, width)}: {ours:.1f} us, {2 * inputs[0].nbytes / ours / 1e6:.2f} TB/s"
+            f"adaLN {(batch, rows, width)}: {ours:.1f} us, "
+            f"{2 * inputs[0].nbytes / ours / 1e6:.2f} TB/s"
             f"  SGLang {peer:.1f} ({peer / ours:.2f}x)  eager {plain:.1f}"
         )

@@ -56,7 +56,8 @@ def alignment() -> None:
     ]
     for pairs, experts, block_size in cases:
         case = torch.randint(experts, (pairs // 8, 8), device="cuda").int(), experts, block_size
-        line = f"align {pairs:6} pairs, {experts:4} experts, block {block_size:3}: {align_us(our_align, *case):6.2f} us"
+        line = f"align {pairs:6} pairs, {experts:4} experts, block {block_size:3}: "
+        line += f"{align_us(our_align, *case):6.2f} us"
         if pairs <= 64:
             # Another size of the outputs makes another signature, so that the gate is asked again.
             for spare, (name, choice) in enumerate({"pair": True, "bucket": False}.items(), 1):
@@ -69,17 +70,19 @@ def alignment() -> None:
 
 def activation() -> None:
     theirs = sglang_kernel("moe/inkling_moe.py").silu_and_mul
+    candidates: list[Any] = [sp.moe_silu_and_mul, theirs]
     for rows, width in ((8, 4096), (256, 1536), (16_384, 1536), (16_384, 4096)):
         inputs = [randn(rows, width) for _ in range(copies_past_l2(2 * rows * width))]
         for interleaved in (True, False):
-            options = {
+            options: dict[str, Any] = {
                 "topk_weights": torch.rand(rows, device="cuda"),
                 "use_interleaved": interleaved,
             }
-            ops = [partial(op, **options) for op in (sp.moe_silu_and_mul, theirs)]
+            ops = [partial(op, **options) for op in candidates]
             expected = ops[1](inputs[0])
             ours, peer = (allocating_us(op, inputs, expected) for op in ops)
-            line = f"activation {rows:5} x {width}, interleaved={interleaved!s:5}: {ours:6.2f} us  SGLang {peer:6.2f}"
+            line = f"activation {rows:5} x {width}, interleaved={interleaved!s:5}: "
+            line += f"{ours:6.2f} us  SGLang {peer:6.2f}"
             if rows == 8:
                 ours, peer = (host_us(partial(_repeat, op, inputs[0]), 400) for op in ops)
                 line += f"; host {ours:.2f} us  SGLang {peer:.2f} ({peer / ours:.1f}x)"
@@ -109,7 +112,8 @@ def layer() -> None:
             ours = device_us(calls, launches=8)
         active = sum(len(ids.unique()) for ids, _ in routes) / len(routes)
         rate = active * (w1[0].nbytes + w2[0].nbytes) / ours / 1e6
-        line = f"fused_moe {tokens:4} tokens: {ours:7.1f} us, {rate:.2f} TB/s, {wall_us(calls):.0f} without a graph;"
+        line = f"fused_moe {tokens:4} tokens: {ours:7.1f} us, {rate:.2f} TB/s, "
+        line += f"{wall_us(calls):.0f} without a graph;"
         peer_calls = [partial(experts, x, *route) for route in routes]
         for path in ("eager", "grouped_mm", "batched_mm"):
             if path != "batched_mm" or tokens <= 32:  # it copies an expert's weights for each pair

@@ -19,7 +19,8 @@ struct Splitting {
 
 // Grid: (sequence, KV head and tile of its query heads, split). A sequence that uses one split
 // goes straight to `out`; the others leave their parts for decode_attention_merge.
-template <typename T, int kDim, bool kTensorCores, int kMinChunk, int kThreads, int kResidentBlocks>
+template <typename T, int kDim, bool kTensorCores, int kHeadsPerBlock, int kMinChunk, int kThreads,
+          int kResidentBlocks>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     decode_attention(T* out, float* parts, float* log_masses, const T* query, const T* key_cache,
                      const T* value_cache, const int* page_table, const int* seq_lens,
@@ -27,6 +28,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                      int64_t query_head_stride, int64_t page_stride, int64_t token_stride,
                      int64_t head_stride, int64_t table_stride, int pages, int page_size,
                      int max_length, int query_heads, int group, int head_dim, float scale) {
+  static_assert(kHeadsPerBlock == kHeadTile, "the plan sizes the grid by it");
   constexpr int kWarps = kThreads / kWarp;
   __shared__ WarpSoftmax<kDim> warps[kWarps];
   const int64_t sequence = blockIdx.x;

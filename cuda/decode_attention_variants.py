@@ -28,6 +28,7 @@ def attention(target: Target) -> Iterator[Variant]:
                     "T": dtype,
                     "kDim": dim,
                     "kTensorCores": shape != "general",
+                    "kHeadsPerBlock": 8,
                     "kMinChunk": MIN_CHUNK,
                     "kThreads": THREADS,
                     "kResidentBlocks": RESIDENT_BLOCKS[dim],

@@ -6,7 +6,7 @@
 namespace sglang {
 
 // A block for each row; one of `top_ks` and `top_ps` is null. A NaN counts as zero.
-template <typename T, int kVec, int kThreads>
+template <typename T, int kVec, int kThreads, int kMassBits>
 __global__ void __launch_bounds__(kThreads)
     renorm(float* out, const T* probs, const void* top_ks, const float* top_ps, int ks_are_int64,
            int64_t out_stride, int64_t row_stride, int vocabulary) {
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
   } else if (const float p = top_ps[request]; p < 1) {
     const float scale = fminf(1 / group_reduce<kThreads, kThreads>(own_largest, Max{}), FLT_MAX);
     floor = top_p_threshold(
-        row, histogram, 0.f, [=](float value) { return to_mass(value * scale); }, p);
+        row, histogram, 0.f, [=](float value) { return to_mass<kMassBits>(value * scale); }, p);
   }
 
   float sum = 0;

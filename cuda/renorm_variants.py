@@ -14,7 +14,7 @@ def variants(target: Target) -> Iterator[Variant]:
             f"""out: *fp32 {aligned}, probs: *const {dtype} {aligned}, top_ks: *const void,
                 top_ps: *const fp32, ks_are_int64: i32, out_stride: i64, row_stride: i64,
                 vocabulary: i32""",
-            {"T": dtype, "kVec": vec, "kThreads": THREADS},
+            {"T": dtype, "kVec": vec, "kThreads": THREADS, "kMassBits": 31},
             threads=THREADS,
             pdl=target.has_pdl,
         )

@@ -60,7 +60,7 @@ __device__ __forceinline__ void draw(const BlockRow<T, kVec, kThreads>& row, flo
 }
 
 // A block for each row. A NaN counts as masked, and a row with nothing left gives token 0.
-template <typename T, int kVec, int kThreads, int kGreedyBelowMillionths>
+template <typename T, int kVec, int kThreads, int kMassBits, int kGreedyBelowMillionths>
 __global__ void __launch_bounds__(kThreads)
     sampling(int* tokens, const T* logits, const float* temperatures, const int64_t* seeds,
              const void* offsets, const int* top_ks, const float* top_ps, int offsets_are_int64,
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   const float scale = 1.4426950408889634f / temperature;
-  auto weigh = [=](float value) { return to_mass(exp2f((value - largest) * scale)); };
+  auto weigh = [=](float value) { return to_mass<kMassBits>(exp2f((value - largest) * scale)); };
   float floor = kNoFloor;
   if (top_k > 0 && top_k < vocabulary) floor = top_k_threshold(row, histogram, own_largest, top_k);
   if (top_p < 1) floor = top_p_threshold(row, histogram, floor, weigh, top_p);

@@ -15,7 +15,13 @@ def variants(target: Target) -> Iterator[Variant]:
                     temperatures: *const fp32, seeds: *const i64, offsets: *const void,
                     top_ks: *const i32, top_ps: *const fp32, offsets_are_int64: i32,
                     row_stride: i64, vocabulary: i32""",
-                {"T": dtype, "kVec": vec, "kThreads": THREADS, "kGreedyBelowMillionths": 1},
+                {
+                    "T": dtype,
+                    "kVec": vec,
+                    "kThreads": THREADS,
+                    "kMassBits": 31,
+                    "kGreedyBelowMillionths": 1,
+                },
                 threads=THREADS,
                 pdl=target.has_pdl,
             )

@@ -12,8 +12,9 @@ namespace sglang {
 constexpr float kNoFloor = -FLT_MAX;
 
 // A probability relative to the row's largest, in fixed point.
+template <int kMassBits>
 __device__ __forceinline__ uint32_t to_mass(float relative) {
-  return __float2uint_rn(relative * 2147483648.f);
+  return __float2uint_rn(relative * static_cast<float>(1u << kMassBits));
 }
 
 template <typename T, int kVec, int kThreads>

@@ -1,4 +1,4 @@
-"""MoE alignment of a few pairs in one block, along the pair axis, whatever the number of experts."""
+"""MoE alignment of a few pairs in one block, along the pair axis, for any number of experts."""
 
 import triton
 import triton.language as tl

@@ -9,8 +9,8 @@
 namespace sglang::launcher {
 namespace {
 
-constexpr int kMaxArguments = 64;
-constexpr size_t kMaxPlans = 1024;  // for each op; a full cache starts afresh
+constexpr int kMaxArguments = MAX_ARGUMENTS;
+constexpr size_t kMaxPlans = MAX_PLANS;  // for each op; a full cache starts afresh
 
 // Everything about a call that its plan may depend on.
 class Signature {

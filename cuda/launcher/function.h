@@ -8,7 +8,7 @@
 
 namespace sglang::launcher {
 
-constexpr size_t kMaxParams = 128;
+constexpr size_t kMaxParams = MAX_PARAMS;
 
 struct Library {
   static constexpr char kCapsuleName[] = "sgl_prebuilt.library";

@@ -76,4 +76,11 @@ PyModuleDef definition = {
 }  // namespace
 }  // namespace sglang::launcher
 
-PyMODINIT_FUNC PyInit__launcher() { return PyModule_Create(&sglang::launcher::definition); }
+PyMODINIT_FUNC PyInit__launcher() {
+  using namespace sglang::launcher;
+  return guarded([] {
+    Ref module = own(PyModule_Create(&definition));
+    if (PyModule_AddIntConstant(module.get(), "MAX_DIMS", kMaxDims) != 0) throw PythonError{};
+    return module;
+  });
+}

@@ -8,7 +8,7 @@
 
 namespace sglang::launcher {
 
-constexpr int kMaxDims = 8;
+constexpr int kMaxDims = MAX_DIMS;
 
 // What runtime/tensors.py hands over once.
 struct TorchHooks {

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+MAX_DIMS: int
+
 def driver_version() -> int:
     """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
 

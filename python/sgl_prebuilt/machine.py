@@ -80,4 +80,4 @@ def _other_wheel(manifest: Manifest, flavour: Flavour | None) -> str:
     if flavour is None:
         return ""
     wheel = f"{manifest.name}=={manifest.version.partition('+')[0]}+{flavour.name}"
-    return f", or run `pip install --force-reinstall --no-deps {wheel}`"
+    return f", or run `pip install --force-reinstall --no-deps {wheel}` with that flavour's index"

@@ -1,17 +1,20 @@
 """Small projects through the real compilers."""
 
 import os
+import subprocess
+import sys
 import textwrap
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.build import CudaKernel, Variant
+from sgl_prebuilt.build import CudaKernel, Variant, toolchain
 from sgl_prebuilt.build import builder as builder_module
 from sgl_prebuilt.build.builder import Builder, Project, select_targets
 from sgl_prebuilt.build.nvcc import translation_unit
-from sgl_prebuilt.pack.flavours import load_matrix
+from sgl_prebuilt.pack.flavours import INSTALLED_MATRIX, load_matrix
 from sgl_prebuilt.pack.reader import Pack, installed_pack
 
 pytestmark = pytest.mark.toolchain
@@ -215,3 +218,68 @@ def test_a_users_cuda_must_be_the_flavours(workspace, monkeypatch):
 def test_an_unknown_target():
     with pytest.raises(sp.BuildError, match="has no target sm_90; it has sm_80, sm_90a"):
         select_targets(FLAVOUR, "80 90")
+
+
+def pack_files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+
+
+def test_concurrent_builds_and_a_killed_one_share_a_cache(workspace, tmp_path_factory):
+    elsewhere = Workspace(tmp_path_factory.mktemp("elsewhere"))
+    for place in (workspace, elsewhere):
+        place.cuda()
+        place.triton()
+    elsewhere.build()
+
+    def start(output):
+        command = [
+            *(sys.executable, "-m", "sgl_prebuilt.build", "--matrix", INSTALLED_MATRIX),
+            *(
+                "--flavour",
+                FLAVOUR.name,
+                "pack",
+                "--name",
+                "demo",
+                "--version",
+                f"1.0+{FLAVOUR.name}",
+            ),
+            *(
+                "--work",
+                workspace.root / "work",
+                "--output",
+                workspace.root / output,
+                workspace.sources,
+            ),
+        ]
+        environment = {
+            **os.environ,
+            "SGL_PREBUILT_ARCHS": "80,90a",
+            "CMAKE_BUILD_PARALLEL_LEVEL": "1",
+        }
+        return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+
+    with start("killed") as doomed:
+        assert doomed.stderr.readline().startswith("[1/4]")
+        survivors = [start("first"), start("second")]
+        doomed.kill()
+    for survivor, output in zip(survivors, ("first", "second"), strict=True):
+        _, log = survivor.communicate()
+        assert survivor.returncode == 0, log
+        assert pack_files(workspace.root / output) == pack_files(elsewhere.output)
+    assert not (workspace.root / "killed").exists()
+
+
+def test_an_interrupted_fetch_starts_afresh(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGL_PREBUILT_CACHE", str(tmp_path))
+
+    def install(name, path):
+        path.mkdir()
+        (path / name).touch()
+        if name == "stump":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        toolchain._fetch_once("tool", partial(install, "stump"))
+    for name in ("whole", "again"):
+        folder = toolchain._fetch_once("tool", partial(install, name))
+    assert [path.name for path in folder.glob("[a-z]*")] == ["whole"]

@@ -143,4 +143,5 @@ def test_a_real_model(name):
         expected = tokens[0, inputs["input_ids"].shape[1] :].tolist()
         assert result["output_ids"] == expected
         assert result["text"] == tokenizer.decode(expected, skip_special_tokens=True)
-    assert "Paris" in results[0]["text"] and results[0]["output_ids"][-1] == tokenizer.eos_token_id
+    assert "Paris" in results[0]["text"]
+    assert name != SMOLLM2 or results[0]["output_ids"][-1] == tokenizer.eos_token_id

@@ -23,7 +23,8 @@ for interleaved in (True, False):
                            "silu", interleaved, True, 4, 16, False)
     torch.testing.assert_close(out, sp.moe_silu_and_mul(x, weights, None, interleaved))
 for name in ("gelu", "gelu_tanh"):
-    gated_activation[(2,)](out, x, 30, 6, 1, 48, 0, 24, 0, x, 0, 0, name, False, False, 4, 16, False)
+    gated_activation[(2,)](out, x, 30, 6, 1, 48, 0, 24, 0, x, 0, 0,
+                           name, False, False, 4, 16, False)
     torch.testing.assert_close(out, getattr(sp, f"{name}_and_mul")(x))
 """,
     "moe_alignment": """

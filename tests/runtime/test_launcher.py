@@ -200,16 +200,18 @@ def test_many_threads_at_first_load(driver):
     assert driver.calls.count("cuLibraryLoadData") == 1
 
 
-def test_import_then_fork_then_launch(driver):
+def test_import_then_fork_many_processes_that_launch(driver):
     sp.rmsnorm(torch.ones(2, 8), torch.ones(8))
     assert driver.calls == []
-    child = os.fork()
-    if child == 0:
-        try:
-            sp.rmsnorm(*norm_operands())
-        finally:
-            os._exit(0 if len(driver.launches) == 1 else 1)
-    assert os.waitpid(child, 0)[1] == 0
+    children = []
+    for _ in range(8):  # all at their first load at once
+        if (child := os.fork()) == 0:
+            try:
+                sp.rmsnorm(*norm_operands())
+            finally:
+                os._exit(0 if len(driver.launches) == 1 else 1)
+        children.append(child)
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
 
 
 def test_a_first_call_inside_capture(driver):

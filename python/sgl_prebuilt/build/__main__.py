@@ -21,6 +21,7 @@ def main() -> None:
     pack = commands.add_parser("pack", help="compile the folders' kernels into a pack")
     pack.add_argument("--name", required=True)
     pack.add_argument("--version", required=True)
+    pack.add_argument("--launcher-limits", nargs="+", default=[], metavar="NAME=NUMBER")
     pack.add_argument("--work", type=Path, required=True)
     pack.add_argument("--output", type=Path, required=True)
     pack.add_argument("sources", type=Path, nargs="+")
@@ -34,7 +35,9 @@ def main() -> None:
         print(json.dumps({"cxx": str(cuda.cxx), "include": str(cuda.include)}))
     else:
         builder = Builder(matrix, flavour, os.environ.get("SGL_PREBUILT_TRITON"))
-        project = Project(args.name, args.version, args.sources)
+        pairs = (limit.split("=") for limit in args.launcher_limits)
+        limits = {name.lower(): int(number) for name, number in pairs}
+        project = Project(args.name, args.version, args.sources, limits)
         builder.build(project, targets, args.work, args.output)
 
 

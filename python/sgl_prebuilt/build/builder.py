@@ -9,13 +9,14 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from sgl_prebuilt._locking import locked
 from sgl_prebuilt.build.compiled import Compiled
 from sgl_prebuilt.build.declarations import CudaKernel, Job, TritonKernel, collect_jobs
 from sgl_prebuilt.build.nvcc import compile_cuda
-from sgl_prebuilt.build.toolchain import cuda_toolchain, locked, triton_toolchain
+from sgl_prebuilt.build.toolchain import cuda_toolchain, triton_toolchain
 from sgl_prebuilt.build.triton_lowering import compile_triton
 from sgl_prebuilt.build.unit_cache import UnitCache
 from sgl_prebuilt.errors import BuildError
@@ -32,6 +33,7 @@ class Project:
     version: str
     #: Folders that hold variant lists.
     sources: Sequence[Path]
+    launcher_limits: dict[str, int] = field(default_factory=dict)
 
 
 def select_targets(flavour: Flavour, archs: str = "") -> list[Target]:
@@ -73,7 +75,13 @@ class Builder:
             names = [target.name for target in targets]
             kernels = _assemble(jobs, cache, staging)
             manifest = Manifest(
-                project.name, project.version, self._flavour.name, compilers, names, kernels
+                project.name,
+                project.version,
+                self._flavour.name,
+                compilers,
+                names,
+                kernels,
+                project.launcher_limits,
             )
             (staging / MANIFEST_FILE).write_bytes(to_json(manifest))
             if problems := audit_pack(Pack(staging)):

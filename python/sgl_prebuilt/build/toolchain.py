@@ -1,18 +1,17 @@
 """Fetches the compilers of a flavour, once for each machine, and checks their versions."""
 
 import asyncio
-import fcntl
 import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sgl_prebuilt._locking import locked
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import Flavour, Matrix
 
@@ -72,7 +71,7 @@ def cuda_toolchain(matrix: Matrix, flavour: Flavour) -> CudaToolchain:
             f"sysroot_{_conda_platform()}={matrix.glibc}",
         ]
         name = f"cuda-{flavour.nvcc}-gxx-{matrix.gxx}-glibc-{matrix.glibc}"
-        root = _fetch_once(name, lambda prefix: _install_from_conda(specs, prefix))
+        root = conda_environment(name, specs)
 
     versions = {tool: _tool_version(root / "bin" / tool) for tool in ("nvcc", "ptxas")}
     for tool, version in versions.items():
@@ -86,6 +85,10 @@ def cuda_toolchain(matrix: Matrix, flavour: Flavour) -> CudaToolchain:
     if cxx is None:
         raise BuildError(f"{root} brings no C++ compiler and none is on PATH: install g++")
     return CudaToolchain(root, Path(cxx), versions["nvcc"])
+
+
+def conda_environment(name: str, specs: list[str]) -> Path:
+    return _fetch_once(name, lambda prefix: _install_from_conda(specs, prefix))
 
 
 def triton_toolchain(version: str) -> TritonToolchain:
@@ -125,19 +128,10 @@ def run_tool(
     return result.stdout
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Excludes other builds from `path`. The lock dies with its process."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f"{path.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
 def _fetch_once(name: str, install: Callable[[Path], None]) -> Path:
     # A conda prefix cannot be renamed into place, so a marker tells a finished one from a stump.
     path = cache_root() / name
-    with locked(path):
+    with locked(path.parent):
         if not (path / ".complete").exists():
             print(f"Fetching {name} into {path.parent}", file=sys.stderr, flush=True)
             shutil.rmtree(path, ignore_errors=True)
@@ -159,7 +153,7 @@ def _install_from_conda(specs: list[str], prefix: Path) -> None:
     except Exception as error:  # rattler's errors share no base class
         raise BuildError(
             f"cannot fetch {' '.join(specs)} from conda-forge: {error}\n"
-            "To build offline, point SGL_PREBUILT_CUDA_HOME at a CUDA toolkit of that release."
+            "To build without it, point SGL_PREBUILT_CUDA_HOME at a CUDA toolkit of that release."
         ) from error
 
 

@@ -10,6 +10,8 @@ from sgl_prebuilt.build.declarations import Job
 from sgl_prebuilt.pack.manifest import digest
 
 _STAMP = "stamp.json"
+#: Beside build/, the code that decides what a unit holds.
+_FORMAT_SOURCES = ("pack/cubin.py", "pack/elf.py", "pack/manifest.py")
 
 
 class UnitCache:
@@ -20,7 +22,7 @@ class UnitCache:
         self._compilers = compilers
         self._digest = functools.cache(_file_digest)
         package = Path(__file__).parent.parent
-        builder = sorted([*package.glob("build/*.py"), *package.glob("pack/*.py")])
+        builder = sorted([*package.glob("build/*.py"), *map(package.joinpath, _FORMAT_SOURCES)])
         self._builder = [self._digest(path) for path in builder]
         # Read now: a file that is edited while it compiles must count as changed next time.
         for folder in sources:

@@ -6,10 +6,16 @@ import sys
 from collections.abc import Sequence
 
 from sgl_prebuilt._version import __version__
-from sgl_prebuilt.cli import doctor, generate, listing, verify
+from sgl_prebuilt.cli import doctor, generate, index, listing, verify
 from sgl_prebuilt.errors import Error
 
-_COMMANDS = {"generate": generate, "doctor": doctor, "list": listing, "verify": verify}
+_COMMANDS = {
+    "generate": generate,
+    "doctor": doctor,
+    "list": listing,
+    "verify": verify,
+    "index": index,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,12 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = args.run(args)
         sys.stdout.flush()
-    except (Error, ValueError, ModuleNotFoundError) as error:
-        print(f"sgl-prebuilt: error: {error}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
         return 141
+    except (Error, ValueError, OSError, ModuleNotFoundError) as error:
+        print(f"sgl-prebuilt: error: {error}", file=sys.stderr)
+        return 1
     return status

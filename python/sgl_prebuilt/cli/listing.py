@@ -1,56 +1,72 @@
-"""Show the kernels, variants and targets that are shipped."""
+"""Show what a wheel ships, with every compile-time setting, or how two wheels differ."""
 
 import argparse
 import json
+from pathlib import Path
 from typing import Any
 
 from sgl_prebuilt.pack.reader import installed_pack
-from sgl_prebuilt.pack.summary import summarise
+from sgl_prebuilt.pack.summary import compare, summarise
+from sgl_prebuilt.pack.wheel_file import open_wheel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--kernel", help="show each variant of this kernel")
+    parser.add_argument("wheel", nargs="?", type=Path, help="default: the installed package")
+    parser.add_argument(
+        "--against", type=Path, metavar="WHEEL", help="show what changed since this one"
+    )
+    parser.add_argument("--kernel", help="keep to this kernel, and show each of its variants")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    summary = summarise(installed_pack())
+    summaries = [_summary(args.wheel), *([_summary(args.against)] if args.against else [])]
     if args.kernel:
-        if args.kernel not in summary["kernels"]:
+        if not any(args.kernel in summary["kernels"] for summary in summaries):
             raise ValueError(
-                f"no kernel {args.kernel!r}; there are {', '.join(summary['kernels'])}"
+                f"no kernel {args.kernel!r}; there are {', '.join(summaries[0]['kernels'])}"
             )
-        summary["kernels"] = {args.kernel: summary["kernels"][args.kernel]}
+        for summary in summaries:
+            summary["kernels"] = {k: v for k, v in summary["kernels"].items() if k == args.kernel}
     if args.json:
-        print(json.dumps(summary, indent=2))
-        return 0
-    print(f"{summary['name']} {summary['version']}")
-    print(f"compilers: {', '.join(f'{n} {v}' for n, v in summary['compilers'].items())}")
-    print(f"targets:   {', '.join(summary['targets'])}")
-    for name, kernel in summary["kernels"].items():
-        print(f"\n{name} ({kernel['language']}, {len(kernel['variants'])} variants)")
-        (_print_variants if args.kernel else _print_settings)(kernel)
-        for variant, reasons in kernel["excluded"].items():
-            for target, reason in reasons.items():
-                print(f"  not for {target}: {variant}: {reason}")
+        print(json.dumps(compare(*reversed(summaries)) if args.against else summaries[0], indent=2))
+    elif args.against:
+        _print_changes(compare(*reversed(summaries)))
+    else:
+        _print_summary(summaries[0], each_variant=bool(args.kernel))
     return 0
 
 
-def _settings(entry: dict[str, Any]) -> dict[str, Any]:
-    return {
-        **entry["constants"],
-        **entry["options"],
-        "threads": entry["threads"],
-        "pdl": entry["pdl"],
-    }
+def _summary(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return summarise(installed_pack())
+    with open_wheel(path) as wheel:
+        return summarise(wheel.pack())
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def _print_summary(summary: dict[str, Any], *, each_variant: bool) -> None:
+    print(f"{summary['name']} {summary['version']}")
+    print(f"compilers: {_pairs(summary['compilers'])}")
+    print(f"launcher:  {_pairs(summary['launcher'])}")
+    print(f"targets:   {' '.join(summary['targets'])}")
+    for name, kernel in summary["kernels"].items():
+        print(f"\n{name} ({kernel['language']}, {len(kernel['variants'])} variants)")
+        (_print_variants if each_variant else _print_settings)(kernel)
+        for variant, reasons in kernel["excluded"].items():
+            for target, reason in reasons.items():
+                print(f"  not for {target}: {variant}: {reason}")
 
 
 def _print_settings(kernel: dict[str, Any]) -> None:
-    """Each compile-time setting, with every value that it takes in some variant."""
+    """Each setting, with every value that it takes in some variant."""
     values: dict[str, set[Any]] = {}
     for entries in kernel["variants"].values():
         for entry in entries.values():
-            for name, value in _settings(entry).items():
+            for name, value in entry["settings"].items():
                 values.setdefault(name, set()).add(value)
     for name, found in values.items():
         ordered = sorted(found, key=lambda value: (isinstance(value, str), value))
@@ -61,6 +77,16 @@ def _print_variants(kernel: dict[str, Any]) -> None:
     for variant, entries in kernel["variants"].items():
         print(f"  {variant}")
         for target, entry in entries.items():
-            settings = " ".join(f"{name}={value}" for name, value in _settings(entry).items())
             usage = "{registers} registers, {shared} B shared, {stack} B stack".format(**entry)
-            print(f"    {target:8} {settings}; {usage}")
+            print(f"    {target:8} {_pairs(entry['settings'])}; {usage}")
+
+
+def _print_changes(changes: list[dict[str, Any]]) -> None:
+    for change in changes:
+        old, new = ("absent" if change[key] is None else change[key] for key in ("old", "new"))
+        where = change.get("where", [])
+        more = f" and {len(where) - 1} more" if len(where) > 1 else ""
+        how = " differs" if change["what"].endswith("machine code") else f": {old} -> {new}"
+        print(f"{change['what']}{how}" + (f" ({where[0]}{more})" if where else ""))
+    if not changes:
+        print("no difference")

@@ -44,7 +44,8 @@ def _plan(device: Device, x: Layout, scale: Layout, shift: Layout, eps: float, o
     return (
         device.function("adaln", f"{TYPE_NAMES[x.dtype]}_{shape}").launch(
             (batch * rows,),
-            *(out, x, scale, shift, *out.strides[:2], *x.strides[:2]),
+            *(out, x, scale, shift),
+            *(*out.strides[:2], *x.strides[:2]),
             *(scale.strides[0], shift.strides[0], rows, width, eps),
         ),
     )

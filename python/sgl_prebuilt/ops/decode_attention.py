@@ -14,7 +14,6 @@ from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout, Scratch
 
 MAX_HEAD_DIM = 256
 _MAX_LENGTH = 2**30  # leaves room in the kernel's 32-bit token arithmetic
-_HEAD_TILE = 8  # the n of the tensor cores' m16n8k16
 
 
 def paged_decode_attention(
@@ -81,7 +80,7 @@ def _plan(
 
     # Split sequences only until one wave of blocks fills the GPU.
     group, max_length = heads // kv_heads, table.shape[1] * page_size
-    head_tiles = kv_heads * ceil_div(group, _HEAD_TILE)
+    head_tiles = kv_heads * ceil_div(group, attention.constants["kHeadsPerBlock"])
     wave = device.gpu.multiprocessors * attention.constants["kResidentBlocks"]
     wanted = wave // (batch * head_tiles)
     useful = ceil_div(max_length, attention.constants["kMinChunk"])

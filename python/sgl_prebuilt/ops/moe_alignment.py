@@ -1,4 +1,4 @@
-"""Sorts the (token, slot) pairs of an MoE layer by expert, into blocks that each have one expert."""
+"""Sorts the (token, slot) pairs of an MoE layer by expert, into blocks of one expert each."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from sgl_prebuilt.ops.rows import ceil_div, empty_beside, has_rows, is_count
 from sgl_prebuilt.runtime.contract import INDICES, INT32, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
-from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 MAX_EXPERTS = 8192
 _MAX_SLOTS = 2**30  # leaves room in the kernels' 32-bit arithmetic

@@ -40,7 +40,8 @@ def topk_sigmoid(
 def _check(weights: Layout, _ids: Layout, logits: Layout, *_: object) -> None:
     if weights.shape[1] > logits.shape[1]:
         raise ValueError(
-            f"topk_weights asks for {weights.shape[1]} experts, but gating_output has {logits.shape[1]}"
+            f"topk_weights asks for {weights.shape[1]} experts, "
+            f"but gating_output has {logits.shape[1]}"
         )
 
 

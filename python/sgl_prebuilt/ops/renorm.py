@@ -31,9 +31,10 @@ def top_p_renorm_prob(probs: Tensor, top_p: Tensor | float) -> Tensor:
 def _per_row(probs: Tensor, value: Any, kind: type, dtype: torch.dtype) -> Any:
     if not has_rows(probs):
         return probs
-    if isinstance(value, (kind, torch.SymInt, torch.SymFloat)):
-        return probs.new_full(probs.shape[:1], min(max(value, -1), 2**31), dtype=dtype)
-    return value
+    is_number: bool = isinstance(value, (kind, torch.SymInt, torch.SymFloat))
+    if not is_number:
+        return value
+    return probs.new_full(probs.shape[:1], min(max(value, -1), 2**31), dtype=dtype)
 
 
 def _check(probs: Layout, *_: object) -> None:

@@ -58,7 +58,8 @@ def empty_beside(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype | None 
 
 def is_count(value: Any) -> bool:
     """Whether a result may be sized by this. If not, the op will refuse it by name."""
-    return isinstance(value, (int, numbers.Integral, torch.SymInt)) and 0 < value < 2**31
+    whole: bool = isinstance(value, (int, numbers.Integral, torch.SymInt))
+    return bool(whole and 0 < value < 2**31)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -15,6 +15,9 @@ def audit_pack(pack: Pack) -> list[str]:
     declared: dict[str, dict[str, set[str]]] = defaultdict(dict)
     cubins: dict[tuple[str, str], Cubin] = {}
     cuda = cuda_release(pack.manifest.flavour)
+    for tool in ("nvcc", "ptxas"):
+        if not (version := pack.manifest.compilers.get(tool, "")).startswith(f"{cuda}."):
+            problems.append(f"the flavour is {pack.manifest.flavour}, but {tool} is {version!r}")
     for kernel, target, unit in pack.units():
         if target not in TARGETS:
             raise PackError(f"{pack} has code for {target}, which this release does not know")
@@ -25,7 +28,7 @@ def audit_pack(pack: Pack) -> list[str]:
                 if key not in cubins:
                     cubins[key] = parse_cubin(pack.cubin(entry))
                 found = disagreements(entry, cubins[key], TARGETS[target], cuda)
-            except ValueError as error:
+            except (ValueError, TypeError) as error:
                 found = [f"{entry.cubin}: {error}"]
             problems += [f"{kernel}/{variant} for {target}: {problem}" for problem in found]
     for kernel, names in declared.items():

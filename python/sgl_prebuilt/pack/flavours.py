@@ -33,6 +33,8 @@ class Matrix:
     glibc: str
     #: The oldest driver for each major version of CUDA.
     min_driver: dict[str, int]
+    #: For each CPU architecture, its GitHub `runner`, and whether its wheels have ever run.
+    cpus: dict[str, dict[str, str | bool]]
     flavours: dict[str, Flavour]
 
 

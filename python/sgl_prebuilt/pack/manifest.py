@@ -80,6 +80,8 @@ class Manifest:
     targets: list[str]
     #: The digest of each unit file, by kernel and then by target.
     kernels: dict[str, dict[str, str]]
+    #: The limits compiled into the launcher that ships beside the pack, if one does.
+    launcher: dict[str, int]
     format: int = FORMAT
 
     @classmethod
@@ -92,6 +94,9 @@ class Manifest:
         manifest = cls(**fields)
         if not re.fullmatch(r"cu\d{3,}", manifest.flavour):
             raise ValueError(f"{manifest.flavour!r} is not a flavour")
+        for text in (manifest.name, manifest.version, *manifest.compilers.values()):
+            if not isinstance(text, str):
+                raise TypeError(f"{text!r} is not a string")
         for kernel, units in manifest.kernels.items():
             for name in (kernel, *units.keys()):
                 if not NAME.fullmatch(name):

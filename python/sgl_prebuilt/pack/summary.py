@@ -1,4 +1,4 @@
-"""A pack's contents as plain data, by kernel, variant and target."""
+"""A pack's contents as plain data, by kernel, variant and target, and how two packs differ."""
 
 from typing import Any
 
@@ -13,10 +13,12 @@ def summarise(pack: Pack) -> dict[str, Any]:
         )
         for variant, entry in unit.variants.items():
             kernel["variants"].setdefault(variant, {})[target] = {
-                "constants": entry.constants,
-                "options": entry.options,
-                "threads": entry.threads,
-                "pdl": entry.pdl,
+                "settings": {
+                    **entry.constants,
+                    **entry.options,
+                    "threads": entry.threads,
+                    "pdl": entry.pdl,
+                },
                 "registers": entry.registers,
                 "shared": entry.static_shared + entry.dynamic_shared,
                 "stack": entry.stack,
@@ -31,6 +33,63 @@ def summarise(pack: Pack) -> dict[str, Any]:
         "flavour": manifest.flavour,
         "format": manifest.format,
         "compilers": manifest.compilers,
+        "launcher": manifest.launcher,
         "targets": manifest.targets,
         "kernels": kernels,
     }
+
+
+def compare(old: dict[str, Any], new: dict[str, Any]) -> list[dict[str, Any]]:
+    """What differs between two summaries. A change that variants or targets share is one entry."""
+    changes = [
+        {"what": what, "old": before, "new": after}
+        for what, before, after in _differences(_pack_facts(old), _pack_facts(new))
+    ]
+    targets = [target for target in old["targets"] if target in new["targets"]]
+    for name in sorted(old["kernels"].keys() | new["kernels"].keys()):
+        before, after = old["kernels"].get(name), new["kernels"].get(name)
+        if before is None or after is None:
+            changes.append({"what": name, "old": before and "shipped", "new": after and "shipped"})
+            continue
+        grouped: dict[str, dict[str, Any]] = {}
+        for variant in sorted(_names(before) | _names(after)):
+            for target in targets:
+                for what, a, b in _variant_changes(before, after, variant, target):
+                    change = {"what": f"{name}: {what}", "old": a, "new": b, "where": []}
+                    grouped.setdefault(repr(change), change)["where"].append(
+                        f"{variant} on {target}"
+                    )
+        changes += grouped.values()
+    return changes
+
+
+def _pack_facts(summary: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **{key: summary[key] for key in ("name", "version", "flavour", "targets")},
+        **summary["compilers"],
+        **{f"launcher: {name}": value for name, value in summary["launcher"].items()},
+    }
+
+
+def _names(kernel: dict[str, Any]) -> set[str]:
+    return {*kernel["variants"], *kernel["excluded"]}
+
+
+def _variant_changes(
+    old: dict[str, Any], new: dict[str, Any], variant: str, target: str
+) -> list[tuple[str, Any, Any]]:
+    before, after = (kernel["variants"].get(variant, {}).get(target) for kernel in (old, new))
+    if before is None or after is None:
+        states = (
+            "shipped" if entry else kernel["excluded"].get(variant, {}).get(target)
+            for kernel, entry in ((old, before), (new, after))
+        )
+        return _differences(*({"variant": state} for state in states))
+    code = [] if before["sha256"] == after["sha256"] else [("machine code", "one", "another")]
+    return _differences(before["settings"], after["settings"]) + code
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    return [
+        (key, old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)
+    ]

@@ -53,7 +53,8 @@ def _verify(
     files: set[str],
 ) -> Verdict:
     record = _read_record(root, dist_info)
-    problems = [f"{name} is not listed in RECORD" for name in sorted(files - record.keys())]
+    covered = {f"{dist_info}/RECORD", *(name for name, recorded in record.items() if recorded)}
+    problems = [f"{name} is not listed in RECORD" for name in sorted(files - covered)]
     for name, recorded in record.items():
         # An installer also records the scripts and bytecode that it makes.
         if recorded and not name.startswith(".."):

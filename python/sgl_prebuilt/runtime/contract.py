@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sgl_prebuilt._launcher import MAX_DIMS
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 FLOAT32 = (torch.float32,)
 INT32 = (torch.int32,)
 INT64 = (torch.int64,)
-
-_MAX_DIMS = 8  # as in the launcher
 
 
 class Spec(NamedTuple):
@@ -43,7 +43,7 @@ class Contract:
                 if first_use.setdefault(size, (position, axis)) != (position, axis):
                     links.append((axis, *first_use[size]))
             like = arguments.index(spec.dtype) if isinstance(spec.dtype, str) else None
-            ranks = range(len(sizes), _MAX_DIMS + 1 if leading else len(sizes) + 1)
+            ranks = range(len(sizes), MAX_DIMS + 1 if leading else len(sizes) + 1)
             self._rules.append((name, position, like, spec.dtype, ranks, links, spec.written))
         self._arguments = arguments
 
@@ -82,7 +82,7 @@ class Contract:
 
     def _wanted(self, name: str) -> str:
         any_rank = self._specs[name].shape.startswith(("...", "*"))
-        limit = f" with at most {_MAX_DIMS} dimensions" if any_rank else ""
+        limit = f" with at most {MAX_DIMS} dimensions" if any_rank else ""
         return f"{name} must have shape {self._pattern(name)}{limit}"
 
     def _pattern(self, name: str) -> str:

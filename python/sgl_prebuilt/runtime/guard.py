@@ -72,7 +72,7 @@ def _signature(value: Any, tensors: list[torch.Tensor]) -> Hashable:
         return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % 16
     if isinstance(value, tuple | list):
         return tuple([_signature(item, tensors) for item in value])
-    return type(value), value
+    return type(value).__name__, value
 
 
 def _capturing(tensors: list[torch.Tensor]) -> bool:

@@ -33,9 +33,9 @@ def declare(
     """Registers `torch.ops.sgl_prebuilt.<public's name>`, and returns its primitive.
 
     The primitive takes `public`'s arguments by position, less any dtype, and then each of
-    `tensors` that `public` does not have. `check` and `plan` (after a Device) get these with a Layout for each
-    tensor; `check` raises ValueError for what `tensors` cannot express. `reference` gets the
-    tensors themselves, and is what runs on the CPU.
+    `tensors` that `public` does not have. `check` and `plan` (after a Device) get these with a
+    Layout for each tensor; `check` raises ValueError for what `tensors` cannot express.
+    `reference` gets the tensors themselves, and is what runs on the CPU.
     """
     op = _Op(public, tensors, plan, reference, check)
     launch, detour, through_torch = op.launch, op.detour, op.overload

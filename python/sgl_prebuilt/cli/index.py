@@ -1,0 +1,17 @@
+"""Add wheels to static package indexes: DIR/cu129/ is the index URL of that flavour."""
+
+import argparse
+from pathlib import Path
+
+from sgl_prebuilt.index import publish
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("wheels", nargs="+", type=Path, metavar="WHEEL")
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
+
+
+def run(args: argparse.Namespace) -> int:
+    added = publish(args.wheels, args.output)
+    print("\n".join(f"added {path}" for path in added) or "nothing new")
+    return 0
