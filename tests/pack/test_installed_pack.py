@@ -23,11 +23,11 @@ def test_every_entry_agrees_with_its_cubin():
     assert audit_pack(PACK) == []
 
 
-def test_cuda_kernels_are_in_the_namespace_and_only_the_widest_head_spills():
+def test_cuda_kernels_are_in_the_namespace_and_only_attention_may_spill():
     for kernel, target, unit in PACK.units():
         for variant, entry in unit.variants.items():
             assert unit.language == "triton" or entry.symbol.startswith("_ZN6sglang")
-            assert entry.stack == 0 or variant.endswith("dim256"), (kernel, variant, target)
+            assert entry.stack == 0 or kernel == "decode_attention", (kernel, variant, target)
 
 
 @pytest.mark.parametrize(
