@@ -59,27 +59,14 @@ def activations(rows: int, width: int) -> None:
         streaming(name, getattr(sp, name), partial(gated, activation), rows, width)
 
 
-def attention(batch: int, context: int, head_dim: int) -> None:
-    pages = batch * context // 16
-    size = 2 * batch * context * 8 * head_dim * 2
-    caches = [randn(2, pages, 16, 8, head_dim) for _ in range(copies_past_l2(size))]
-    table = torch.randperm(pages, device="cuda").int().view(batch, -1)
-    lengths = torch.full((batch,), context, dtype=torch.int32, device="cuda")
-    query = randn(batch, 32, head_dim)
-    outs = [torch.empty_like(query) for _ in caches]
-    dense = [cache[:, table].flatten(2, 3).transpose(2, 3) for cache in caches]
-    sdpa = partial(functional.scaled_dot_product_attention, query[:, :, None], enable_gqa=True)
-    with Checked(outs[0], sdpa(*dense[0])[:, :, 0]):
-        ours = device_us(
-            [
-                partial(
-                    sp.paged_decode_attention, query, cache[0], cache[1], table, lengths, out=out
-                )
-                for cache, out in zip(caches, outs, strict=True)
-            ]
-        )
-    theirs = device_us([partial(sdpa, *unpaged) for unpaged in dense])
-    report(f"decode attention {batch} x {context}, 32/8 heads of {head_dim}", ours, size, theirs)
+def linear(tokens: int, rows: int, width: int) -> None:
+    weights = [randn(rows, width) / width**0.5 for _ in range(copies_past_l2(2 * rows * width))]
+    x, out = randn(tokens, width), randn(tokens, rows)
+    with Checked(out, x @ weights[-1].T):
+        calls = [partial(sp.fused_linear, x, w, constant_weight=True, out=out) for w in weights]
+        ours = device_us(calls, launches=4 * len(calls))
+    theirs = device_us([partial(torch.mm, x, w.T, out=out) for w in weights])
+    report(f"fused_linear {tokens} x {rows} x {width}", ours, weights[0].nbytes, theirs)
 
 
 def sampling(name: str, temperature: float, top_k: int, top_p: float) -> None:
@@ -100,8 +87,14 @@ if __name__ == "__main__":
         norms(*shape)
     for shape in ((8, 8192), (16_384, 8192), (4096, 28_672)):
         activations(*shape)
-    for case in ((1, 256, 64), (1, 16_384, 128), (32, 2048, 64), (32, 4096, 128), (256, 512, 128)):
-        attention(*case)
+    for case in (
+        (1, 2048, 2048),
+        (1, 2048, 8192),
+        (1, 16_384, 2048),
+        (8, 16_384, 2048),
+        (1, 128_256, 2048),
+    ):
+        linear(*case)
     sampling("greedy", 0.0, -1, 1.0)
     sampling("temperature", 1.0, -1, 1.0)
     sampling("top-k 50, top-p 0.9", 1.0, 50, 0.9)

@@ -5,20 +5,16 @@
 
 namespace sglang {
 
-// How a sequence is shared among splits. This is worked out on the device, so that one captured
-// launch suits every length.
-template <int kMinChunk>
-struct Splitting {
-  int length, chunk, used;
+// The splits that a sequence uses. This is worked out on the device, so that one captured launch
+// suits every length.
+__device__ __forceinline__ int splits_used(int length, int min_chunk, int splits) {
+  return min(max(ceil_div(length, min_chunk), 1), splits);
+}
 
-  __device__ Splitting(int given_length, int max_length, int splits)
-      : length(min(max(given_length, 0), max_length)),
-        chunk(max(ceil_div(ceil_div(length, splits), kTokenTile) * kTokenTile, kMinChunk)),
-        used(max(ceil_div(length, chunk), 1)) {}
-};
-
-// Grid: (sequence, KV head and tile of its query heads, split). A sequence that uses one split
-// goes straight to `out`; the others leave their parts for decode_attention_merge.
+// Grid: (sequence, KV head and tile of its query heads; split). Heads vary fastest, since they lie
+// side by side in memory. A sequence that uses one split goes straight to `out`; the others leave
+// their parts for decode_attention_merge. The warps of all the used splits take tiles in turn, so
+// a warp knows its first tile before it knows the length.
 template <typename T, int kDim, bool kTensorCores, int kHeadsPerBlock, int kMinChunk, int kThreads,
           int kResidentBlocks>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
@@ -30,23 +26,32 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                      int max_length, int query_heads, int group, int head_dim, float scale) {
   static_assert(kHeadsPerBlock == kHeadTile, "the plan sizes the grid by it");
   constexpr int kWarps = kThreads / kWarp;
-  __shared__ WarpSoftmax<kDim> warps[kWarps];
-  const int64_t sequence = blockIdx.x;
-  const int tiles = ceil_div(group, kHeadTile), kv_head = blockIdx.y / tiles;
-  const int head_in_group = blockIdx.y % tiles * kHeadTile;
+  constexpr int kWarpBytes = kTensorCores ? TileStages<kDim>::kBytes : sizeof(WarpSoftmax<kDim>);
+  extern __shared__ uint4 dynamic_shared[];
+  auto state_of = [](int warp) -> WarpSoftmax<kDim>& {
+    return reinterpret_cast<WarpSoftmax<kDim>&>(dynamic_shared[warp * kWarpBytes / 16]);
+  };
+  const int tiles = ceil_div(group, kHeadTile), sequence_tiles = query_heads / group * tiles;
+  const int64_t sequence = blockIdx.x / sequence_tiles;
+  const int kv_head = blockIdx.x % sequence_tiles / tiles;
+  const int head_in_group = blockIdx.x % tiles * kHeadTile;
   const int first_head = kv_head * group + head_in_group;
   const int heads = min(kHeadTile, group - head_in_group);
-  const int split = blockIdx.z, splits = gridDim.z, warp = threadIdx.x / kWarp;
+  const int split = blockIdx.y, splits = gridDim.y, warp = threadIdx.x / kWarp;
 
   await_predecessor();
-  const Splitting<kMinChunk> splitting(seq_lens[sequence], max_length, splits);
-  if (split >= splitting.used) return;
-  const int begin = split * splitting.chunk;
+  const int begin = (split * kWarps + warp) * kTokenTile,
+            own_token = begin + threadIdx.x % kTokenTile;
+  page_table += sequence * table_stride;
+  const int first_page = own_token < max_length ? page_table[own_token / page_size] : -1;
+  const int length = min(max(seq_lens[sequence], 0), max_length);
+  const int used = splits_used(length, kMinChunk, splits);
+  if (split >= used) return;
   const AttentionTask<T> task{
       query + sequence * query_batch_stride + first_head * query_head_stride,
       key_cache + kv_head * head_stride,
       value_cache + kv_head * head_stride,
-      page_table + sequence * table_stride,
+      page_table,
       query_head_stride,
       page_stride,
       token_stride,
@@ -54,72 +59,80 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       page_size,
       heads,
       head_dim,
-      begin + warp * kTokenTile,
-      min(begin + splitting.chunk, splitting.length),
-      kWarps * kTokenTile,
-      scale};
+      begin,
+      length,
+      used * kWarps * kTokenTile,
+      scale,
+      first_page};
   if constexpr (kTensorCores) {
-    attend_with_tensor_cores(task, warps[warp]);
+    attend_with_tensor_cores(task, state_of(warp));
   } else {
-    attend_generally(task, warps[warp]);
+    attend_generally(task, state_of(warp));
   }
   __syncthreads();
 
-  for (int head = warp; head < heads; head += kWarps) {
-    float peak = -INFINITY, mass = 0, weights[kWarps];
+  // A warp finishes 32 dimensions of one head at a time. Lane w weighs warp w.
+  const int lane = threadIdx.x % kWarp;
+  for (int item = warp; item < heads * (kDim / kWarp); item += kWarps) {
+    const int head = item / (kDim / kWarp), dim = item % (kDim / kWarp) * kWarp + lane;
+    const WarpSoftmax<kDim>& weighed = state_of(lane % kWarps);
+    const float peak = warp_reduce<kWarps>(weighed.peak[head], Max{});
+    const float weight = relative_weight(weighed.peak[head], peak);
+    const float mass = warp_reduce<kWarps>(weight * weighed.mass[head], Sum{});
+    float sum = 0;
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) peak = fmaxf(peak, warps[w].peak[head]);
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      weights[w] = relative_weight(warps[w].peak[head], peak);
-      mass += weights[w] * warps[w].mass[head];
-    }
-    const float normaliser = mass == 0 ? 0.f : 1 / mass;
+    for (int w = 0; w < kWarps; ++w)
+      sum += __shfl_sync(kAllLanes, weight, w) * state_of(w).sum[head][dim];
+    sum = mass == 0 ? 0.f : sum / mass;
     const int64_t part = (sequence * query_heads + first_head + head) * splits + split;
-    T* row = out + sequence * out_batch_stride + (first_head + head) * out_head_stride;
-    for (int dim = threadIdx.x % kWarp; dim < head_dim; dim += kWarp) {
-      float sum = 0;
-#pragma unroll
-      for (int w = 0; w < kWarps; ++w) sum += weights[w] * warps[w].sum[head][dim];
-      if (splitting.used == 1) {
-        row[dim] = static_cast<T>(sum * normaliser);
-      } else {
-        parts[part * head_dim + dim] = sum * normaliser;
-        if (dim == 0) log_masses[part] = peak + log2f(mass);
-      }
+    if (dim >= head_dim) continue;
+    if (used == 1) {
+      out[sequence * out_batch_stride + (first_head + head) * out_head_stride + dim] =
+          static_cast<T>(sum);
+    } else {
+      parts[part * head_dim + dim] = sum;
+      if (dim == 0) log_masses[part] = peak + log2f(mass);
     }
   }
 }
 
-// Grid: (sequence, query head).
-template <typename T, int kMinChunk, int kMaxSplits, int kThreads>
+// Grid: (sequence, query head, kThreads dimensions). Parts are read kBatch at a time.
+template <typename T, int kMaxSplits, int kThreads>
 __global__ void __launch_bounds__(kThreads)
     decode_attention_merge(T* out, const float* parts, const float* log_masses, const int* seq_lens,
                            int64_t out_batch_stride, int64_t out_head_stride, int max_length,
-                           int splits, int head_dim) {
-  static_assert(kMaxSplits <= kThreads, "a thread weighs each split");
-  __shared__ float weights[kThreads];
+                           int splits, int head_dim, int min_chunk) {
+  constexpr int kBatch = 16;
   const int64_t sequence = blockIdx.x, head = blockIdx.y;
   const int64_t first_part = (sequence * gridDim.y + head) * splits;
+  const int dim = blockIdx.z * kThreads + threadIdx.x;
 
   await_predecessor();
-  const int used = Splitting<kMinChunk>(seq_lens[sequence], max_length, splits).used;
-  if (used == 1) return;
-  const float log_mass = threadIdx.x < used ? log_masses[first_part + threadIdx.x] : -INFINITY;
-  const float peak = group_reduce<kThreads, kThreads>(log_mass, Max{});
-  weights[threadIdx.x] = relative_weight(log_mass, peak);
-  __syncthreads();
-
-  for (int dim = threadIdx.x; dim < head_dim; dim += kThreads) {
-    float sum = 0, mass = 0;
-#pragma unroll 8
-    for (int split = 0; split < used; ++split) {
-      sum += weights[split] * parts[(first_part + split) * head_dim + dim];
-      mass += weights[split];
+  const int used = splits_used(min(max(seq_lens[sequence], 0), max_length), min_chunk, splits);
+  if (used == 1 || dim >= head_dim) return;
+  float peak = -INFINITY, mass = 0, sum = 0;
+  for (int first = 0; first < min(used, kMaxSplits); first += kBatch) {
+    float logs[kBatch], values[kBatch], batch_peak = peak;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      logs[i] = first + i < used ? log_masses[first_part + first + i] : -INFINITY;
+      values[i] = first + i < used ? parts[(first_part + first + i) * head_dim + dim] : 0.f;
     }
-    out[sequence * out_batch_stride + head * out_head_stride + dim] =
-        static_cast<T>(mass == 0 ? 0.f : sum / mass);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch_peak = fmaxf(batch_peak, logs[i]);
+    const float decay = relative_weight(peak, batch_peak);
+    peak = batch_peak;
+    mass *= decay;
+    sum *= decay;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = relative_weight(logs[i], peak);
+      mass += weight;
+      sum += weight * values[i];
+    }
   }
+  out[sequence * out_batch_stride + head * out_head_stride + dim] =
+      static_cast<T>(mass == 0 ? 0.f : sum / mass);
 }
 
 }  // namespace sglang

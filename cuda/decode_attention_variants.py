@@ -3,18 +3,28 @@ from collections.abc import Iterator
 from sgl_prebuilt.build import CudaKernel, Target, Variant
 
 DTYPES = ("bf16", "fp16", "fp32")
-THREADS = 128
-MIN_CHUNK = 128
+MERGE_THREADS = 64
 MAX_SPLITS = 64
-#: By head size, the blocks whose registers fit on one multiprocessor.
-RESIDENT_BLOCKS = {64: 4, 128: 3, 256: 2}
+
+
+def shapes(target: Target, dtype: str) -> Iterator[tuple[str, int, int, int]]:
+    """(name, head size, warps, shared bytes of a warp). A wide block is for small batches."""
+    for dim in () if dtype == "fp32" else (64, 128, 256):
+        stages = 4 * 16 * (2 * dim + 16)
+        fitting = max(warps for warps in (2, 4, 8, 16) if warps * stages <= target.max_shared)
+        yield f"dim{dim}", dim, min(fitting, 8 if dim == 64 else 4), stages
+        yield f"dim{dim}_wide", dim, fitting, stages
+    yield "general", 256, 4, 4 * 8 * (2 + 256 + 4)
 
 
 def attention(target: Target) -> Iterator[Variant]:
     for dtype in DTYPES:
-        shapes = {} if dtype == "fp32" else {f"dim{dim}": dim for dim in (64, 128, 256)}
-        for shape, dim in {**shapes, "general": 256}.items():
+        for shape, dim, warps, warp_bytes in shapes(target, dtype):
             operand = f"*const {dtype}" if shape == "general" else f"*const {dtype} % 16"
+            # Asking for more memory keeps a third block off a multiprocessor. With PDL, blocks take
+            # whatever place comes free first, and an uneven wave ends with its most crowded part.
+            shared = max(warps * warp_bytes, target.max_shared // 3 + 1024)
+            resident = 2 if 2 * (shared + 1024) <= target.max_shared else 1
             yield Variant(
                 f"{dtype}_{shape}",
                 f"""out: *{dtype}, parts: *fp32, log_masses: *fp32, query: {operand},
@@ -29,11 +39,12 @@ def attention(target: Target) -> Iterator[Variant]:
                     "kDim": dim,
                     "kTensorCores": shape != "general",
                     "kHeadsPerBlock": 8,
-                    "kMinChunk": MIN_CHUNK,
-                    "kThreads": THREADS,
-                    "kResidentBlocks": RESIDENT_BLOCKS[dim],
+                    "kMinChunk": 2 * 16 * warps,  # both stages of every warp
+                    "kThreads": 32 * warps,
+                    "kResidentBlocks": resident,
                 },
-                threads=THREADS,
+                threads=32 * warps,
+                dynamic_shared=shared,
                 pdl=target.has_pdl,
             )
 
@@ -44,9 +55,9 @@ def merge(target: Target) -> Iterator[Variant]:
             dtype,
             f"""out: *{dtype}, parts: *const fp32, log_masses: *const fp32, seq_lens: *const i32,
                 out_batch_stride: i64, out_head_stride: i64, max_length: i32, splits: i32,
-                head_dim: i32""",
-            {"T": dtype, "kMinChunk": MIN_CHUNK, "kMaxSplits": MAX_SPLITS, "kThreads": THREADS},
-            threads=THREADS,
+                head_dim: i32, min_chunk: i32""",
+            {"T": dtype, "kMaxSplits": MAX_SPLITS, "kThreads": MERGE_THREADS},
+            threads=MERGE_THREADS,
             pdl=target.has_pdl,
         )
 

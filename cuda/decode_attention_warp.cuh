@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "reduce.cuh"
+#include "tensor_core.cuh"
 
 namespace sglang {
 
@@ -21,12 +22,15 @@ struct AttentionTask {
   int pages, page_size, heads, head_dim;
   int begin, end, step;  // the warp takes kTokenTile tokens at begin, begin + step, ...
   float scale;           // for exp2
+  int first_page;  // of this lane's first token, which is asked for before the length is known
+
+  __device__ int page_of(int token) const {
+    return token < end ? page_table[token / page_size] : -1;
+  }
 
   // Negative for a token that is past the end, or on a page that the cache does not have.
-  __device__ int64_t offset(int token) const {
-    if (token >= end) return -1;
-    const int page = page_table[token / page_size];
-    if (page < 0 || page >= pages) return -1;
+  __device__ int64_t offset(int token, int page) const {
+    if (token >= end || page < 0 || page >= pages) return -1;
     return page * page_stride + token % page_size * token_stride;
   }
 };
@@ -35,7 +39,7 @@ template <int kDim>
 struct WarpSoftmax {
   float peak[kHeadTile];
   float mass[kHeadTile];
-  float sum[kHeadTile][kDim + 1];  // padded against bank conflicts
+  float sum[kHeadTile][kDim + 4];  // padded against bank conflicts
 };
 
 // exp2(score - peak), and 0 rather than NaN while nothing has been seen.
@@ -43,91 +47,79 @@ __device__ __forceinline__ float relative_weight(float score, float peak) {
   return score == -INFINITY ? 0.f : exp2f(score - peak);
 }
 
-template <typename T>
-__device__ __forceinline__ void mma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2,
-                                    uint32_t a3, uint32_t b0, uint32_t b1) {
-#define SGLANG_MMA(type)                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, __half>) {
-    SGLANG_MMA("f16");
-  } else {
-    SGLANG_MMA("bf16");
-  }
-#undef SGLANG_MMA
-}
+// Two stages, each a tile's keys and then its values. Rows are padded against bank conflicts.
+template <int kDim>
+struct TileStages {
+  static constexpr int kRowBytes = 2 * kDim + 16, kTileBytes = kTokenTile * kRowBytes;
+  static constexpr int kBytes = 2 * 2 * kTileBytes;
+};
 
-// Sixteen bytes that are read once, or zeros.
-__device__ __forceinline__ void stream_in(uint32_t (&words)[4], const void* from, bool wanted) {
-  words[0] = words[1] = words[2] = words[3] = 0;
-  if (wanted) {
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(from));
-  }
-}
-
-// Keys and values go from global memory straight into tensor-core fragments. That works because
-// a dot product may take the dimensions in any order, and an output may come in any order, so
-// each lane just takes the 16 bytes that suit a coalesced load.
-//
-// With g = lane / 4 and t = lane % 4:
+// The next tile is copied while this one is worked on, and the page of the one after is looked up.
+// `result` lies over the stages. With g and t as in tensor_core.cuh:
 //   scores  = Q K^T    the lane gets head g, tokens {2t, 2t + 1, 2t + 8, 2t + 9}
 //   output' = V^T P^T  that is just the fragment needed for P^T; the lane gets heads {2t, 2t + 1}
 template <typename T, int kDim>
 __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>& task,
                                                          WarpSoftmax<kDim>& result) {
-  constexpr int kKeyChunks = kDim / 32, kValueChunks = kDim / 64;
+  using Stages = TileStages<kDim>;
+  constexpr int kSteps = kDim / 16, kLanesPerRow = kDim / 8;
+  constexpr uint32_t kAbsent = UINT32_MAX;
   const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
+  const uint32_t stages = __cvta_generic_to_shared(&result);
 
-  int64_t upcoming = task.offset(task.begin + lane % kTokenTile);
-  uint32_t q[kKeyChunks][4];
+  // Returns a bit for each token that is present.
+  auto request = [&](int tile, int page, int stage) {
+    const int64_t offset = task.offset(tile + lane % kTokenTile, page);
+    const uint32_t vectors = offset < 0 ? kAbsent : offset / 8;  // the plan has checked the range
+    const int dim = lane % kLanesPerRow * 8;
+    const auto* keys = reinterpret_cast<const uint4*>(task.keys + min(dim, task.head_dim - 8));
+    const auto* values = reinterpret_cast<const uint4*>(task.values + min(dim, task.head_dim - 8));
 #pragma unroll
-  for (int c = 0; c < kKeyChunks; ++c) {
-    const int dim = 32 * c + 8 * t;
-    stream_in(q[c], task.query + g * task.query_head_stride + dim,
-              g < task.heads && dim < task.head_dim);
+    for (int first = 0; first < kTokenTile; first += kWarp / kLanesPerRow) {
+      const int token = first + lane / kLanesPerRow;
+      const uint32_t at = __shfl_sync(kAllLanes, vectors, token);
+      const bool wanted = at != kAbsent && dim < task.head_dim;
+      const uint32_t to =
+          stages + stage * 2 * Stages::kTileBytes + token * Stages::kRowBytes + 2 * dim;
+      copy_async(to, keys + (wanted ? at : 0), wanted);
+      copy_async(to + Stages::kTileBytes, values + (wanted ? at : 0), wanted);
+    }
+    return __ballot_sync(kAllLanes, offset >= 0);
+  };
+
+  int page = task.page_of(task.begin + task.step + lane % kTokenTile);
+  uint32_t upcoming = task.begin < task.end ? request(task.begin, task.first_page, 0) : 0;
+  commit_copies();
+  uint32_t q[kSteps][2] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * kSteps; ++i) {
+    if (g < task.heads && 8 * i < task.head_dim) {
+      q[i / 2][i % 2] = load<2>(task.query + g * task.query_head_stride + 8 * i + 2 * t).pairs[0];
+    }
   }
-  float peak = -INFINITY, mass = 0, sum[kValueChunks][4][4] = {};
+  float peak = -INFINITY, mass = 0, sum[kSteps][4] = {};
+  const uint32_t own_row = (lane % 8 + lane / 16 * 8) * Stages::kRowBytes + lane / 8 % 2 * 16;
 
-  for (int tile = task.begin; tile < task.end; tile += task.step) {
-    uint32_t k[2][kKeyChunks][4], v[4][kValueChunks][4];
-    bool present[4];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t offset = __shfl_sync(kAllLanes, upcoming, 8 * half + g);
-#pragma unroll
-      for (int c = 0; c < kKeyChunks; ++c) {
-        const int dim = 32 * c + 8 * t;
-        stream_in(k[half][c], task.keys + offset + dim, offset >= 0 && dim < task.head_dim);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int64_t offset = __shfl_sync(kAllLanes, upcoming, i / 2 * 8 + 2 * t + i % 2);
-      present[i] = offset >= 0;
-#pragma unroll
-      for (int c = 0; c < kValueChunks; ++c) {
-        const int dim = 64 * c + 8 * g;
-        stream_in(v[i][c], task.values + offset + dim, present[i] && dim < task.head_dim);
-      }
-    }
-    upcoming = task.offset(tile + task.step + lane % kTokenTile);
+  for (int tile = task.begin, stage = 0; tile < task.end; tile += task.step, stage ^= 1) {
+    const uint32_t present = upcoming;
+    if (tile + task.step < task.end) upcoming = request(tile + task.step, page, stage ^ 1);
+    commit_copies();
+    page = task.page_of(tile + 2 * task.step + lane % kTokenTile);
+    await_copies<1>();
 
+    const uint32_t keys = stages + stage * 2 * Stages::kTileBytes + own_row;
     float products[2][4] = {}, scores[4], tile_peak = peak;
+    uint32_t m[4];
 #pragma unroll
-    for (int c = 0; c < kKeyChunks; ++c) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        mma<T>(products[half], q[c][0], 0, q[c][1], 0, k[half][c][0], k[half][c][1]);
-        mma<T>(products[half], q[c][2], 0, q[c][3], 0, k[half][c][2], k[half][c][3]);
-      }
+    for (int s = 0; s < kSteps; ++s) {
+      load_matrices<false>(m, keys + 32 * s);
+      mma<T>(products[0], q[s][0], 0, q[s][1], 0, m[0], m[1]);
+      mma<T>(products[1], q[s][0], 0, q[s][1], 0, m[2], m[3]);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scores[i] = present[i] ? products[i / 2][i % 2] * task.scale : -INFINITY;
+      const bool seen = present >> (i / 2 * 8 + 2 * t + i % 2) & 1;
+      scores[i] = seen ? products[i / 2][i % 2] * task.scale : -INFINITY;
       tile_peak = fmaxf(tile_peak, scores[i]);
     }
     tile_peak = warp_reduce<4>(tile_peak, Max{});
@@ -142,18 +134,13 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
     const float decays[2] = {__shfl_sync(kAllLanes, decay, 8 * t),
                              __shfl_sync(kAllLanes, decay, 8 * t + 4)};
 #pragma unroll
-    for (int c = 0; c < kValueChunks; ++c) {
+    for (int s = 0; s < kSteps; ++s) {
+      load_matrices<true>(m, keys + Stages::kTileBytes + 32 * s);
 #pragma unroll
-      for (int w = 0; w < 4; ++w) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sum[c][w][i] *= decays[i % 2];
-        constexpr int kLows = 0x5410, kHighs = 0x7632;
-        mma<T>(sum[c][w], __byte_perm(v[0][c][w], v[1][c][w], kLows),
-               __byte_perm(v[0][c][w], v[1][c][w], kHighs),
-               __byte_perm(v[2][c][w], v[3][c][w], kLows),
-               __byte_perm(v[2][c][w], v[3][c][w], kHighs), p0, p1);
-      }
+      for (int i = 0; i < 4; ++i) sum[s][i] *= decays[i % 2];
+      mma<T>(sum[s], m[0], m[1], m[2], m[3], p0, p1);
     }
+    __syncwarp();  // before this stage is written again
   }
 
   mass = warp_reduce<4>(mass, Sum{});
@@ -162,14 +149,9 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
     result.mass[g] = mass;
   }
 #pragma unroll
-  for (int c = 0; c < kValueChunks; ++c) {
+  for (int s = 0; s < kSteps; ++s) {
 #pragma unroll
-    for (int w = 0; w < 4; ++w) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        result.sum[2 * t + i % 2][64 * c + 8 * g + 2 * w + i / 2] = sum[c][w][i];
-      }
-    }
+    for (int i = 0; i < 4; ++i) result.sum[2 * t + i % 2][16 * s + g + i / 2 * 8] = sum[s][i];
   }
 }
 
@@ -189,7 +171,7 @@ __device__ __forceinline__ void attend_generally(const AttentionTask<T>& task,
     for (int tile = task.begin; tile < task.end; tile += task.step) {
 #pragma unroll 1
       for (int token = tile; token < tile + kTokenTile; ++token) {
-        const int64_t offset = task.offset(token);
+        const int64_t offset = task.offset(token, task.page_of(token));
         if (offset < 0) continue;
         float score = 0;
 #pragma unroll

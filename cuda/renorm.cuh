@@ -5,11 +5,11 @@
 
 namespace sglang {
 
-// A block for each row; one of `top_ks` and `top_ps` is null. A NaN counts as zero.
+// A block for each row. `limits`, if given, has each row's own k or p. A NaN counts as zero.
 template <typename T, int kVec, int kThreads, int kMassBits>
 __global__ void __launch_bounds__(kThreads)
-    renorm(float* out, const T* probs, const void* top_ks, const float* top_ps, int ks_are_int64,
-           int64_t out_stride, int64_t row_stride, int vocabulary) {
+    renorm(float* out, const T* probs, const void* limits, int limits_are_int64, int by_count,
+           int64_t k, float p, int64_t out_stride, int64_t row_stride, int vocabulary) {
   __shared__ RadixHistogram histogram;
   const int64_t request = blockIdx.x;
   const BlockRow<T, kVec, kThreads> row{probs + request * row_stride, vocabulary};
@@ -17,10 +17,11 @@ __global__ void __launch_bounds__(kThreads)
   await_predecessor();
   float own_largest = 0, floor = 0;
   row.scan(0.f, [&](float value, int) { own_largest = fmaxf(own_largest, value); });
-  if (top_ks) {
-    const int64_t k = load_index(top_ks, ks_are_int64, request);
+  if (limits && by_count) k = load_index(limits, limits_are_int64, request);
+  if (limits && !by_count) p = static_cast<const float*>(limits)[request];
+  if (by_count) {
     if (k > 0 && k < vocabulary) floor = fmaxf(top_k_threshold(row, histogram, own_largest, k), 0);
-  } else if (const float p = top_ps[request]; p < 1) {
+  } else if (p < 1) {
     const float scale = fminf(1 / group_reduce<kThreads, kThreads>(own_largest, Max{}), FLT_MAX);
     floor = top_p_threshold(
         row, histogram, 0.f, [=](float value) { return to_mass<kMassBits>(value * scale); }, p);

@@ -11,9 +11,9 @@ def variants(target: Target) -> Iterator[Variant]:
         aligned = "% 16" if vec > 1 else ""
         yield Variant(
             f"{dtype}_{'vector' if vec > 1 else 'general'}",
-            f"""out: *fp32 {aligned}, probs: *const {dtype} {aligned}, top_ks: *const void,
-                top_ps: *const fp32, ks_are_int64: i32, out_stride: i64, row_stride: i64,
-                vocabulary: i32""",
+            f"""out: *fp32 {aligned}, probs: *const {dtype} {aligned}, limits: *const void,
+                limits_are_int64: i32, by_count: i32, k: i64, p: fp32, out_stride: i64,
+                row_stride: i64, vocabulary: i32""",
             {"T": dtype, "kVec": vec, "kThreads": THREADS, "kMassBits": 31},
             threads=THREADS,
             pdl=target.has_pdl,

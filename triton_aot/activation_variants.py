@@ -28,7 +28,7 @@ def both_shapes(
                 "INTERLEAVED": interleaved,
                 "WEIGHTED": form in ("interleaved", "halves"),
                 "VEC": vec if aligned else 1,
-                "BLOCK": block if aligned else 512,
+                "BLOCK": block if aligned else 256,
                 "PDL": target.has_pdl,
             },
             pdl=target.has_pdl,

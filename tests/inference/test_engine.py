@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import sgl_prebuilt as sp
+from sgl_prebuilt.inference.benchmark import save_shape
+from sgl_prebuilt.inference.shapes import SHAPES
 from support.checkpoints import BOS, edit_json, greedy, random_prompts
 
 
@@ -58,7 +60,8 @@ def test_a_streamed_batch(engine):
     assert ids_of(last[i] for i in range(3)) == ids_of(engine.generate(["a", "bcd", "e"], params))
 
 
-def test_each_request_gets_in_a_crowd_what_it_gets_alone(tiny, device):
+@pytest.mark.parametrize("backend", ["triton", "sdpa"])
+def test_each_request_gets_in_a_crowd_what_it_gets_alone(tiny, backend, device):
     prefix = random_prompts(40)[0]
     prompts = random_prompts(3, 70, 16, 17, 1, 33) + [
         prefix + tail for tail in random_prompts(0, 1, 9)
@@ -68,9 +71,48 @@ def test_each_request_gets_in_a_crowd_what_it_gets_alone(tiny, device):
     alone = [
         roomy.generate(input_ids=a, sampling_params=b) for a, b in zip(prompts, params, strict=True)
     ]
-    tight = sp.Engine(tiny, "float32", device=device, max_total_tokens=160, page_size=4)
+    tight = sp.Engine(
+        tiny,
+        "float32",
+        device=device,
+        max_total_tokens=160,
+        page_size=4,
+        chunked_prefill_size=23,
+        attention_backend=backend,
+    )
     assert ids_of(tight.generate(input_ids=prompts, sampling_params=params)) == ids_of(alone)
     assert tight._pool.free == 40
+
+
+def test_a_hundred_requests_through_a_small_cache(tiny, engine):
+    prompts = random_prompts(*torch.randint(1, 60, (100,)).tolist())
+    # Some stop early, while a step that assumed they would not is already running.
+    params = [
+        greedy(n, stop_token_ids=list(range(12))) for n in torch.randint(1, 30, (100,)).tolist()
+    ]
+    alone = [
+        engine.generate(input_ids=a, sampling_params=b)
+        for a, b in zip(prompts, params, strict=True)
+    ]
+    tight = sp.Engine(
+        tiny, device="cpu", max_total_tokens=256, page_size=4, chunked_prefill_size=50
+    )
+    assert ids_of(tight.generate(input_ids=prompts, sampling_params=params)) == ids_of(alone)
+    assert tight._pool.free == 64
+
+
+@pytest.mark.gpu
+def test_memory_beyond_the_weights_and_the_cache(tmp_path):
+    save_shape(SHAPES["llama-3.2-1b"], tmp_path)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before, tokens = torch.cuda.memory_reserved(), 200_000
+    with sp.Engine(tmp_path, load_format="dummy", max_total_tokens=tokens) as big:
+        prompts = random_prompts(20_480, *torch.randint(1, 900, (300,)).tolist())
+        big.generate(input_ids=prompts, sampling_params=[greedy(1 + i % 200) for i in range(301)])
+    beyond = torch.cuda.max_memory_reserved() - before - 2 * 1_235_814_400 - 32_768 * tokens
+    print(f"{beyond / 1e9:.2f} GB beyond the weights and the cache")
+    assert 0 < beyond < 1.5e9
 
 
 def test_seeds(engine):
@@ -103,7 +145,7 @@ def test_a_failed_step_loses_no_other_request(tiny, monkeypatch):
     stream = engine.generate("a", greedy(9), stream=True)
     next(stream)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(engine._runner, "run", lambda _: 1 / 0)
+        patch.setattr(engine._runner, "launch", lambda _: 1 / 0)
         engine.generate("b")
     assert list(stream)[-1]["output_ids"] == expected
 

@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sgl_prebuilt.inference.kv_cache import PagePool
@@ -10,26 +10,30 @@ from sgl_prebuilt.inference.scheduler import Scheduler
 jobs = st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=12), st.integers(0, 12)))
 
 
-@given(jobs, st.integers(1, 5), st.integers(0, 6), st.integers(1, 6))
-def test_every_request_finishes_and_reads_only_its_own_history(jobs, page_size, spare, max_running):
+@given(jobs, st.integers(1, 5), st.integers(0, 6), st.integers(1, 6), st.integers(1, 16))
+@settings(max_examples=300)
+def test_every_request_finishes_and_reads_only_its_own_history(
+    jobs, page_size, spare, max_running, chunk
+):
     pool = PagePool(-(-24 // page_size) + spare, page_size)
-    scheduler = Scheduler(pool, max_running)
+    scheduler = Scheduler(pool, max_running, chunk)
     requests = [Request(prompt, SamplingParams(), new, frozenset(), None) for prompt, new in jobs]
     for request in requests:
         scheduler.add(request)
 
     cache = {}  # what a slot's key depends on: all the tokens up to it
-    while step := scheduler.next_step():
+    ahead = None
+    while step := ahead or scheduler.next_step():
         assert len(step.requests) <= max_running
-        for request in step.requests:
-            length = len(request.tokens)
-            slots = [(request.pages[i // page_size], i % page_size) for i in range(length)]
-            for i in range(request.shared_tokens if step.prefill else length - 1, length):
+        assert not step.prefill or sum(end - start for start, end in step.spans) <= chunk
+        ahead = scheduler.step_after(step)
+        for request, (start, end) in zip(step.requests, step.spans, strict=True):
+            slots = [(request.pages[i // page_size], i % page_size) for i in range(end)]
+            for i in range(max(start, request.shared_tokens), end):
                 cache[slots[i]] = request.tokens[: i + 1]
-            assert [cache[slot] for slot in slots] == [
-                request.tokens[: i + 1] for i in range(length)
-            ]
-            request.append(sum(request.tokens) % 2)
+            assert [cache[slot] for slot in slots] == [request.tokens[: i + 1] for i in range(end)]
+            if end == len(request.tokens):
+                request.append(sum(request.tokens) % 2)
     assert [request.generated for request in requests] == [new for _, new in jobs]
     assert pool.free == pool.pages
 

@@ -78,6 +78,24 @@ def test_kv_pool():
     expected = sp.paged_decode_attention(query, *tokens.unflatten(1, (2, 16)), table, length)
     assert torch.equal(sp.paged_decode_attention(query, *pool, table + pages - 2, length), expected)
 
+    qkv, angles = (
+        torch.randn(32, 48, 128, device="cuda").bfloat16(),
+        torch.randn(1, 128, device="cuda"),
+    )
+    slots = torch.arange(16 * pages - 32, 16 * pages, device="cuda")
+    sp.rope_and_store_kv(qkv, slots * 0, angles, *pool, slots)
+    assert torch.equal(pool[0, -2:].flatten(0, 1), qkv[:, 32:40])
+    others = length, torch.tensor([0, 32]).int().cuda()
+    expected = sp.paged_prefill_attention(qkv[:, :32], *pool[:, -2:].clone(), table, *others)
+    assert torch.equal(
+        sp.paged_prefill_attention(qkv[:, :32], *pool, table + pages - 2, *others), expected
+    )
+
+
+def test_linear():
+    weight, x = zeros_then_random(ROWS, 4096), torch.randn(2, 4096, device="cuda").bfloat16()
+    assert torch.equal(sp.fused_linear(x, weight)[:, -3:], sp.fused_linear(x, weight[-3:].clone()))
+
 
 def test_sampling():
     rows = 2**31 // 131_072 + 8

@@ -36,6 +36,15 @@ for drop in (0, 1):
     sp.moe_align_block_size(ids, 7, 4, *reference, reference[2], False, drop)
     assert all(map(torch.equal, ours, reference))
 """,
+    "prefill_attention": """
+from prefill_attention import prefill_attention
+q, (k, v), out = torch.randn(40, 4, 24), torch.randn(2, 20, 8, 2, 24), torch.zeros(40, 4, 24)
+table = torch.randperm(21).int().view(3, 7)
+lengths, starts = torch.tensor([50, 9, 21]).int(), torch.tensor([0, 19, 19, 40]).int()
+prefill_attention[(20,)](out, q, k, v, table, lengths, starts, 96, 24, 96, 24, 384, 48, 24, 7, 24,
+                         20, 8, 3, 56, 40, 3, 4, 2, 0.3 * 1.442695041, 32, 16, 16, True, False)
+torch.testing.assert_close(out, sp.paged_prefill_attention(q, k, v, table, lengths, starts, 0.3))
+""",
     "moe_gemm": """
 from moe_gemm import moe_grouped_gemm
 x, weights, out = torch.randn(20, 40), torch.randn(3, 50, 40), torch.ones(40, 50)

@@ -34,8 +34,8 @@ _launcher.register_tensor_type(Tensor, None)
 entry = pack.unit("decode_attention_merge", "sm_90a").variants["bf16"]
 params = tuple((p.name, {"i32": "i", "i64": "l"}.get(p.type, "p"), 1, None) for p in entry.params)
 library = _launcher.load_library(pack.cubin(entry), "")
-function = _launcher.load_function(library, entry.symbol, "", 0, 128, 0, True, params)
-rest = None, None, None, 1, 2, 3, 4, 5
+function = _launcher.load_function(library, entry.symbol, "", 0, 64, 0, True, params)
+rest = None, None, None, 1, 2, 3, 4, 5, 6
 plan = lambda device, given: ((function, given[0].shape, (given[0], *rest), None),)
 assert _launcher.make_dispatcher("T", plan)(Tensor())
 print(driver.launches[0].grid, driver.launches[0].stream, driver.launches[0].params)
@@ -89,6 +89,8 @@ def test_one_wheel_launches_under_every_python(version, wheel, driver, tmp_path)
             command, env=environment, capture_output=True, text=True, check=True
         ).stdout
 
-    assert run("-c", LAUNCH_WITHOUT_TORCH, driver) == "(4, 1, 1) 9 [4096, 0, 0, 0, 1, 2, 3, 4, 5]\n"
+    assert (
+        run("-c", LAUNCH_WITHOUT_TORCH, driver) == "(4, 1, 1) 9 [4096, 0, 0, 0, 1, 2, 3, 4, 5, 6]\n"
+    )
     assert "torch is not installed" in run("-m", "sgl_prebuilt", "doctor")
     assert ": ok;" in run("-m", "sgl_prebuilt", "verify")

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-from benchmarks.random_models import random_model
+from support.random_models import random_model
 
 TINY = {
     "vocab_size": 320,
@@ -40,7 +40,7 @@ BOS, EOS = 256, 257
 
 
 def save_tiny(folder, family="llama", *, shard_size="1GB", **settings):
-    model = random_model(family, {**TINY, **settings}, torch.float32, "cpu")
+    model = random_model({"model_type": family, **TINY, **settings}, torch.float32, "cpu")
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 

@@ -34,7 +34,24 @@ def op_samples(dtype=torch.bfloat16, rows=5, width=64):
         "store_kv": (floats(rows, 2, width), floats(rows, 2, width), *caches(), index),
         "paged_decode_attention": (
             *(floats(rows, 4, width), *caches()),
-            *(ints(range(20)).repeat(rows, 1), index * 70 + 1),
+            *(ints(range(20)).repeat(rows, 3), index * 200 + 1),
+        ),
+        "paged_prefill_attention": (
+            *(floats(rows, 4, width), *caches(), ints(range(20)).view(2, 10)),
+            *(ints([30, 99]), ints([0, rows // 2, rows])),
+        ),
+        "rope_and_store_kv": (
+            *(floats(rows, 8, width), index, torch.randn(32, width), *caches(), index),
+            *(floats(width), floats(width)),
+        ),
+        "fused_linear": (
+            floats(rows, width),
+            floats(48, width),
+            floats(48),
+            floats(width),
+            1e-6,
+            True,
+            floats(rows, 24),
         ),
         "sample": (
             *(floats(rows, width), torch.ones(rows), index.long(), index),

@@ -31,7 +31,8 @@ def translation_unit(kernel: CudaKernel, header: str, variants: list[Variant]) -
         params = ", ".join(map(_cpp_param, variant.params()))
         template = "template " if variant.constants else ""
         lines.append(f"{template}__global__ void {_instance(kernel, variant)}({params});")
-    return "\n".join([*lines, "}", ""])
+    # Two variants may come to the same instance on some target, and then share it.
+    return "\n".join([*dict.fromkeys(lines), "}", ""])
 
 
 def compile_cuda(job: Job, kernel: CudaKernel, cuda: CudaToolchain, scratch: Path) -> Compiled:

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 
 from sgl_prebuilt._version import __version__
-from sgl_prebuilt.cli import doctor, generate, index, listing, verify
+from sgl_prebuilt.cli import bench, doctor, generate, index, listing, verify
 from sgl_prebuilt.errors import Error
 
 _COMMANDS = {
     "generate": generate,
+    "bench": bench,
     "doctor": doctor,
     "list": listing,
     "verify": verify,

@@ -1,53 +1,21 @@
-"""How a step's tokens attend: whole prompts to themselves, or one token each to the cache."""
+"""How a step's tokens attend to the cache, which already holds their own keys and values."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sgl_prebuilt.ops import paged_decode_attention
+from sgl_prebuilt.ops import paged_decode_attention, paged_prefill_attention
+
+#: (query, key cache, value cache, scale) -> output, both `[tokens, heads, head_dim]`.
+Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 # Not cuDNN, which compiles a kernel for each new length.
-_PREBUILT_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-class Attention(Protocol):
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, caches: tuple[Tensor, Tensor], scale: float
-    ) -> Tensor:
-        """All are `[tokens, heads, head_dim]`; `key` and `value` are in the caches already."""
-
-
-@dataclass(frozen=True)
-class PrefillAttention:
-    #: Of the prompts, which lie end to end.
-    lengths: list[int]
-
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, caches: tuple[Tensor, Tensor], scale: float
-    ) -> Tensor:
-        if query.is_cuda and query.dtype == torch.float32:
-            # The only fp32 backend with linear memory wants as many KV heads as query heads.
-            group = query.shape[1] // key.shape[1]
-            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-        outputs, start = [], 0
-        with sdpa_kernel(_PREBUILT_BACKENDS):
-            for length, run in groupby(self.lengths):
-                end = start + length * len(list(run))
-                q, k, v = (
-                    x[start:end].unflatten(0, (-1, length)).transpose(1, 2)
-                    for x in (query, key, value)
-                )
-                output = scaled_dot_product_attention(
-                    q, k, v, is_causal=True, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-                )
-                outputs.append(output.transpose(1, 2).flatten(0, 1))
-                start = end
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+_PREBUILT_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -55,7 +23,49 @@ class DecodeAttention:
     page_table: Tensor
     seq_lens: Tensor
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, caches: tuple[Tensor, Tensor], scale: float
-    ) -> Tensor:
-        return paged_decode_attention(query, *caches, self.page_table, self.seq_lens, scale)
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        return paged_decode_attention(query, keys, values, self.page_table, self.seq_lens, scale)
+
+
+@dataclass(frozen=True)
+class TritonPrefill:
+    page_table: Tensor
+    seq_lens: Tensor
+    query_starts: Tensor
+    #: The positions at which each sequence's new tokens start and end.
+    spans: list[tuple[int, int]]
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        return paged_prefill_attention(
+            query, keys, values, self.page_table, self.seq_lens, self.query_starts, scale
+        )
+
+
+class SdpaPrefill(TritonPrefill):
+    """Gathers each sequence's pages. Neighbours with the same span go in one call."""
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        group, page_size = query.shape[1] // keys.shape[2], keys.shape[1]
+        outputs, row, sequence = [], 0, 0
+        for (start, end), run in groupby(self.spans):
+            count = len(list(run))
+            pages = self.page_table[sequence : sequence + count, : -(-end // page_size)]
+            q = query[row : row + count * (end - start)].unflatten(0, (count, -1))
+            k, v = (cache[pages].flatten(1, 2)[:, :end] for cache in (keys, values))
+            mask = q.new_ones((end - start, end), dtype=torch.bool).tril(start) if start else None
+            if q.is_cuda and (start or q.dtype == torch.float32):
+                # Here the only kernel with linear memory wants a KV head for each query head.
+                k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+            with sdpa_kernel(_PREBUILT_KERNELS):
+                output = scaled_dot_product_attention(
+                    *(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask),
+                    is_causal=not start,
+                    scale=scale,
+                    enable_gqa=q.shape[2] != k.shape[2],
+                )
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+            row, sequence = row + count * (end - start), sequence + count
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+PREFILL_BACKENDS = {"triton": TritonPrefill, "sdpa": SdpaPrefill}

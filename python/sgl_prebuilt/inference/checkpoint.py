@@ -13,10 +13,11 @@ from safetensors import SafetensorError, safe_open
 from sgl_prebuilt.errors import CheckpointError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 _MAX_TEXT_BYTES = 64 * 2**20
 
 
-def locate(model: str | Path) -> Path:
+def locate(model: str | Path, *, weights: bool = True) -> Path:
     """The folder of a checkpoint. A hub name is downloaded only if it is not cached whole."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -27,7 +28,7 @@ def locate(model: str | Path) -> Path:
         or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model)
     ):
         raise CheckpointError(f"{model} is not a folder, nor a hub name such as org/model")
-    return _cached(model) or _download(model)
+    return _cached(model) or _download(model, _WEIGHT_PATTERNS if weights else ())
 
 
 def read_text(path: Path) -> str:
@@ -103,13 +104,14 @@ def _cached(name: str) -> Path | None:
     return folder if (folder / "tokenizer.json").exists() else None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, weight_patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
         # Weights come last, so that a snapshot that has them has the small files too.
-        snapshot_download(name, allow_patterns=["*.json", "*.jinja"], ignore_patterns="*/*")
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+        small = ["*.json", "*.jinja"]
+        folder = Path(snapshot_download(name, allow_patterns=small, ignore_patterns="*/*"))
+        for weights in weight_patterns:
             folder = Path(snapshot_download(name, allow_patterns=weights, ignore_patterns="*/*"))
             if any(folder.glob(weights)):
                 break

@@ -1,7 +1,7 @@
 """Text generation, shaped like SGLang's offline engine."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,21 +9,31 @@ from typing import Any
 import torch
 
 from sgl_prebuilt.errors import CheckpointError
+from sgl_prebuilt.inference.attention import PREFILL_BACKENDS
 from sgl_prebuilt.inference.checkpoint import locate
 from sgl_prebuilt.inference.config import read_config
 from sgl_prebuilt.inference.kv_cache import PagePool, allocate_cache, bytes_per_token
 from sgl_prebuilt.inference.model import Model
 from sgl_prebuilt.inference.output_text import OutputText
-from sgl_prebuilt.inference.placement import cache_budget, choose_device, choose_dtype
+from sgl_prebuilt.inference.placement import (
+    cache_budget,
+    choose_attention,
+    choose_device,
+    choose_dtype,
+)
 from sgl_prebuilt.inference.prompts import normalise
 from sgl_prebuilt.inference.request import Request
 from sgl_prebuilt.inference.runner import Runner
 from sgl_prebuilt.inference.sampling_params import SamplingParams
-from sgl_prebuilt.inference.scheduler import Scheduler
+from sgl_prebuilt.inference.scheduler import Scheduler, Step
 from sgl_prebuilt.inference.tokenizer import Tokenizer
+from sgl_prebuilt.inference.weights import Weights
 
 #: A text with more characters than this for each token of context is refused without tokenising.
 _MAX_CHARACTERS_PER_TOKEN = 128
+
+#: A step that is running, and a function that waits for its tokens.
+_Launched = tuple[Step, Callable[[], list[int]]]
 
 
 class Engine:
@@ -42,18 +52,25 @@ class Engine:
         max_total_tokens: int | None = None,
         max_running_requests: int = 256,
         page_size: int = 16,
+        chunked_prefill_size: int = 8192,
+        attention_backend: str = "auto",
         disable_cuda_graph: bool = False,
+        load_format: str = "auto",
     ) -> None:
         _require_positive(
             context_length=context_length,
             max_total_tokens=max_total_tokens,
             max_running_requests=max_running_requests,
             page_size=page_size,
+            chunked_prefill_size=chunked_prefill_size,
         )
+        if load_format not in ("auto", "dummy"):
+            raise ValueError(f"load_format must be auto or dummy, got {load_format!r}")
         self.device = choose_device(device)
-        self._folder = locate(model_path)
+        self._folder = locate(model_path, weights=load_format == "auto")
         self._config = config = read_config(self._folder)
         self.dtype = choose_dtype(dtype, config.saved_dtype, self.device)
+        self.attention_backend = choose_attention(attention_backend, self.dtype, self.device)
         self.context_length = context_length or config.rope.context_length
         if self.context_length > config.rope.context_length:
             raise ValueError(
@@ -66,7 +83,8 @@ class Engine:
         if self._tokenizer and (eos := self._tokenizer.eos_id) is not None:
             self._eos_ids |= {eos}
 
-        model = Model(config, self._folder, self.dtype, self.device, self.context_length)
+        source = self._folder if load_format == "auto" else None
+        model = Model(config, Weights(self.dtype, self.device), source, self.context_length)
         if max_total_tokens is None:
             affordable = cache_budget(self.device) // bytes_per_token(config, self.dtype)
             usable = max_running_requests * (self.context_length + page_size)
@@ -74,8 +92,15 @@ class Engine:
         self._pool = PagePool(-(-max_total_tokens // page_size), page_size)
         cache = allocate_cache(config, self._pool.pages, page_size, self.dtype, self.device)
         use_graphs = self.device.type == "cuda" and not disable_cuda_graph
-        self._runner: Runner | None = Runner(model, cache, use_graphs=use_graphs)
-        self._scheduler = Scheduler(self._pool, max_running_requests)
+        self._runner: Runner | None = Runner(
+            model,
+            cache,
+            max_running_requests,
+            PREFILL_BACKENDS[self.attention_backend],
+            use_graphs=use_graphs,
+        )
+        self._scheduler = Scheduler(self._pool, max_running_requests, chunked_prefill_size)
+        self._ahead: _Launched | None = None
         self._lock = threading.Lock()
 
     @property
@@ -131,7 +156,9 @@ class Engine:
     def shutdown(self) -> None:
         """Frees the weights and the KV cache."""
         with self._lock:
-            self._runner = None
+            if self._ahead:
+                self._ahead[1]()  # its graph must outlive it
+            self._runner = self._ahead = None
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -221,16 +248,30 @@ class Engine:
         with self._lock:
             if self._runner is None:
                 raise RuntimeError("this engine has been shut down")
-            step = self._scheduler.next_step()
-            if step is None:
-                return
             try:
-                tokens = self._runner.run(step).tokens.tolist()
+                launched = self._ahead or _launch(self._runner, self._scheduler.next_step())
+                if launched is None:
+                    return
+                # The device starts on the next step while the host deals with this one's tokens.
+                # A request that turns out to have stopped has then cost one token more.
+                step, wait = launched
+                self._ahead = _launch(self._runner, self._scheduler.step_after(step))
+                for request, (_, end), token in zip(
+                    step.requests, step.spans, wait(), strict=False
+                ):
+                    if end == len(request.tokens) and not request.finish_reason:
+                        request.append(token)
             except BaseException:
+                self._ahead = None
                 self._scheduler.preempt_all()
                 raise
-            for request, token in zip(step.requests, tokens, strict=False):
-                request.append(token)
+
+
+def _launch(runner: Runner, step: Step | None) -> _Launched | None:
+    if step is None:
+        return None
+    runner.launch(step)
+    return step, runner.download()
 
 
 def _require_positive(**values: int | None) -> None:

@@ -19,8 +19,10 @@ def allocate_cache(
     config: ModelConfig, pages: int, page_size: int, dtype: torch.dtype, device: torch.device
 ) -> list[tuple[Tensor, Tensor]]:
     """Each layer's key and value cache. Uninitialised: no slot is read before it is written."""
-    shape = (config.layers, 2, pages, page_size, config.kv_heads, config.head_dim)
-    return [(keys, values) for keys, values in torch.empty(shape, dtype=dtype, device=device)]
+    # Stored head first, so that attention reads a head's part of a page as one run.
+    shape = (config.layers, 2, pages, config.kv_heads, page_size, config.head_dim)
+    cache = torch.empty(shape, dtype=dtype, device=device).transpose(3, 4)
+    return [(keys, values) for keys, values in cache]
 
 
 class PagePool:

@@ -10,13 +10,8 @@ from torch.nn import functional
 from sgl_prebuilt import ops
 from sgl_prebuilt.inference.attention import Attention
 from sgl_prebuilt.inference.config import ModelConfig, MoeConfig
+from sgl_prebuilt.inference.linear import Linear
 from sgl_prebuilt.inference.weights import Weights, expect_experts
-
-_ACTIVATIONS = {
-    "silu": ops.silu_and_mul,
-    "gelu": ops.gelu_and_mul,
-    "gelu_tanh": ops.gelu_tanh_and_mul,
-}
 
 
 class Batch(NamedTuple):
@@ -31,72 +26,82 @@ class Batch(NamedTuple):
     outputs: Tensor | None = None
 
 
-class Linear:
-    """One or more of the checkpoint's projections of the same input."""
-
-    def __init__(self, weights: Weights, outputs: dict[str, int], inputs: int, bias: bool) -> None:
-        self.weight = weights.stacked({f"{name}.weight": n for name, n in outputs.items()}, inputs)
-        self.bias = (
-            weights.stacked({f"{name}.bias": n for name, n in outputs.items()}) if bias else None
-        )
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
-
 class SelfAttention:
-    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
-        self.config = config
-        self.head_counts = [config.heads, config.kv_heads, config.kv_heads]
-        q, k, v = (count * config.head_dim for count in self.head_counts)
-        projections = {f"{name}.q_proj": q, f"{name}.k_proj": k, f"{name}.v_proj": v}
-        self.qkv = Linear(weights, projections, config.hidden, config.qkv_bias)
-        self.output = Linear(weights, {f"{name}.o_proj": config.hidden}, q, config.output_bias)
-        if config.qk_norm:
-            self.q_norm = weights.tensor(f"{name}.q_norm.weight", config.head_dim)
-            self.k_norm = weights.tensor(f"{name}.k_norm.weight", config.head_dim)
-
-    def __call__(
-        self, x: Tensor, batch: Batch, caches: tuple[Tensor, Tensor], cos_sin: Tensor
-    ) -> Tensor:
-        config = self.config
-        heads = self.qkv(x).view(len(x), -1, config.head_dim)
-        q, k, v = heads.split_with_sizes(self.head_counts, dim=1)
-        if config.qk_norm:
-            ops.rmsnorm(q, self.q_norm, config.eps, out=q)
-            ops.rmsnorm(k, self.k_norm, config.eps, out=k)
-        ops.rotary_embedding(batch.positions, q, k, config.head_dim, cos_sin)
-        ops.store_kv(k, v, *caches, batch.slots)
-        return self.output(
-            batch.attention(q, k, v, caches, config.multipliers.attention).flatten(1)
+    def __init__(self, config: ModelConfig, weights: Weights, layer: str) -> None:
+        self.config, name = config, f"{layer}.self_attn"
+        q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        self.qkv = Linear(
+            *weights.projection(parts, config.hidden, config.qkv_bias),
+            norm=weights.tensor(f"{layer}.input_layernorm.weight", config.hidden),
+            eps=config.eps,
         )
+        self.output = Linear(
+            *weights.projection({f"{name}.o_proj": config.hidden}, q, config.output_bias),
+            scale=config.multipliers.residual,
+        )
+        self.q_norm, self.k_norm = (
+            weights.tensor(f"{name}.{part}_norm.weight", config.head_dim)
+            if config.qk_norm
+            else None
+            for part in "qk"
+        )
+
+    def add_to(
+        self, x: Tensor, batch: Batch, caches: tuple[Tensor, Tensor], cos_sin: Tensor
+    ) -> None:
+        config = self.config
+        qkv = self.qkv(x).view(len(x), -1, config.head_dim)
+        ops.rope_and_store_kv(
+            qkv,
+            batch.positions,
+            cos_sin,
+            *caches,
+            batch.slots,
+            self.q_norm,
+            self.k_norm,
+            config.eps,
+        )
+        attended = batch.attention(qkv[:, : config.heads], *caches, config.multipliers.attention)
+        self.output.add_to(x, attended.flatten(1))
 
 
 class Mlp:
-    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
-        width, bias = config.intermediate, config.mlp_bias
+    def __init__(self, config: ModelConfig, weights: Weights, layer: str, norm: Tensor) -> None:
+        name, width = f"{layer}.mlp", config.intermediate
         halves = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
-        self.gate_up = Linear(weights, halves, config.hidden, bias)
-        self.down = Linear(weights, {f"{name}.down_proj": config.hidden}, width, bias)
-        self.activation = _ACTIVATIONS[config.activation]
+        self.gate_up = Linear(
+            *weights.projection(halves, config.hidden, config.mlp_bias),
+            norm=norm,
+            eps=config.eps,
+            activation=config.activation,
+        )
+        self.down = Linear(
+            *weights.projection({f"{name}.down_proj": config.hidden}, width, config.mlp_bias),
+            scale=config.multipliers.residual,
+        )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.gate_up(x)))
+    def add_to(self, x: Tensor) -> None:
+        self.down.add_to(x, self.gate_up(x))
 
 
 class Experts:
-    def __init__(self, config: ModelConfig, moe: MoeConfig, weights: Weights, layer: str) -> None:
-        self.moe = moe
+    def __init__(
+        self, config: ModelConfig, moe: MoeConfig, weights: Weights, layer: str, norm: Tensor
+    ) -> None:
+        self.config, self.moe, self.norm = config, moe, norm
         self.router = weights.empty(moe.experts, config.hidden)
         self.gate_up = weights.empty(moe.experts, 2 * moe.intermediate, config.hidden)
         self.down = weights.empty(moe.experts, config.hidden, moe.intermediate)
         expect_experts(weights, config.family, layer, self.router, self.gate_up, self.down)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def add_to(self, x: Tensor) -> None:
+        normed = ops.rmsnorm(x, self.norm, self.config.eps)
         weights = x.new_empty((len(x), self.moe.top_k), dtype=torch.float32)
         ids = torch.empty_like(weights, dtype=torch.int32)
-        ops.topk_softmax(weights, ids, self._scores(x), self.moe.renormalize)
-        return ops.fused_moe(x, self.gate_up, self.down, weights, ids)
+        ops.topk_softmax(weights, ids, self._scores(normed), self.moe.renormalize)
+        mixed = ops.fused_moe(normed, self.gate_up, self.down, weights, ids)
+        x.add_(mixed, alpha=self.config.multipliers.residual)
 
     def _scores(self, x: Tensor) -> Tensor:
         # In fp32: rounded to a half, close scores tie or swap, and the token gets another expert.
@@ -108,48 +113,40 @@ class Experts:
 class Layer:
     def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
         name = f"layers.{index}"
-        self.attention_norm = weights.tensor(f"{name}.input_layernorm.weight", config.hidden)
-        self.attention = SelfAttention(config, weights, f"{name}.self_attn")
-        self.mlp_norm = weights.tensor(f"{name}.post_attention_layernorm.weight", config.hidden)
+        self.attention = SelfAttention(config, weights, name)
+        norm = weights.tensor(f"{name}.post_attention_layernorm.weight", config.hidden)
         self.mlp = (
-            Experts(config, config.moe, weights, name)
+            Experts(config, config.moe, weights, name, norm)
             if config.moe and index in config.moe.layers
-            else Mlp(config, weights, f"{name}.mlp")
+            else Mlp(config, weights, name, norm)
         )
 
 
 class Model:
+    """With no folder, the weights are random."""
+
     def __init__(
-        self,
-        config: ModelConfig,
-        folder: Path,
-        dtype: torch.dtype,
-        device: torch.device,
-        context_length: int,
+        self, config: ModelConfig, weights: Weights, folder: Path | None, context_length: int
     ) -> None:
         self.config = config
-        weights = Weights(dtype, device)
         self.embedding = weights.tensor("embed_tokens.weight", config.vocabulary, config.hidden)
         self.layers = [Layer(config, weights, i) for i in range(config.layers)]
-        self.final_norm = weights.tensor("norm.weight", config.hidden)
-        self.head = weights.load(folder, tied=config.tied)
-        self.cos_sin = config.rope.cos_sin_cache(context_length, device)
+        norm = weights.tensor("norm.weight", config.hidden)
+        head = (
+            weights.load(folder, tied=config.tied)
+            if folder
+            else weights.randomise(tied=config.tied)
+        )
+        self.head = Linear(
+            head, norm=norm, eps=config.eps, scale=1 / config.multipliers.logits_divisor
+        )
+        self.cos_sin = config.rope.cos_sin_cache(context_length, head.device)
 
-    def __call__(self, batch: Batch, kv_cache: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """Logits. Each norm also adds the previous block's output to the residual stream."""
-        eps, multipliers = self.config.eps, self.config.multipliers
-        x = _scaled(functional.embedding(batch.tokens, self.embedding), multipliers.embedding)
-        residual = torch.zeros_like(x)
+    def __call__(self, batch: Batch, kv_cache: list[tuple[Tensor, Tensor]], logits: Tensor) -> None:
+        x = functional.embedding(batch.tokens, self.embedding)
+        if self.config.multipliers.embedding != 1:
+            x *= self.config.multipliers.embedding
         for layer, caches in zip(self.layers, kv_cache, strict=True):
-            ops.fused_add_rmsnorm(x, residual, layer.attention_norm, eps)
-            x = _scaled(layer.attention(x, batch, caches, self.cos_sin), multipliers.residual)
-            ops.fused_add_rmsnorm(x, residual, layer.mlp_norm, eps)
-            x = _scaled(layer.mlp(x), multipliers.residual)
-        if batch.outputs is not None:
-            x, residual = x.index_select(0, batch.outputs), residual.index_select(0, batch.outputs)
-        ops.fused_add_rmsnorm(x, residual, self.final_norm, eps)
-        return _scaled(functional.linear(x, self.head), 1 / multipliers.logits_divisor)
-
-
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x.mul_(factor)
+            layer.attention.add_to(x, batch, caches, self.cos_sin)
+            layer.mlp.add_to(x)
+        self.head(x if batch.outputs is None else x.index_select(0, batch.outputs), out=logits)

@@ -25,6 +25,8 @@ class Request:
         self.pages: list[int] = []
         #: The leading tokens whose pages another request has filled.
         self.shared_tokens = 0
+        #: The leading tokens that are in the cache, or will be once the launched steps have run.
+        self.scheduled = 0
         self.finish_reason: dict[str, Any] | None = None
 
         self._id = uuid.uuid4().hex
@@ -40,6 +42,10 @@ class Request:
     def generated(self) -> int:
         return len(self.tokens) - self._prompt_length
 
+    @property
+    def remaining(self) -> int:
+        return self._max_new_tokens - self.generated
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self._last_token = time.perf_counter()
@@ -50,7 +56,7 @@ class Request:
             self.finish({"type": "stop", "matched": token})
         elif self._text and self._text.matched_stop:
             self.finish({"type": "stop", "matched": self._text.matched_stop})
-        elif self.generated == self._max_new_tokens:
+        elif self.remaining == 0:
             self.finish({"type": "length", "length": self.generated})
 
     def finish(self, reason: dict[str, Any]) -> None:

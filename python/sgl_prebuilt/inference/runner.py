@@ -2,74 +2,99 @@
 
 from collections.abc import Callable
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sgl_prebuilt.inference.attention import DecodeAttention, PrefillAttention
+from sgl_prebuilt.inference.attention import Attention, DecodeAttention, TritonPrefill
 from sgl_prebuilt.inference.model import Batch, Model
-from sgl_prebuilt.inference.request import Request
 from sgl_prebuilt.inference.scheduler import Step
-from sgl_prebuilt.inference.step_inputs import (
-    PackedInputs,
-    fill_sampling,
-    request_fields,
-    token_fields,
-)
+from sgl_prebuilt.inference.step_inputs import PackedInputs, fill_sampling, step_fields
 from sgl_prebuilt.ops import sample
 from sgl_prebuilt.runtime.graphs import GraphPool
 
 #: The shortest context that gets a decode graph of its own.
-_MIN_GRAPH_TOKENS = 1024
-
-
-class Output(NamedTuple):
-    """A row for each request, and maybe padding. The next step may overwrite it."""
-
-    tokens: Tensor
-    logits: Tensor
+_MIN_GRAPH_TOKENS = 256
 
 
 class Runner:
+    """A step leaves a row for each request in `logits` and `sampled`, until the next step."""
+
     def __init__(
-        self, model: Model, kv_cache: list[tuple[Tensor, Tensor]], *, use_graphs: bool
+        self,
+        model: Model,
+        kv_cache: list[tuple[Tensor, Tensor]],
+        max_requests: int,
+        prefill_backend: type[TritonPrefill],
+        *,
+        use_graphs: bool,
     ) -> None:
-        self._model, self._kv_cache = model, kv_cache
+        self._model, self._kv_cache, self._prefill_backend = model, kv_cache, prefill_backend
         self._page_size = kv_cache[0][0].shape[1]
         self._device = kv_cache[0][0].device
         self._graphs = GraphPool(self._device) if use_graphs else None
         self._decoders: dict[tuple[int, int], _Decoder] = {}
+        rows = _batch_bucket(max_requests)
+        self.logits = model.embedding.new_empty((rows, model.config.vocabulary))
+        #: Also where decode steps read their tokens, so that one can follow another unaided.
+        self.sampled = model.embedding.new_zeros(rows, dtype=torch.int32)
+        # Two, since a step's tokens are read while the next step's are on their way.
+        pinned = self._device.type == "cuda"
+        self._downloads = list(torch.empty((2, rows), dtype=torch.int32, pin_memory=pinned))
 
     @torch.inference_mode()
-    def run(self, step: Step) -> Output:
-        return self._prefill(step.requests) if step.prefill else self._decode(step.requests)
+    def launch(self, step: Step) -> None:
+        (self._prefill if step.prefill else self._decode)(step)
 
-    def _prefill(self, requests: list[Request]) -> Output:
-        lengths = [len(request.tokens) for request in requests]
-        ends = list(accumulate(lengths))
-        fields = {**token_fields(ends[-1]), **request_fields(len(requests))}
-        inputs = PackedInputs({**fields, "outputs": (torch.int32, len(requests))}, self._device)
-        for request, length, end in zip(requests, lengths, ends, strict=True):
-            positions = np.arange(length)
-            page, offset = np.divmod(positions, self._page_size)
-            slots = np.array(request.pages)[page] * self._page_size + offset
-            slots[: request.shared_tokens] = -1
-            for name, values in (
-                ("tokens", request.tokens),
-                ("positions", positions),
-                ("slots", slots),
-            ):
-                inputs.host[name][end - length : end] = values
-        inputs.fill("seq_lens", lengths)
-        inputs.fill("outputs", [end - 1 for end in ends])
+    @torch.inference_mode()
+    def download(self) -> Callable[[], list[int]]:
+        """Starts to fetch the last step's tokens. The function that it returns waits for them."""
+        self._downloads.reverse()
+        tokens = self._downloads[0].copy_(self.sampled, non_blocking=True)
+        on_gpu = self._device.type == "cuda"
+        arrived = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
+
+        def wait() -> list[int]:
+            if arrived is not None:
+                arrived.synchronize()
+            return list(tokens.tolist())
+
+        return wait
+
+    def _prefill(self, step: Step) -> None:
+        requests, size = step.requests, self._page_size
+        starts = [0, *accumulate(end - start for start, end in step.spans)]
+        max_pages = max(len(request.pages) for request in requests)
+        counts = {"tokens": starts[-1], "starts": len(starts), "outputs": len(requests)}
+        inputs = PackedInputs(
+            step_fields(starts[-1], len(requests), max_pages)
+            | {k: (torch.int32, n) for k, n in counts.items()},
+            self._device,
+        )
+        table = inputs.host["table"].reshape(len(requests), -1)
+        for row, (request, (start, end)) in enumerate(zip(requests, step.spans, strict=True)):
+            table[row, : len(request.pages)] = request.pages
+            positions = np.arange(start, end)
+            slots = table[row, positions // size] * size + positions % size
+            slots[positions < request.shared_tokens] = -1
+            columns = {"tokens": request.tokens[start:end], "positions": positions, "slots": slots}
+            for name, values in columns.items():
+                inputs.host[name][starts[row] : starts[row + 1]] = values
+        inputs.fill("seq_lens", [end for _, end in step.spans])
+        inputs.fill("starts", starts)
+        inputs.fill("outputs", [start - 1 for start in starts[1:]])
         fill_sampling(inputs, requests)
         inputs.upload()
-        return self._forward(inputs.device, PrefillAttention(lengths))
+        given = inputs.device
+        attention = self._prefill_backend(
+            given["table"].view(len(requests), -1), given["seq_lens"], given["starts"], step.spans
+        )
+        self._forward(given["tokens"], given, attention)
 
-    def _decode(self, requests: list[Request]) -> Output:
+    def _decode(self, step: Step) -> None:
         # Sizes are rounded up, so that few graphs serve every batch and context.
+        requests = step.requests
         rows = _batch_bucket(len(requests)) if self._graphs else len(requests)
         longest = max(_MIN_GRAPH_TOKENS // self._page_size, *(len(r.pages) for r in requests))
         key = rows, 1 << (longest - 1).bit_length()
@@ -78,45 +103,47 @@ class Runner:
                 self._decoders.clear()
             self._decoders[key] = _Decoder(*key, self._page_size, self._device)
         decoder = self._decoders[key]
-        decoder.load(requests)
+        decoder.load(step)
+        if not step.chained:
+            tokens = torch.tensor([request.tokens[-1] for request in requests], dtype=torch.int32)
+            self.sampled[: len(requests)].copy_(tokens, non_blocking=True)
 
-        def forward() -> Output:
-            return self._forward(decoder.inputs.device, decoder.attention)
+        def forward() -> None:
+            self._forward(self.sampled[:rows], decoder.inputs.device, decoder.attention)
 
-        if not self._graphs:
-            return forward()
-        if decoder.replay is None:
-            decoder.replay = self._graphs.capture(forward)
-        return decoder.replay()
+        if decoder.replay:
+            decoder.replay()
+        elif self._graphs:
+            decoder.replay = self._graphs.run_and_capture(forward)
+        else:
+            forward()
 
-    def _forward(
-        self, inputs: dict[str, Tensor], attention: PrefillAttention | DecodeAttention
-    ) -> Output:
+    def _forward(self, tokens: Tensor, inputs: dict[str, Tensor], attention: Attention) -> None:
+        rows = len(inputs["seq_lens"])
         batch = Batch(
-            inputs["tokens"], inputs["positions"], inputs["slots"], attention, inputs.get("outputs")
+            tokens, inputs["positions"], inputs["slots"], attention, inputs.get("outputs")
         )
-        logits = self._model(batch, self._kv_cache)
+        self._model(batch, self._kv_cache, self.logits[:rows])
         # With the length as its offset, a request draws alike in any batch, and after preemption.
-        names = ("temperature", "seeds", "seq_lens", "top_k", "top_p")
-        return Output(sample(logits, *(inputs[name] for name in names)), logits)
+        stream, filters = (inputs["seeds"], inputs["seq_lens"]), (inputs["top_k"], inputs["top_p"])
+        sample(self.logits[:rows], inputs["temperature"], *stream, *filters, self.sampled[:rows])
 
 
 class _Decoder:
-    """The inputs of decode steps of one size. A padding row has no tokens, and stores nothing."""
+    """The inputs of decode steps of one size. A padding row has no context, and stores nothing."""
 
     def __init__(self, rows: int, max_pages: int, page_size: int, device: torch.device) -> None:
-        fields = {**token_fields(rows), **request_fields(rows)}
-        self.inputs = PackedInputs({**fields, "table": (torch.int32, rows * max_pages)}, device)
+        self.inputs = PackedInputs(step_fields(rows, rows, max_pages), device)
         on_device = self.inputs.device
         self.attention = DecodeAttention(on_device["table"].view(rows, -1), on_device["seq_lens"])
-        self.replay: Callable[[], Output] | None = None
+        self.replay: Callable[[], None] | None = None
         self._table = self.inputs.host["table"].reshape(rows, -1)
         self._page_size = page_size
         # For each row, the list of pages that it was last filled from, and how much of it.
         self._filled: list[tuple[list[int], int]] = [([], 0)] * rows
 
-    def load(self, requests: list[Request]) -> None:
-        inputs, size = self.inputs, self._page_size
+    def load(self, step: Step) -> None:
+        inputs, size, requests = self.inputs, self._page_size, step.requests
         regrouped = False
         for row, request in enumerate(requests):
             pages, done = self._filled[row]
@@ -128,14 +155,13 @@ class _Decoder:
         if regrouped:
             fill_sampling(inputs, requests)
             self._filled[len(requests) :] = [([], 0)] * (len(self._filled) - len(requests))
-        positions = [len(request.tokens) - 1 for request in requests]
+        positions = [start for start, _ in step.spans]
         slots = [
             r.pages[p // size] * size + p % size for r, p in zip(requests, positions, strict=True)
         ]
-        inputs.fill("tokens", [request.tokens[-1] for request in requests])
         inputs.fill("positions", positions)
         inputs.fill("slots", slots, padding=-1)
-        inputs.fill("seq_lens", [position + 1 for position in positions])
+        inputs.fill("seq_lens", [end for _, end in step.spans])
         inputs.upload()
 
 

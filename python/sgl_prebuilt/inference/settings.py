@@ -53,9 +53,9 @@ class Settings:
     def ids(self, key: str) -> list[int]:
         value = self.fields.get(key, [])
         values = value if isinstance(value, list) else [value]
-        if not all(type(item) is int for item in values):
+        if not all(type(item) in (int, float) and item % 1 == 0 for item in values):
             self.refuse(key, "it must be an id or a list of them")
-        return values
+        return list(map(int, values))
 
     def section(self, key: str) -> dict[str, Any]:
         value = self.fields.get(key, {})

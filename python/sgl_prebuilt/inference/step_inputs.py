@@ -16,7 +16,8 @@ _ALIGNMENT = 16
 class PackedInputs:
     """Named 1-D arrays on the host, and tensors at fixed addresses that `upload` fills from them.
 
-    The host side must not be written again until the step's results have been read.
+    The host side is pageable on purpose: the driver takes its own copy before `upload` returns, so
+    the next step may be written while this one waits in the stream.
     """
 
     def __init__(self, fields: Mapping[str, Field], device: torch.device) -> None:
@@ -24,7 +25,7 @@ class PackedInputs:
         for name, (dtype, count) in fields.items():
             spans[name] = slice(size, size + count * dtype.itemsize)
             size = spans[name].stop + -spans[name].stop % _ALIGNMENT
-        self._source = torch.zeros(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._source = torch.zeros(size, dtype=torch.uint8)
         self._target = torch.empty(size, dtype=torch.uint8, device=device)
         self.host: dict[str, np.ndarray[Any, Any]] = {
             name: self._source[spans[name]].view(dtype).numpy()
@@ -43,19 +44,17 @@ class PackedInputs:
         self._target.copy_(self._source, non_blocking=True)
 
 
-def token_fields(tokens: int) -> dict[str, Field]:
-    return dict.fromkeys(("tokens", "positions", "slots"), (torch.int32, tokens))
-
-
-def request_fields(requests: int) -> dict[str, Field]:
-    dtypes = {
-        "seq_lens": torch.int32,
-        "temperature": torch.float32,
-        "top_k": torch.int32,
-        "top_p": torch.float32,
-        "seeds": torch.int64,
+def step_fields(tokens: int, requests: int, max_pages: int) -> dict[str, Field]:
+    return {
+        "positions": (torch.int32, tokens),
+        "slots": (torch.int32, tokens),
+        "seq_lens": (torch.int32, requests),
+        "temperature": (torch.float32, requests),
+        "top_k": (torch.int32, requests),
+        "top_p": (torch.float32, requests),
+        "seeds": (torch.int64, requests),
+        "table": (torch.int32, requests * max_pages),
     }
-    return {name: (dtype, requests) for name, dtype in dtypes.items()}
 
 
 def fill_sampling(inputs: PackedInputs, requests: Sequence[Request]) -> None:

@@ -17,14 +17,14 @@ class Weights:
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
-        self._destinations: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
         self._aliases: dict[str, tuple[Tensor, list[str]]] = {}
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self._dtype, device=self._device)
 
     def expect(self, name: str, destination: Tensor) -> Tensor:
-        self._destinations[name] = destination
+        self.tensors[name] = destination
         return destination
 
     def alias(self, name: str, destination: Tensor, instead_of: list[str]) -> None:
@@ -34,16 +34,31 @@ class Weights:
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.expect(name, self.empty(*shape))
 
-    def stacked(self, rows_by_name: dict[str, int], *shape: int) -> Tensor:
-        """Several of the checkpoint's tensors as one, so that one product serves them all."""
-        whole = self.empty(sum(rows_by_name.values()), *shape)
-        for name, part in zip(rows_by_name, whole.split(list(rows_by_name.values())), strict=True):
-            self.expect(name, part)
-        return whole
+    def projection(
+        self, outputs: dict[str, int], inputs: int, bias: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias of several projections of one input, stacked for one product."""
+
+        def stacked(kind: str, *shape: int) -> Tensor:
+            whole = self.empty(sum(outputs.values()), *shape)
+            for name, part in zip(outputs, whole.split(list(outputs.values())), strict=True):
+                self.expect(f"{name}.{kind}", part)
+            return whole
+
+        return stacked("weight", inputs), stacked("bias") if bias else None
+
+    def randomise(self, *, tied: bool) -> Tensor:
+        """Instead of `load`, for benchmarks."""
+        embedding = self.tensors[_EMBEDDING]
+        head = embedding if tied else self.tensor(_HEAD, *embedding.shape)
+        generator = torch.Generator(self._device).manual_seed(0)
+        for name, tensor in self.tensors.items():
+            tensor.normal_(1 if "norm" in name else 0, 0.02, generator=generator)
+        return head
 
     def load(self, folder: Path, *, tied: bool) -> Tensor:
         """Returns the output projection, which may be the embedding itself."""
-        missing = dict(self._destinations)
+        missing = dict(self.tensors)
         embedding, head = missing[_EMBEDDING], None
         for saved_name, tensor in read_tensors(folder):
             name = saved_name.removeprefix("model.")

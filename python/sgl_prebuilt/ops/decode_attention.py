@@ -37,7 +37,7 @@ def paged_decode_attention(
     return out
 
 
-def _check(
+def check_attention(
     query: Layout, key_cache: Layout, value_cache: Layout, table: Layout, *_others: object
 ) -> None:
     check_caches(key_cache, value_cache)
@@ -70,40 +70,54 @@ def _plan(
     batch, heads, head_dim = query.shape
     pages, page_size, kv_heads, _ = key_cache.shape
     dtype = TYPE_NAMES[query.dtype]
-    aligned = query.alignment == key_cache.alignment == value_cache.alignment == 16
-    if aligned and head_dim % 8 == 0 and dtype != "fp32":
-        shape = f"dim{max(64, 1 << (head_dim - 1).bit_length())}"
-    else:
-        shape = "general"
-    attention = device.function("decode_attention", f"{dtype}_{shape}")
+    group, max_length = heads // kv_heads, table.shape[1] * page_size
+    attention = device.function(
+        "decode_attention", f"{dtype}_{_shape(query, key_cache, value_cache)}"
+    )
     merge = device.function("decode_attention_merge", dtype)
+    head_tiles = kv_heads * ceil_div(group, attention.constants["kHeadsPerBlock"])
+    blocks, multiprocessors = batch * head_tiles, device.gpu.multiprocessors
+    if attention.constants["kTensorCores"] and blocks <= multiprocessors // 4:
+        attention = device.function(
+            "decode_attention", f"{dtype}_dim{attention.constants['kDim']}_wide"
+        )
 
     # Split sequences only until one wave of blocks fills the GPU.
-    group, max_length = heads // kv_heads, table.shape[1] * page_size
-    head_tiles = kv_heads * ceil_div(group, attention.constants["kHeadsPerBlock"])
-    wave = device.gpu.multiprocessors * attention.constants["kResidentBlocks"]
-    wanted = wave // (batch * head_tiles)
-    useful = ceil_div(max_length, attention.constants["kMinChunk"])
-    splits = max(min(wanted, useful, merge.constants["kMaxSplits"]), 1)
+    wanted = multiprocessors * attention.constants["kResidentBlocks"] // blocks
+    min_chunk = attention.constants["kMinChunk"]
+    splits = max(min(wanted, ceil_div(max_length, min_chunk), merge.constants["kMaxSplits"]), 1)
 
     parts, memory = batch * heads * splits, Scratch()
     scratch: tuple[Layout | None, ...] = (None, None)
     if splits > 1:
         scratch = memory.tensor(torch.float32, parts, head_dim), memory.tensor(torch.float32, parts)
     first = attention.launch(
-        (batch, head_tiles, splits),
+        (blocks, splits),
         *(out, *scratch, query, key_cache, value_cache, table, seq_lens),
         *(*out.strides[:2], *query.strides[:2], *key_cache.strides[:3], table.strides[0]),
         *(pages, page_size, max_length, heads, group, head_dim),
-        _scale(scale, head_dim) * math.log2(math.e),
+        attention_scale(scale, head_dim) * math.log2(math.e),
     )
     if splits == 1:
         return (first,)
-    sizes = (*out.strides[:2], max_length, splits, head_dim)
-    return first, merge.launch((batch, heads), out, *scratch, seq_lens, *sizes)
+    sizes = (*out.strides[:2], max_length, splits, head_dim, min_chunk)
+    grid = batch, heads, ceil_div(head_dim, merge.threads)
+    return first, merge.launch(grid, out, *scratch, seq_lens, *sizes)
 
 
-def _scale(scale: float | None, head_dim: int) -> float:
+def _shape(query: Layout, key_cache: Layout, value_cache: Layout) -> str:
+    head_dim = query.shape[2]
+    aligned = query.alignment == key_cache.alignment == value_cache.alignment == 16
+    # The kernel counts offsets in vectors of 8, in 32 bits.
+    extent = sum(
+        size * stride for size, stride in zip(key_cache.shape[:2], key_cache.strides, strict=False)
+    )
+    if aligned and head_dim % 8 == 0 and query.dtype.itemsize == 2 and extent < 2**35 - 8:
+        return f"dim{max(64, 1 << (head_dim - 1).bit_length())}"
+    return "general"
+
+
+def attention_scale(scale: float | None, head_dim: int) -> float:
     return 1 / math.sqrt(head_dim) if scale is None else scale
 
 
@@ -116,15 +130,33 @@ def _reference(
     scale: float | None,
     out: Tensor,
 ) -> None:
-    pages, page_size, kv_heads, head_dim = key_cache.shape
     for i, length in enumerate(seq_lens.tolist()):
-        tokens = torch.arange(min(max(length, 0), table.shape[1] * page_size))
-        page = table[i, tokens // page_size].long()
-        present = (page >= 0) & (page < pages)
-        where = page[present], tokens[present] % page_size
-        grouped = query[i].float().unflatten(0, (kv_heads, -1))
-        scores = grouped @ key_cache[where].float().permute(1, 2, 0) * _scale(scale, head_dim)
-        out[i] = (scores.softmax(-1) @ value_cache[where].float().transpose(0, 1)).flatten(0, 1)
+        out[i : i + 1] = attend_to_pages(
+            query[i : i + 1], key_cache, value_cache, table[i], length, scale
+        )
+
+
+def attend_to_pages(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    pages: Tensor,
+    length: int,
+    scale: float | None,
+) -> Tensor:
+    """The reference for one sequence, whose last tokens are `query`."""
+    capacity, page_size, kv_heads, head_dim = key_cache.shape
+    length = min(max(length, 0), len(pages) * page_size)
+    tokens = torch.arange(length)
+    page = pages[tokens // page_size].long()
+    present = (page >= 0) & (page < capacity)
+    where = page[present], tokens[present] % page_size
+    grouped = query.float().unflatten(1, (kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, key_cache[where].float())
+    unseen = tokens[present] > torch.arange(length - len(query), length)[:, None]
+    scores = (scores * attention_scale(scale, head_dim)).masked_fill(unseen, -math.inf)
+    weights = scores.softmax(-1).masked_fill(unseen, 0)
+    return torch.einsum("hgqk,khd->qhgd", weights, value_cache[where].float()).flatten(1, 2)
 
 
 _paged_decode_attention = declare(
@@ -137,7 +169,7 @@ _paged_decode_attention = declare(
         "seq_lens": Spec(INT32, "batch"),
         "out": Spec("query", "batch heads head_dim", written=True),
     },
-    check=_check,
+    check=check_attention,
     plan=_plan,
     reference=_reference,
 )

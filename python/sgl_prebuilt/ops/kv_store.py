@@ -68,7 +68,7 @@ def _plan(
     )
 
 
-def _reference(
+def store_reference(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> None:
     pages, page_size = key_cache.shape[:2]
@@ -90,5 +90,5 @@ _store_kv = declare(
     },
     check=_check,
     plan=_plan,
-    reference=_reference,
+    reference=store_reference,
 )

@@ -63,7 +63,7 @@ def gemma_fused_add_rmsnorm(
     _gemma_fused_add_rmsnorm(input, residual, weight, eps, enable_pdl)
 
 
-def _plan(
+def plan_norm(
     form: str,
     weight_offset: float,
     device: Device,
@@ -93,14 +93,14 @@ def _plan(
 _LANES_BY_BITS = [f"lanes{lanes}" for lanes in (8, 8, 8, 8, 8, 8, 32, 32, 64, 128, 256, 512)]
 
 
-def _normalise(values: Tensor, weight: Tensor, weight_offset: float, eps: float) -> Tensor:
+def normalise(values: Tensor, weight: Tensor, weight_offset: float, eps: float) -> Tensor:
     scale = torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
     return values * scale * (weight.float() + weight_offset)
 
 
 def _declare_plain(public: Callable[..., Tensor], weight_offset: float) -> Callable[..., None]:
     def reference(input: Tensor, weight: Tensor, eps: float, out: Tensor, _: object) -> None:
-        out.copy_(_normalise(input.float(), weight, weight_offset, eps))
+        out.copy_(normalise(input.float(), weight, weight_offset, eps))
 
     tensors = {
         "input": Spec(FLOATS, "... hidden"),
@@ -108,7 +108,7 @@ def _declare_plain(public: Callable[..., Tensor], weight_offset: float) -> Calla
         "out": Spec("input", "... hidden", written=True),
     }
     return declare(
-        public, tensors, plan=partial(_plan, "plain", weight_offset), reference=reference
+        public, tensors, plan=partial(plan_norm, "plain", weight_offset), reference=reference
     )
 
 
@@ -121,12 +121,12 @@ def _declare_fused(public: Callable[..., None], weight_offset: float) -> Callabl
         eps: float,
         pdl: bool | None,
     ) -> Plan:
-        return _plan("residual", weight_offset, device, input, weight, eps, residual, pdl)
+        return plan_norm("residual", weight_offset, device, input, weight, eps, residual, pdl)
 
     def reference(input: Tensor, residual: Tensor, weight: Tensor, eps: float, _: object) -> None:
         total = input.float() + residual.float()
         residual.copy_(total)
-        input.copy_(_normalise(total, weight, weight_offset, eps))
+        input.copy_(normalise(total, weight, weight_offset, eps))
 
     tensors = {
         "input": Spec(FLOATS, "... hidden", written=True),

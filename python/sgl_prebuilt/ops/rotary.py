@@ -88,7 +88,7 @@ def _plan(
     )
 
 
-def _reference(
+def rotary_reference(
     positions: Tensor,
     query: Tensor,
     key: Tensor | None,
@@ -120,5 +120,5 @@ _rotary_embedding = declare(
     },
     check=_check,
     plan=_plan,
-    reference=_reference,
+    reference=rotary_reference,
 )

@@ -1,23 +1,20 @@
 """CUDA graph capture."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
-Result = TypeVar("Result")
-
 
 class GraphPool:
-    """Graphs that share their memory, so a replay may overwrite the result of any other."""
+    """Graphs that share their memory, so each must leave its results in tensors from outside."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._memory = torch.cuda.graph_pool_handle()
 
-    def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
-        """`function` runs once for real first, so running it twice must do no harm."""
+    def run_and_capture(self, function: Callable[[], None]) -> Callable[[], None]:
+        """Runs `function` once, and returns a way to replay it."""
         graph = torch.cuda.CUDAGraph()
         caller = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(caller)
@@ -29,13 +26,8 @@ class GraphPool:
             with torch.inference_mode(False):
                 graph.capture_begin(self._memory, capture_error_mode="thread_local")
             try:
-                result = function()
+                function()
             finally:
                 graph.capture_end()
         caller.wait_stream(self._stream)
-
-        def replay() -> Result:
-            graph.replay()
-            return result
-
-        return replay
+        return graph.replay

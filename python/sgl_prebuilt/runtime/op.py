@@ -32,9 +32,9 @@ def declare(
 ) -> Callable[..., None]:
     """Registers `torch.ops.sgl_prebuilt.<public's name>`, and returns its primitive.
 
-    The primitive takes `public`'s arguments by position, less any dtype, and then each of
-    `tensors` that `public` does not have. `check` and `plan` (after a Device) get these with a
-    Layout for each tensor; `check` raises ValueError for what `tensors` cannot express.
+    The primitive takes `public`'s arguments by position (see `Parameter.in_primitive`), and then
+    each of `tensors` that `public` does not have. `check` and `plan` (after a Device) get these
+    with a Layout for each tensor; `check` raises ValueError for what `tensors` cannot express.
     `reference` gets the tensors themselves, and is what runs on the CPU.
     """
     op = _Op(public, tensors, plan, reference, check)
@@ -63,11 +63,7 @@ class _Op:
         declared = parameters_of(public)
         names = [parameter.name for parameter in declared]
         extra = [Parameter(name, torch.Tensor) for name in tensors if name not in names]
-        self._parameters = [
-            Parameter(p.name, p.type, p.optional and p.name != "out")
-            for p in declared + extra
-            if p.type is not torch.dtype
-        ]
+        self._parameters = [part for p in declared + extra for part in p.in_primitive()]
         self._contract = Contract([p.name for p in self._parameters], tensors)
         self.launch = _launcher.make_dispatcher(
             "".join(parameter.kind for parameter in self._parameters), self._make_plan

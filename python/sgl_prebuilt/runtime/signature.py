@@ -32,6 +32,17 @@ class Parameter(NamedTuple):
         letter = _SCHEMA_TYPES[self.type][0]
         return letter.lower() if self.optional else letter.upper()
 
+    def in_primitive(self) -> list["Parameter"]:
+        """A dtype only shapes the result. A tensor or a number is both: None, then the number."""
+        if self.type is torch.dtype:
+            return []
+        if self.scalar:
+            return [
+                Parameter(self.name, self.type, True),
+                Parameter(f"{self.name}_value", self.scalar),
+            ]
+        return [Parameter(self.name, self.type, self.optional and self.name != "out")]
+
     def coerce(self, value: Any) -> Any:
         """`value` as exactly the declared type; a NumPy scalar or an int for a float is fine."""
         if value is None and self.optional:

@@ -1,0 +1,29 @@
+from collections.abc import Iterator
+
+from sgl_prebuilt.build import CudaKernel, Target, Variant
+
+THREADS = 256
+#: (elements in a vector, pairs of vectors for a lane): up to 128 wide and aligned, or up to 256.
+SHAPES = {"vector": (2, 1), "general": (1, 4)}
+
+
+def variants(target: Target) -> Iterator[Variant]:
+    for dtype in ("bf16", "fp16", "fp32"):
+        for shape, (vec, pairs) in SHAPES.items():
+            own, angles = (f"{type_} % 8" if vec > 1 else type_ for type_ in (dtype, "fp32"))
+            yield Variant(
+                f"{dtype}_{shape}",
+                f"""qkv: *{own}, positions: *const void, cos_sin: *const {angles},
+                    key_cache: *{own}, value_cache: *{own}, slots: *const void,
+                    query_gains: *const {own}, key_gains: *const {own}, positions_are_int64: i32,
+                    slots_are_int64: i32, qkv_token_stride: i64, qkv_head_stride: i64,
+                    cos_sin_stride: i64, page_stride: i64, token_stride: i64, head_stride: i64,
+                    cached_positions: i64, pages: i64, page_size: i32, query_heads: i32,
+                    kv_heads: i32, head_dim: i32, eps: fp32""",
+                {"T": dtype, "kVec": vec, "kPairs": pairs, "kThreads": THREADS},
+                threads=THREADS,
+                pdl=target.has_pdl,
+            )
+
+
+KERNELS = [CudaKernel("rope_store", "rope_store.cuh", variants, fuse_multiply_add=True)]

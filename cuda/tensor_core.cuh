@@ -1,0 +1,61 @@
+// The m16n8k16 matrix instruction, and ways of feeding it. With g = lane / 4 and t = lane % 4:
+//   A (16 x 16)  a0: row g, columns 2t and 2t + 1; a1: row g + 8; a2, a3: the same, 8 columns on
+//   B (16 x 8)   b0: rows 2t and 2t + 1, column g; b1: 8 rows on
+//   C (16 x 8)   c[0], c[1]: row g, columns 2t and 2t + 1; c[2], c[3]: row g + 8
+#pragma once
+
+#include "common.cuh"
+
+namespace sglang {
+
+template <typename T>
+__device__ __forceinline__ void mma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2,
+                                    uint32_t a3, uint32_t b0, uint32_t b1) {
+#define SGLANG_MMA(type)                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) {
+    SGLANG_MMA("f16");
+  } else {
+    SGLANG_MMA("bf16");
+  }
+#undef SGLANG_MMA
+}
+
+// Four 8 x 8 matrices from shared memory; each lane gives the address of one row.
+template <bool kTransposed>
+__device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t shared_address) {
+#define SGLANG_LDMATRIX(suffix)                                                          \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                          \
+               : "r"(shared_address)                                                     \
+               : "memory")
+  if constexpr (kTransposed) {
+    SGLANG_LDMATRIX(".trans");
+  } else {
+    SGLANG_LDMATRIX("");
+  }
+#undef SGLANG_LDMATRIX
+}
+
+// Starts to copy sixteen bytes to shared memory, or to write zeros there.
+__device__ __forceinline__ void copy_async(uint32_t shared_address, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address),
+               "l"(from), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Until no more than kPending of this warp's groups of copies are in flight.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  __syncwarp();
+}
+
+}  // namespace sglang

@@ -1,0 +1,141 @@
+"""A matrix product for a few tokens, with the ops on either side of it fused in."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sgl_prebuilt.ops.norm import normalise, plan_norm
+from sgl_prebuilt.ops.rows import ceil_div, empty_beside, has_rows
+from sgl_prebuilt.runtime.contract import FLOATS, Spec
+from sgl_prebuilt.runtime.device import Device, Plan
+from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout, Scratch
+
+_MAX_SIZE = 2**30  # leaves room in the kernel's 32-bit arithmetic
+
+
+def fused_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+    constant_weight: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`residual + scale * silu_and_mul(rmsnorm(input) @ weight.T + bias)`, each part optional.
+
+    `out` may be `residual`, but not `input`. The weights are read once for every 8 tokens.
+    `constant_weight` promises that no kernel still in the stream writes `weight`, which lets it be
+    read while the previous kernel runs.
+    """
+    if out is None:
+        sized = has_rows(input) and has_rows(weight)
+        shape = (input.shape[0], weight.shape[0] // (2 if gated else 1)) if sized else (0, 0)
+        out = empty_beside(input, shape)
+    _fused_linear(
+        input, weight, bias, norm_weight, eps, gated, residual, scale, constant_weight, out
+    )
+    return out
+
+
+def _check(
+    _input: Layout,
+    weight: Layout,
+    _bias: Layout | None,
+    _gains: Layout | None,
+    _eps: float,
+    gated: bool,
+    _residual: Layout | None,
+    _scale: float,
+    _constant: bool,
+    out: Layout,
+) -> None:
+    rows, width = weight.shape
+    if rows > _MAX_SIZE or not 0 < width <= _MAX_SIZE:
+        raise ValueError(
+            f"weight must have from 1 to {_MAX_SIZE} columns and no more rows, got {[rows, width]}"
+        )
+    if rows != out.shape[1] * (2 if gated else 1):
+        each = "a gate and an up row" if gated else "a row"
+        raise ValueError(
+            f"weight must have {each} for each of the {out.shape[1]} columns of out, got {rows}"
+        )
+
+
+def _plan(
+    device: Device,
+    input: Layout,
+    weight: Layout,
+    bias: Layout | None,
+    gains: Layout | None,
+    eps: float,
+    gated: bool,
+    residual: Layout | None,
+    scale: float,
+    constant_weight: bool,
+    out: Layout,
+) -> Plan:
+    if 0 in out.shape:
+        return ()
+    (tokens, width), outputs = input.shape, out.shape[1]
+    aligned = input.alignment == weight.alignment == 16 and width % 8 == 0
+    shape = "vector" if aligned and input.dtype.itemsize == 2 else "general"
+    before: Plan = ()
+    if gains and shape == "vector" and input.dtype is torch.bfloat16 and gains.alignment == 16:
+        shape = "norm"
+    elif gains:
+        normed = Scratch().tensor(input.dtype, tokens, width)
+        before = plan_norm("plain", 0.0, device, input, gains, eps, normed, None)
+        input, gains = normed, None
+    kernel = device.function("linear", f"{TYPE_NAMES[input.dtype]}_{shape}")
+    product = kernel.launch(
+        (ceil_div(outputs, 8 if gated else 16), ceil_div(tokens, kernel.constants["kTokens"])),
+        *(out, input, weight, bias, gains, residual),
+        *(out.strides[0], input.strides[0], weight.strides[0], (residual or out).strides[0]),
+        *(tokens, outputs, width, gated, constant_weight, eps, scale),
+    )
+    return (*before, product)
+
+
+def _reference(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gains: Tensor | None,
+    eps: float,
+    gated: bool,
+    residual: Tensor | None,
+    scale: float,
+    _constant: bool,
+    out: Tensor,
+) -> None:
+    x = (
+        input.float()
+        if gains is None
+        else normalise(input.float(), gains, 0.0, eps).to(input.dtype)
+    )
+    y = functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
+    if gated:
+        gate, up = y.tensor_split(2, dim=1)
+        y = functional.silu(gate) * up
+    out.copy_(scale * y if residual is None else residual.float() + scale * y)
+
+
+_fused_linear = declare(
+    fused_linear,
+    {
+        "input": Spec(FLOATS, "tokens width"),
+        "weight": Spec("input", "rows width"),
+        "bias": Spec("input", "rows"),
+        "norm_weight": Spec("input", "width"),
+        "out": Spec("input", "tokens outputs", written=True),
+        "residual": Spec("input", "tokens outputs"),
+    },
+    check=_check,
+    plan=_plan,
+    reference=_reference,
+)

@@ -1,0 +1,117 @@
+"""Causal attention of ragged runs of new tokens over a paged KV cache."""
+
+import math
+from itertools import pairwise
+
+from torch import Tensor
+
+from sgl_prebuilt.ops.decode_attention import attend_to_pages, attention_scale, check_attention
+from sgl_prebuilt.ops.kv_store import CACHE_SHAPE
+from sgl_prebuilt.ops.rows import empty_like
+from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
+from sgl_prebuilt.runtime.device import Device, Plan
+from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
+
+
+def paged_prefill_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    query_starts: Tensor,
+    scale: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `paged_decode_attention`, for any number of new tokens in each sequence.
+
+    Rows `query_starts[i]` to `query_starts[i + 1]` of `query` are the last tokens of sequence `i`,
+    and each sees the cache up to itself. Rows that no sequence has are not written.
+    """
+    if out is None:
+        out = empty_like(query)
+    _paged_prefill_attention(
+        query, key_cache, value_cache, page_table, seq_lens, query_starts, scale, out
+    )
+    return out
+
+
+def _check(
+    query: Layout,
+    keys: Layout,
+    values: Layout,
+    table: Layout,
+    _lengths: Layout,
+    starts: Layout,
+    *_others: object,
+) -> None:
+    check_attention(query, keys, values, table)
+    if starts.shape[0] != table.shape[0] + 1:
+        raise ValueError(
+            f"query_starts must have {table.shape[0] + 1} elements, got {starts.shape[0]}"
+        )
+
+
+def _plan(
+    device: Device,
+    query: Layout,
+    keys: Layout,
+    values: Layout,
+    table: Layout,
+    seq_lens: Layout,
+    starts: Layout,
+    scale: float | None,
+    out: Layout,
+) -> Plan:
+    (tokens, heads, head_dim), (pages, page_size, kv_heads, _) = query.shape, keys.shape
+    batch, page_bits = table.shape[0], page_size.bit_length() - 1
+    if not (tokens and heads and batch):
+        return ()
+    shape = "general"
+    aligned = query.alignment == keys.alignment == values.alignment == out.alignment == 16
+    if aligned and query.dtype.itemsize == 2 and head_dim % 8 == 0 and page_size == 1 << page_bits:
+        shape = "dim64" if head_dim <= 64 else "dim128" if head_dim <= 128 else shape
+    kernel = device.function("prefill_attention", f"{TYPE_NAMES[query.dtype]}_{shape}")
+    return (
+        kernel.launch(
+            ((tokens // kernel.constants["TILE_Q"] + batch) * heads,),
+            *(out, query, keys, values, table, seq_lens, starts),
+            *(*out.strides[:2], *query.strides[:2], *keys.strides[:3], table.strides[0]),
+            *(head_dim, pages, page_size, page_bits, table.shape[1] * page_size),
+            *(tokens, batch, heads, heads // kv_heads),
+            attention_scale(scale, head_dim) * math.log2(math.e),
+        ),
+    )
+
+
+def _reference(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor,
+    seq_lens: Tensor,
+    starts: Tensor,
+    scale: float | None,
+    out: Tensor,
+) -> None:
+    runs = pairwise(starts.clamp(0, len(query)).tolist())
+    for pages, length, (start, end) in zip(table, seq_lens.tolist(), runs, strict=True):
+        out[start:end] = attend_to_pages(query[start:end], keys, values, pages, length, scale)
+
+
+_paged_prefill_attention = declare(
+    paged_prefill_attention,
+    {
+        "query": Spec(FLOATS, "tokens heads head_dim"),
+        "key_cache": Spec("query", CACHE_SHAPE),
+        "value_cache": Spec("query", CACHE_SHAPE),
+        "page_table": Spec(INT32, "batch max_pages"),
+        "seq_lens": Spec(INT32, "batch"),
+        "query_starts": Spec(INT32, "starts"),
+        "out": Spec("query", "tokens heads head_dim", written=True),
+    },
+    check=_check,
+    plan=_plan,
+    reference=_reference,
+)
