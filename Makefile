@@ -28,7 +28,7 @@ test: install .venv/.test
 test-gpu: install .venv/.test
 	.ci/gpu all
 
-CXX_SOURCES = $(shell find cuda tests benchmarks -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
+CXX_SOURCES = $(shell find cuda tests benchmarks examples -name '*.cuh' -o -name '*.cu' -o -name '*.cpp' -o -name '*.h')
 
 lint: install .venv/.lint
 	.venv/bin/ruff check .
@@ -64,7 +64,7 @@ image: wheel
 
 install: wheel .venv/.torch
 	$(PIP) --force-reinstall --no-deps $(WHEEL)
-	$(PIP) "$$(echo $(WHEEL))[inference]"
+	$(PIP) "$$(echo $(WHEEL))[inference,build]"
 
 clean:
 	rm -rf build dist

@@ -23,9 +23,9 @@ ROUNDS = 5
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def triton_source(module: str) -> Any:
+def triton_source(module: str, folder: Path = ROOT / "triton_aot") -> Any:
     """One of this project's Triton files, under the installed Triton's JIT."""
-    sys.path.insert(0, str(ROOT / "triton_aot"))
+    sys.path.insert(0, str(folder))
     return importlib.import_module(module)
 
 

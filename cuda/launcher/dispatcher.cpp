@@ -132,9 +132,7 @@ PyObject* dispatch(PyObject* capsule, PyObject* const* arguments, Py_ssize_t cou
   });
 }
 
-PyMethodDef dispatch_method = {
-    "dispatch", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(dispatch)),
-    METH_FASTCALL, nullptr};
+PyMethodDef dispatch_method = {"dispatch", fastcall(dispatch), METH_FASTCALL, nullptr};
 
 }  // namespace
 

@@ -10,14 +10,14 @@ std::vector<Param> read_params(PyObject* tuple, const char* label) {
   }
   for (Py_ssize_t i = 0; i < tuple_size(tuple); ++i) {
     const char* name;
-    int kind, divisor;
+    int kind, bits, divisor;
     PyObject* dtype;
-    if (!PyArg_ParseTuple(item(tuple, i), "sCiO", &name, &kind, &divisor, &dtype)) {
+    if (!PyArg_ParseTuple(item(tuple, i), "sCiiO", &name, &kind, &bits, &divisor, &dtype)) {
       throw PythonError{};
     }
     if (divisor < 1 || divisor > 16)
       fail(PyExc_ValueError, "%s: %s has a bad divisor", label, name);
-    params.push_back({name, static_cast<Param::Kind>(kind), divisor, share(dtype)});
+    params.push_back({name, static_cast<Param::Kind>(kind), bits, divisor, share(dtype)});
   }
   return params;
 }

@@ -16,9 +16,10 @@ struct Library {
 };
 
 struct Param {
-  enum Kind : char { kPointer = 'p', kInt32 = 'i', kInt64 = 'l', kFloat = 'f', kHidden = 'h' };
+  enum Kind : char { kPointer = 'p', kSigned = 'i', kUnsigned = 'u', kFloat = 'f', kHidden = 'h' };
   std::string name;
   Kind kind;
+  int bits;
   int64_t divisor;
   Ref dtype;  // of a pointer; None accepts any
 };

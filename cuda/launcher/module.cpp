@@ -1,6 +1,7 @@
 // The module sgl_prebuilt._launcher; _launcher.pyi documents its functions.
 #include "dispatcher.h"
 #include "function.h"
+#include "kernel.h"
 #include "tensors.h"
 
 namespace sglang::launcher {
@@ -67,6 +68,8 @@ PyMethodDef methods[] = {
     {"load_library", load_library, METH_VARARGS, nullptr},
     {"load_function", load_function, METH_VARARGS, nullptr},
     {"make_dispatcher", make_dispatcher, METH_VARARGS, nullptr},
+    {"classify", fastcall(classify), METH_FASTCALL, nullptr},
+    {"launch", fastcall(launch), METH_FASTCALL, nullptr},
     {},
 };
 

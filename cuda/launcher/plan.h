@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "function.h"
+#include "launch.h"
 #include "tensors.h"
 
 namespace sglang::launcher {
@@ -29,9 +29,9 @@ class Plan {
   struct Launch {
     Ref owner;
     const Function* function;
-    unsigned grid[3] = {1, 1, 1};
+    Grid grid;
     bool pdl;
-    std::vector<uint64_t> values;  // little-endian, so a narrow value is the start of its slot
+    std::vector<uint64_t> values;
     std::vector<Relocation> relocations;
   };
 

@@ -61,6 +61,11 @@ PyObject* guarded(Body body) noexcept {
   }
 }
 
+// A METH_FASTCALL function, as a method table wants it.
+inline PyCFunction fastcall(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 template <typename T>
 Ref to_capsule(std::unique_ptr<T> value) {
   auto destroy = [](PyObject* capsule) {

@@ -66,6 +66,23 @@ bool read_through_attributes(PyObject* object, TensorView& view) {
   return true;
 }
 
+bool read_as(const TensorType& type, PyObject* object, TensorView& view) {
+  view.table = type.table;
+  try {
+    if (!(view.table ? read_through_table : read_through_attributes)(object, view)) return false;
+  } catch (const PythonError&) {
+    // A meta or sparse tensor, say. The Python side explains it better.
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
+    PyErr_Clear();
+    return false;
+  }
+  // The stride of a dimension that is never stepped along means nothing, and varies with torch.
+  for (int dim = 0; dim < view.ndim; ++dim) {
+    if (view.shape[dim] <= 1) view.strides[dim] = dim == view.ndim - 1;
+  }
+  return true;
+}
+
 Ref int_tuple(const int64_t* values, int64_t count) {
   Ref tuple = own(PyTuple_New(count));
   for (int i = 0; i < count; ++i) {
@@ -92,20 +109,18 @@ bool register_tensor_type(PyObject* type, PyObject* table_capsule) {
 bool read_cuda_tensor(PyObject* object, TensorView& view) {
   const auto known = std::find_if(tensor_types.begin(), tensor_types.end(),
                                   [&](const TensorType& t) { return t.type == Py_TYPE(object); });
-  if (known == tensor_types.end()) return false;
-  view.table = known->table;
-  try {
-    if (!(view.table ? read_through_table : read_through_attributes)(object, view)) return false;
-  } catch (const PythonError&) {
-    // A meta or sparse tensor, say. The Python side explains it better.
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
-    PyErr_Clear();
-    return false;
+  return known != tensor_types.end() && read_as(*known, object, view);
+}
+
+bool read_any_cuda_tensor(PyObject* object, TensorView& view) {
+  if (!read_cuda_tensor(object, view)) {
+    const auto base = std::find_if(tensor_types.rbegin(), tensor_types.rend(), [&](const auto& t) {
+      return PyType_IsSubtype(Py_TYPE(object), t.type);
+    });
+    if (base == tensor_types.rend() || !read_as(*base, object, view)) return false;
   }
-  // The stride of a dimension that is never stepped along means nothing, and varies with torch.
-  for (int dim = 0; dim < view.ndim; ++dim) {
-    if (view.shape[dim] <= 1) view.strides[dim] = dim == view.ndim - 1;
-  }
+  // As data_ptr() has it, on which Triton specialises.
+  if (std::count(view.shape, view.shape + view.ndim, 0)) view.address = 0;
   return true;
 }
 

@@ -37,6 +37,9 @@ bool register_tensor_type(PyObject* type, PyObject* table_capsule);
 // False, with no exception set, unless `object` is a CUDA tensor of a registered type.
 bool read_cuda_tensor(PyObject* object, TensorView& view);
 
+// The same, but subclasses too: a bare kernel, unlike an op, takes any tensor as its address.
+bool read_any_cuda_tensor(PyObject* object, TensorView& view);
+
 CUstream current_stream(const TensorView& view);
 
 // The Layout tuple that a launch plan sees in place of the argument; null for an unknown dtype.

@@ -15,6 +15,7 @@ from sgl_prebuilt.errors import (
     DriverError,
     Error,
     PackError,
+    RecordingError,
     UnsupportedError,
 )
 
@@ -49,7 +50,9 @@ if TYPE_CHECKING:
         topk_sigmoid,
         topk_softmax,
     )
+    from sgl_prebuilt.recording.activation import use_recorded_kernels
     from sgl_prebuilt.runtime.guard import BitExactGuard
+    from sgl_prebuilt.runtime.kernels import load_kernels
 
 __all__ = [
     "BitExactGuard",
@@ -59,6 +62,7 @@ __all__ = [
     "Engine",
     "Error",
     "PackError",
+    "RecordingError",
     "UnsupportedError",
     "__version__",
     "fused_add_rmsnorm",
@@ -69,6 +73,7 @@ __all__ = [
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "layernorm_modulate",
+    "load_kernels",
     "moe_align",
     "moe_align_block_size",
     "moe_grouped_gemm",
@@ -87,9 +92,16 @@ __all__ = [
     "top_p_renorm_prob",
     "topk_sigmoid",
     "topk_softmax",
+    "use_recorded_kernels",
 ]
 
-_HOMES = {"__version__": "_version", "Engine": "inference.engine", "BitExactGuard": "runtime.guard"}
+_HOMES = {
+    "__version__": "_version",
+    "Engine": "inference.engine",
+    "BitExactGuard": "runtime.guard",
+    "load_kernels": "runtime.kernels",
+    "use_recorded_kernels": "recording.activation",
+}
 
 
 def __getattr__(name: str) -> Any:

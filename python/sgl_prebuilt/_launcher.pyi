@@ -1,6 +1,6 @@
 """The native launcher (cuda/launcher). It opens the driver at the first call that needs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 MAX_DIMS: int
@@ -31,10 +31,10 @@ def load_function(
     threads: int,
     dynamic_shared: int,
     supports_pdl: bool,
-    params: tuple[tuple[str, str, int, object], ...],
+    params: tuple[tuple[str, str, int, int, object], ...],
     /,
 ) -> object:
-    """A param is (name, kind, divisor, dtype); see Param in function.h."""
+    """A param is (name, kind, bits, divisor, dtype); see Param in function.h."""
 
 def make_dispatcher(
     kinds: str, planner: Callable[[int, tuple[Any, ...]], tuple[Any, ...]], /
@@ -44,3 +44,15 @@ def make_dispatcher(
     `kinds` has a letter for each argument: Tensor, Int, Float or Bool, in lower case if it may be
     None. `planner(device, arguments)` runs once for each signature, with Layouts for the tensors.
     """
+
+def classify(values: tuple[Any, ...], constant: tuple[bool, ...], /) -> Hashable | None:
+    """A key that two calls share only if the same variant suits both; None if there is none.
+
+    A constant counts by value. Otherwise a tensor counts by device, dtype and alignment, and an
+    integer by its range, its divisors up to 16, and whether it is 1.
+    """
+
+def launch(
+    function: object, grid: Sequence[int], values: tuple[Any, ...], positions: tuple[int, ...], /
+) -> None:
+    """Launches on the current stream. `positions` says where in `values` each parameter is."""

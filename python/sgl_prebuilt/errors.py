@@ -23,3 +23,7 @@ class BuildError(Error):
 
 class CheckpointError(Error):
     """A checkpoint is missing, damaged, or uses something that the engine does not implement."""
+
+
+class RecordingError(Error):
+    """A recording is damaged, in a format that this release does not know, or cannot be made."""

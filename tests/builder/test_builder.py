@@ -13,6 +13,7 @@ import sgl_prebuilt as sp
 from sgl_prebuilt.build import CudaKernel, Variant, toolchain
 from sgl_prebuilt.build import builder as builder_module
 from sgl_prebuilt.build.builder import Builder, Project, select_targets
+from sgl_prebuilt.build.jobs import read_variant_lists
 from sgl_prebuilt.build.nvcc import translation_unit
 from sgl_prebuilt.pack.flavours import INSTALLED_MATRIX, load_matrix
 from sgl_prebuilt.pack.reader import Pack, installed_pack
@@ -69,7 +70,7 @@ class Workspace:
 
     def build(self, archs="80,90a"):
         """The jobs that were compiled."""
-        project = Project("demo", f"1.0+{FLAVOUR.name}", [self.sources])
+        project = Project("demo", f"1.0+{FLAVOUR.name}", read_variant_lists([self.sources]))
         targets = select_targets(FLAVOUR, archs)
         compiled = Builder(MATRIX, FLAVOUR).build(project, targets, self.root / "work", self.output)
         return sorted(map(str, compiled))
@@ -158,7 +159,9 @@ def test_an_undeclared_hole_and_a_declared_one(workspace):
 
 def test_too_much_shared_memory_for_one_target(workspace):
     workspace.cuda(variants=f"[{FILL_VARIANT[:-1]}, dynamic_shared=101_000)]")
-    workspace.assert_refused("^fill/small for sm_80: it needs 101512 bytes .* sm_80 has 101376$")
+    workspace.assert_refused(
+        r"fill_variants\.py: fill/small for sm_80: it needs 101512 bytes .* has 101376: use smaller"
+    )
 
 
 def test_a_manifest_that_disagrees_with_its_cubin(workspace, monkeypatch):
@@ -194,9 +197,55 @@ def test_wrong_cuda_declarations(workspace, variants, message):
     workspace.assert_refused(message, "80")
 
 
-def test_a_wrong_triton_declaration(workspace):
-    workspace.triton(variants='[Variant("all", "y: *fp32", {"BLOCK": 128})]')
-    workspace.assert_refused(r"(?s)double\.py.*the kernel takes \(x, BLOCK\)", "90a")
+@pytest.mark.parametrize(
+    ("variants", "message"),
+    [
+        ('[Variant("a", "y: *fp32", {"BLOCK": 128})]', r"the kernel takes \(x, BLOCK\).*Give each"),
+        ('[Variant("a", "x: *fp32, BLOCK: i32")]', "BLOCK is a tl.constexpr: move it"),
+        ('[Variant("a", "x: *fp32", {"BLOCK": 100})]', "variant a:.*power of 2"),
+        ('[Variant("a", "x: *fp32", {"BLOCK": 8}, options={"fast": 1})]', "no option fast; it has"),
+        ('[Variant("a", "x: *fp32", {"BLOCK": 8}, options={"num_warps": 1})]', "write threads="),
+        ('[Variant("a", "x: *fp32", {"BLOCK": 8}, threads=96)]', "power of two"),
+        ('[Variant("a", "x: *fp32", {"x": 8})]', "x is given twice"),
+        ('[Variant("a", "x: *fp32", {"BLOCK": [8]})]', "write a Triton value as text"),
+        ('[Variant("a", "x: *fp32", block=8)]', "line 2: TypeError: .*'block'"),
+        ('[{"BLOCK": 8}]', r"is no variant: write Variant\("),
+        ("[]", "list at least one"),
+        ('[Variant("a", "x: *fp32", {"BLOCK": 8}, options={"num_ctas": 2})]', "block clusters"),
+        (
+            '[Variant("a", "x: *fp32", {"BLOCK": 8}, options={"launch_cooperative_grid": True})]',
+            "needs a cooperative launch",
+        ),
+    ],
+)
+def test_wrong_triton_declarations(workspace, variants, message):
+    workspace.triton(variants=variants)
+    workspace.assert_refused(rf"(?s)double_variants\.py: kernel 'double': .*{message}", "90a")
+
+
+def test_a_kernel_that_needs_scratch_memory_is_refused_by_name(workspace):
+    body = """
+    rows = tl.make_tensor_descriptor(x, [BLOCK, BLOCK], [BLOCK, 1], [BLOCK, BLOCK])
+    rows.store([0, 0], 2 * rows.load([0, 0]))
+"""
+    source = DOUBLE[: DOUBLE.index("\n    at =")] + body
+    workspace.triton(source, '[Variant("all", "x: *fp32 % 16", {"BLOCK": 32})]')
+    workspace.assert_refused("kernel 'double': all: it needs global scratch memory", "90a")
+
+
+def test_a_triton_kernel_past_its_targets_shared_memory(workspace):
+    body = """
+    at = x + tl.arange(0, BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for step in range(64):
+        total = tl.dot(tl.load(at + step * 256), tl.load(at + step * 512), total)
+    tl.store(at, total)
+"""
+    source = DOUBLE[: DOUBLE.index("\n    at =")] + body
+    workspace.triton(source, '[Variant("all", "x: *fp16 % 16", {"BLOCK": 128}, threads=256)]')
+    workspace.assert_refused(r"double/all for sm_80: it needs \d+ bytes of shared memory")
+    workspace.build("90a")
+    assert Pack(workspace.output).unit("double", "sm_90a").variants["all"].dynamic_shared > 2**16
 
 
 def test_a_users_cuda_must_be_the_flavours(workspace, monkeypatch):

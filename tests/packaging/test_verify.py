@@ -39,7 +39,7 @@ def rename_dist_info(copy):
 
 
 def pass_for_another_flavour(copy):
-    copy.relabel("0.1.0+cu118")
+    copy.relabel("0.2.0+cu118")
     compilers = {"nvcc": "11.8.89", "ptxas": "11.8.89"}
     copy.edit_manifest(lambda manifest: manifest.update(flavour="cu118", compilers=compilers))
 
@@ -57,11 +57,11 @@ def pass_for_another_target(copy):
 @pytest.mark.parametrize(
     ("tamper", "complaint"),
     [
-        (untag("/METADATA"), "METADATA says sgl-prebuilt 0.1.0, but"),
+        (untag("/METADATA"), "METADATA says sgl-prebuilt 0.2.0, but"),
         (untag("/_version.py"), "__version__ says"),
         (rename_file, "the file name says sgl_prebuilt 9.9+cu129"),
         (rename_dist_info, "the .dist-info folder says"),
-        (lambda copy: copy.relabel("0.1.0+cu118"), "but the flavour is"),
+        (lambda copy: copy.relabel("0.2.0+cu118"), "but the flavour is"),
         (pass_for_another_flavour, "CUDA release: the manifest says 11.8"),
         (pass_for_another_target, "target: the manifest says sm_121a, the cubin has sm_90a"),
         (
@@ -76,7 +76,7 @@ def pass_for_another_target(copy):
 def test_tampering_behind_a_correct_record(wheel, problems, tmp_path, tamper, complaint):
     copy = WheelCopy(wheel)
     tamper(copy)
-    assert complaint.replace("0.1.0", wheel.name.split("-")[1].split("+")[0]) in problems(
+    assert complaint.replace("0.2.0", wheel.name.split("-")[1].split("+")[0]) in problems(
         copy.save(tmp_path)
     )
 

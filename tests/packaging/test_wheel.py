@@ -32,7 +32,7 @@ Layout = namedtuple("Layout", "position dtype shape strides alignment")
 _launcher.configure(Layout, {"bf16": 1040}, {1040: "bf16"}, None, lambda _: 9)
 _launcher.register_tensor_type(Tensor, None)
 entry = pack.unit("decode_attention_merge", "sm_90a").variants["bf16"]
-params = tuple((p.name, {"i32": "i", "i64": "l"}.get(p.type, "p"), 1, None) for p in entry.params)
+params = tuple((p.name, p.type[0].replace("*", "p"), p.bits, 1, None) for p in entry.params)
 library = _launcher.load_library(pack.cubin(entry), "")
 function = _launcher.load_function(library, entry.symbol, "", 0, 64, 0, True, params)
 rest = None, None, None, 1, 2, 3, 4, 5, 6

@@ -78,10 +78,10 @@ def test_an_older_driver_of_the_same_major_version_is_accepted(driver, tmp_path)
 
 
 def test_cu130_on_a_cuda_12_driver(driver, tmp_path):
-    use_copy_of_pack(tmp_path, flavour="cu130", version="0.1.0+cu130")
+    use_copy_of_pack(tmp_path, flavour="cu130", version="0.2.0+cu130")
     driver.version = 12080
     message = (
-        r"CUDA 13\.0\+, but this one supports CUDA 12\.8.*driver 580.*sgl-prebuilt==0\.1\.0\+cu129"
+        r"CUDA 13\.0\+, but this one supports CUDA 12\.8.*driver 580.*sgl-prebuilt==0\.2\.0\+cu129"
     )
     with pytest.raises(sp.DriverError, match=message):
         call_rmsnorm()
@@ -118,7 +118,7 @@ def test_a_stale_pack(driver):
 
 
 def test_a_pack_of_a_later_format(driver, tmp_path):
-    use_copy_of_pack(tmp_path, format=2, novelty=True)
-    with pytest.raises(sp.PackError, match=r"pack format 2.*upgrade sgl-prebuilt"):
+    use_copy_of_pack(tmp_path, format=3, novelty=True)
+    with pytest.raises(sp.PackError, match=r"pack format 3.*upgrade sgl-prebuilt"):
         call_rmsnorm()
     assert driver.calls == []

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from sgl_prebuilt.build.builder import Builder, Project, select_targets
+from sgl_prebuilt.build.jobs import read_variant_lists
 from sgl_prebuilt.build.toolchain import cuda_toolchain
 from sgl_prebuilt.errors import Error
 from sgl_prebuilt.pack.flavours import load_matrix
@@ -37,7 +38,7 @@ def main() -> None:
         builder = Builder(matrix, flavour, os.environ.get("SGL_PREBUILT_TRITON"))
         pairs = (limit.split("=") for limit in args.launcher_limits)
         limits = {name.lower(): int(number) for name, number in pairs}
-        project = Project(args.name, args.version, args.sources, limits)
+        project = Project(args.name, args.version, read_variant_lists(args.sources), limits)
         builder.build(project, targets, args.work, args.output)
 
 

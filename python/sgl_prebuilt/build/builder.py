@@ -14,7 +14,8 @@ from pathlib import Path
 
 from sgl_prebuilt._locking import locked
 from sgl_prebuilt.build.compiled import Compiled
-from sgl_prebuilt.build.declarations import CudaKernel, Job, TritonKernel, collect_jobs
+from sgl_prebuilt.build.declarations import CudaKernel, RecordedKernel, TritonKernel
+from sgl_prebuilt.build.jobs import Declared, Job, collect_jobs
 from sgl_prebuilt.build.nvcc import compile_cuda
 from sgl_prebuilt.build.toolchain import cuda_toolchain, triton_toolchain
 from sgl_prebuilt.build.triton_lowering import compile_triton
@@ -31,8 +32,7 @@ from sgl_prebuilt.pack.targets import TARGETS, Target
 class Project:
     name: str
     version: str
-    #: Folders that hold variant lists.
-    sources: Sequence[Path]
+    kernels: Sequence[Declared]
     launcher_limits: dict[str, int] = field(default_factory=dict)
 
 
@@ -60,13 +60,13 @@ class Builder:
         self, project: Project, targets: Sequence[Target], work: Path, output: Path
     ) -> list[Job]:
         """Writes the pack to `output`, and returns the jobs that had to be compiled."""
-        jobs = collect_jobs(project.sources, targets)
+        jobs = collect_jobs(project.kernels, targets)
         compilers = {"nvcc": self._cuda.version, "ptxas": self._cuda.version}
         if any(isinstance(job.kernel, TritonKernel) for job in jobs):
             compilers["triton"] = self._triton_version
 
         with locked(work):
-            cache = UnitCache(work, compilers, project.sources)
+            cache = UnitCache(work, compilers, {kernel.folder for kernel in project.kernels})
             stale = [job for job in jobs if not cache.is_fresh(job)]
             self._compile_all(stale, cache)
 
@@ -85,7 +85,8 @@ class Builder:
             )
             (staging / MANIFEST_FILE).write_bytes(to_json(manifest))
             if problems := audit_pack(Pack(staging)):
-                raise BuildError("\n".join(problems))
+                origins = {job.kernel.name: f"{job.declared.origin}: " for job in jobs}
+                raise BuildError("\n".join(origins.get(p.split("/")[0], "") + p for p in problems))
             shutil.rmtree(output, ignore_errors=True)
             shutil.move(staging, output)
         return stale
@@ -104,8 +105,11 @@ class Builder:
     def _compile_into(self, job: Job, cache: UnitCache) -> float:
         start = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="sgl-prebuilt-") as scratch:
-            compiled = self._compile(job, Path(scratch))
-        unit = to_json(Unit(job.kernel.language, compiled.entries, job.excluded))
+            try:
+                compiled = self._compile(job, Path(scratch))
+            except BuildError as error:
+                raise BuildError(f"{job.declared}: {error}") from None
+        unit = to_json(_unit(job, compiled))
         files = {**compiled.files, unit_file(job.kernel.name, job.target.name): unit}
         cache.store(job, files, compiled.inputs)
         return time.monotonic() - start
@@ -116,6 +120,19 @@ class Builder:
         if isinstance(job.kernel, CudaKernel):
             return compile_cuda(job, job.kernel, self._cuda, scratch)
         return compile_triton(job, self._cuda, triton_toolchain(self._triton_version), scratch)
+
+
+def _unit(job: Job, compiled: Compiled) -> Unit:
+    recorded = job.kernel.choices if isinstance(job.kernel, RecordedKernel) else []
+    choices = [choice for choice in recorded if choice.variant in compiled.entries]
+    return Unit(
+        job.kernel.language,
+        compiled.entries,
+        {**job.excluded, **compiled.misfits},
+        compiled.arguments,
+        compiled.defaults,
+        sorted(choices, key=lambda choice: abs(choice.gpu - job.target.capability)),
+    )
 
 
 def _assemble(jobs: list[Job], cache: UnitCache, folder: Path) -> dict[str, dict[str, str]]:

@@ -1,7 +1,7 @@
 """What both compilers hand back, and how it becomes a manifest entry."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgl_prebuilt.build.declarations import Variant
@@ -16,6 +16,10 @@ class Compiled:
     files: dict[str, bytes]
     #: The files that the compiler read, apart from its own.
     inputs: list[Path]
+    #: Why each of a recorded kernel's variants that did not fit the target was left out.
+    misfits: dict[str, str] = field(default_factory=dict)
+    arguments: list[str] = field(default_factory=list)
+    defaults: dict[str, Constant] = field(default_factory=dict)
 
 
 def make_entry(

@@ -1,23 +1,18 @@
-"""Variant lists: the `*_variants.py` files that stand beside kernel sources."""
+"""The vocabulary of variant lists: the `*_variants.py` files that stand beside kernel sources."""
 
 import re
-import runpy
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.audit import holes
-from sgl_prebuilt.pack.manifest import NAME, POINTEE_TYPES, SCALAR_SIZES, Constant
+from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS, Choice, Constant
 from sgl_prebuilt.pack.targets import Target
 
-_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PARAM = re.compile(
-    rf"(?P<name>{_IDENTIFIER.pattern}): *"
+    r"(?P<name>[^\W\d]\w*) *: *"
     rf"(?:\*(?P<const>const )?(?P<pointee>{'|'.join(POINTEE_TYPES)})"
-    rf"|(?P<scalar>{'|'.join(SCALAR_SIZES)}))"
+    rf"|(?P<scalar>{'|'.join(SCALAR_BITS)}))"
     r"(?: *% *(?P<divisor>2|4|8|16))?"
 )
 
@@ -27,6 +22,13 @@ class DeclaredParam(NamedTuple):
     type: str
     const: bool
     divisor: int
+
+
+class Expression(str):
+    """A constexpr that is no plain value, as Python in its file: Expression("tl.float16")."""
+
+    def __repr__(self) -> str:
+        return f"Expression({str(self)!r})"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Variant:
     stages: int = 3
     #: The kernel waits for its predecessor before it touches memory, so it may launch early.
     pdl: bool = False
+    #: Triton only: its other compile options, such as maxnreg.
+    options: Mapping[str, Constant] = field(default_factory=dict)
 
     def params(self) -> list[DeclaredParam]:
         params = []
@@ -54,7 +58,7 @@ class Variant:
             if not match:
                 raise ValueError(
                     f"cannot read the parameter {text!r}: write 'name: TYPE' or 'name: TYPE % 16', "
-                    f"where TYPE is one of {', '.join(SCALAR_SIZES)}, or '*' or '*const ' and one "
+                    f"where TYPE is one of {', '.join(SCALAR_BITS)}, or '*' or '*const ' and one "
                     f"of {', '.join(POINTEE_TYPES)}"
                 )
             type_ = match["scalar"] or f"*{match['pointee']}"
@@ -78,7 +82,10 @@ class Kernel:
     name: str
     #: Relative to the variant list.
     source: str
-    variants: Callable[[Target], Iterable[Variant | Excluded]] = field(repr=False)
+    #: One list for all targets, or a function that gives each target's.
+    variants: Sequence[Variant] | Callable[[Target], Iterable[Variant | Excluded]] = field(
+        repr=False
+    )
     #: Whether the compiler may contract a multiply and an add. Defaults differ, so say it.
     fuse_multiply_add: bool = field(kw_only=True)
 
@@ -95,80 +102,10 @@ class TritonKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class Job:
-    """One kernel for one target: what is compiled, and cached, as a whole."""
+class RecordedKernel(TritonKernel):
+    """A kernel from a recording. Nobody chose its variants by target, so a misfit is excluded."""
 
-    kernel: Kernel
-    source: Path
-    target: Target
-    variants: list[Variant]
-    excluded: dict[str, str]
-
-    def __str__(self) -> str:
-        return f"{self.kernel.name} for {self.target.name}"
-
-
-def collect_jobs(folders: Sequence[Path], targets: Sequence[Target]) -> list[Job]:
-    """Reads every variant list in the folders, and refuses a wrong one before any compiling."""
-    jobs: list[Job] = []
-    origins: dict[str, Path] = {}
-    for path in sorted(path for folder in folders for path in folder.glob("*_variants.py")):
-        for kernel in _read_kernels(path):
-            try:
-                if kernel.name in origins:
-                    raise ValueError(f"{origins[kernel.name]} declares the same name")
-                origins[kernel.name] = path
-                jobs += _kernel_jobs(kernel, path.parent, targets)
-            except ValueError as error:
-                raise BuildError(f"{path}: kernel {kernel.name!r}: {error}") from None
-    if not jobs:
-        raise BuildError(f"no *_variants.py declares a kernel in {', '.join(map(str, folders))}")
-    return jobs
-
-
-def _read_kernels(path: Path) -> list[Kernel]:
-    kernels = runpy.run_path(str(path)).get("KERNELS")
-    if not isinstance(kernels, list) or not all(isinstance(k, Kernel) for k in kernels):
-        raise BuildError(f"{path}: set KERNELS to a list of CudaKernel or TritonKernel")
-    return kernels
-
-
-def _kernel_jobs(kernel: Kernel, folder: Path, targets: Sequence[Target]) -> list[Job]:
-    _require_name(kernel.name, _IDENTIFIER)
-    if isinstance(kernel, CudaKernel):
-        _require_name(kernel.namespace, _IDENTIFIER)
-    source = (folder / kernel.source).resolve()
-    if not re.fullmatch(r"[\w.+ -]+", source.name) or not source.is_file():
-        raise ValueError(f"its source {source} is missing, or has quotes or the like in its name")
-
-    jobs, names = [], {}
-    for target in targets:
-        declared = list(kernel.variants(target))
-        for name, count in Counter(item.name for item in declared).items():
-            _require_name(name, NAME)
-            if count > 1:
-                raise ValueError(f"the variant {name!r} is declared {count} times")
-        variants = [item for item in declared if isinstance(item, Variant)]
-        excluded = {item.name: item.reason for item in declared if isinstance(item, Excluded)}
-        for variant in variants:
-            _check_variant(variant, target)
-        if not all(reason.strip() for reason in excluded.values()):
-            raise ValueError(f"an exclusion for {target.name} gives no reason")
-        names[target.name] = {item.name for item in declared}
-        jobs.append(Job(kernel, source, target, variants, excluded))
-    if missing := holes(kernel.name, names):
-        raise ValueError("; ".join(missing))
-    return jobs
-
-
-def _check_variant(variant: Variant, target: Target) -> None:
-    variant.params()
-    if variant.threads not in range(32, 1025, 32):
-        raise ValueError(f"{variant.name}: threads must be a multiple of 32, at most 1024")
-    if variant.pdl and not target.has_pdl:
-        raise ValueError(f"{variant.name}: {target.name} has no PDL; write pdl=target.has_pdl")
-
-
-def _require_name(name: str, pattern: re.Pattern[str]) -> None:
-    if not pattern.fullmatch(name):
-        raise ValueError(f"{name!r} is not a usable name: keep to letters, digits and '_'")
+    function: str = ""
+    choices: Sequence[Choice] = ()
+    #: The capabilities that it has run on, where a failure to compile is therefore no misfit.
+    gpus: Sequence[int] = ()

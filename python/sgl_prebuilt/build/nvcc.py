@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from sgl_prebuilt.build.compiled import Compiled, make_entry
-from sgl_prebuilt.build.declarations import CudaKernel, DeclaredParam, Job, Variant
+from sgl_prebuilt.build.declarations import CudaKernel, DeclaredParam, Variant
+from sgl_prebuilt.build.jobs import Job
 from sgl_prebuilt.build.toolchain import CudaToolchain, run_tool
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.cubin import parse_cubin
@@ -14,13 +15,21 @@ from sgl_prebuilt.pack.manifest import Constant
 # Spelled as the demangler spells them, since that is how a symbol is matched to its variant.
 _CPP_TYPES = {
     "void": "void",
-    "u8": "unsigned char",
+    "u1": "bool",
+    "i8": "signed char",
+    "i16": "short",
     "i32": "int",
     "i64": "long",
+    "u8": "unsigned char",
+    "u16": "unsigned short",
+    "u32": "unsigned int",
+    "u64": "unsigned long",
     "fp8e4nv": "__nv_fp8_e4m3",
+    "fp8e5": "__nv_fp8_e5m2",
     "fp16": "__half",
     "bf16": "__nv_bfloat16",
     "fp32": "float",
+    "fp64": "double",
 }
 
 
@@ -57,7 +66,8 @@ def compile_cuda(job: Job, kernel: CudaKernel, cuda: CudaToolchain, scratch: Pat
     inside = re.compile(rf"_ZZ?N[KL]?{len(kernel.namespace)}{kernel.namespace}")
     if outside := [name for symbol, name in names.items() if not inside.match(symbol)]:
         raise BuildError(
-            f"{job.source}: outside namespace {kernel.namespace}: {'; '.join(outside)}"
+            f"{job.source}: outside namespace {kernel.namespace}: {'; '.join(outside)}. "
+            "Move that inside, or name the kernel's own with namespace="
         )
 
     file = f"{job.target.name}/{kernel.name}.cubin"
@@ -69,7 +79,8 @@ def compile_cuda(job: Job, kernel: CudaKernel, cuda: CudaToolchain, scratch: Pat
         if len(symbols) != 1:
             raise BuildError(
                 f"{job.source}: {len(symbols)} kernels match {wanted}...). "
-                f"It has: {'; '.join(names[symbol] for symbol in cubin.functions)}"
+                f"It has: {'; '.join(names[symbol] for symbol in cubin.functions) or 'none'}. "
+                "Give the parameter types, const included, and template arguments of the source."
             )
         entries[variant.name] = make_entry(
             variant,

@@ -1,6 +1,7 @@
 """Fetches the compilers of a flavour, once for each machine, and checks their versions."""
 
 import asyncio
+import importlib.metadata
 import os
 import platform
 import re
@@ -11,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sgl_prebuilt._extras import require_extra
 from sgl_prebuilt._locking import locked
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import Flavour, Matrix
@@ -46,7 +48,7 @@ class CudaToolchain:
 
 @dataclass(frozen=True)
 class TritonToolchain:
-    #: A folder for PYTHONPATH that holds this Triton and nothing else.
+    #: A folder for PYTHONPATH that holds this Triton.
     path: Path
     version: str
 
@@ -92,8 +94,12 @@ def conda_environment(name: str, specs: list[str]) -> Path:
 
 
 def triton_toolchain(version: str) -> TritonToolchain:
+    """The Triton that is installed here, if it is of that version, or else PyPI's."""
     if not re.fullmatch(r"\d+\.\d+\.\d+", version):
         raise BuildError(f"{version!r} is not a Triton version such as 3.6.0")
+    for installed in importlib.metadata.distributions(name="triton"):
+        if installed.version == version:
+            return TritonToolchain(Path(str(installed.locate_file(""))), version)
 
     def install(path: Path) -> None:
         pip = [
@@ -141,6 +147,7 @@ def _fetch_once(name: str, install: Callable[[Path], None]) -> Path:
 
 
 def _install_from_conda(specs: list[str], prefix: Path) -> None:
+    require_extra("build", "rattler")
     import rattler
 
     async def install() -> None:

@@ -1,9 +1,12 @@
 """Lowers one Triton kernel for one target. A script: it runs in the toolchain's own Triton.
 
-Reads request.json in the current folder; writes <variant>.cubin and result.json there.
+Reads request.json in the current folder. Writes kernel.json there, and then <variant>.cubin and
+<variant>.result for each variant in turn, up to the first that fails.
 """
 
+import dataclasses
 import importlib
+import importlib.util
 import json
 import sys
 import sysconfig
@@ -12,7 +15,7 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 
 #: Fields of Triton's metadata that call for something the launcher does not provide.
 UNSUPPORTED = {
@@ -21,59 +24,123 @@ UNSUPPORTED = {
     "launch_cooperative_grid": "a cooperative launch",
     "tensordesc_meta": "host-side tensor descriptors",
 }
+#: Options that Triton takes from its knobs alone, by the group that they are in.
+KNOBS = {"fp32_default": "language", "allow_non_constexpr_globals": "compilation"}
+MAX_TENSOR_MEMORY = 512
 
 
-def lower(function: Any, variant: dict[str, Any], capability: int) -> dict[str, Any]:
+class Modules(dict[str, Any]):
+    """A file's globals, behind which lie the modules that it could import."""
+
+    def __missing__(self, name: str) -> Any:
+        if importlib.util.find_spec(name) is None:
+            raise KeyError(name)
+        return importlib.import_module(name)
+
+
+def lower(function: Any, variant: dict[str, Any], target: Any) -> dict[str, Any]:
     constants = variant["constants"]
+    for name in variant["expressions"]:
+        constants[name] = eval(constants[name], {}, Modules(function.__globals__))
     types = {name: type_ for name, type_, _ in variant["params"]}
-    expected = [name for name in function.arg_names if name not in constants]
-    if list(types) != expected or not set(constants) <= set(function.arg_names):
-        sys.exit(
-            f"{variant['name']}: the kernel takes ({', '.join(function.arg_names)}), but the "
-            f"variant gives the parameters ({', '.join(types)}) and the constants "
-            f"({', '.join(constants)})"
-        )
+    check_arguments(function, list(types), constants)
     hints = {
         (function.arg_names.index(name),): [["tt.divisibility", divisor]]
         for name, _, divisor in variant["params"]
         if divisor > 1
     }
     signature = {name: types.get(name, "constexpr") for name in function.arg_names}
-    kernel = triton.compile(
-        ASTSource(function, signature, constants, hints),
-        target=GPUTarget("cuda", capability, 32),
-        options=variant["options"],
-    )
-    for field, feature in UNSUPPORTED.items():
-        if getattr(kernel.metadata, field, None):
-            sys.exit(f"{variant['name']}: it needs {feature}, which a pack cannot provide")
+    options = variant["options"]
+    if options.get("num_ctas", 1) > 1:
+        return {"unsupported": "thread block clusters (num_ctas > 1)"}
+    for knob, group in KNOBS.items():
+        setattr(getattr(triton.knobs, group), knob, options.pop(knob, triton.knobs.env))
+    known = [field.name for field in dataclasses.fields(make_backend(target).parse_options({}))]
+    if unknown := options.keys() - known:
+        raise ValueError(f"Triton has no option {min(unknown)}; it has {', '.join(known)}")
+
+    kernel = triton.compile(ASTSource(function, signature, constants, hints), target, options)
+    metadata = kernel.metadata
+    if (columns := getattr(metadata, "tmem_size", None) or 0) > MAX_TENSOR_MEMORY:
+        raise ValueError(f"it needs {columns} of {MAX_TENSOR_MEMORY} columns of tensor memory")
     Path(f"{variant['name']}.cubin").write_bytes(kernel.asm["cubin"])
+    needs = [feature for field, feature in UNSUPPORTED.items() if getattr(metadata, field, None)]
     return {
-        "symbol": kernel.metadata.name,
-        "shared": kernel.metadata.shared,
-        "threads": kernel.metadata.num_warps * 32,
+        "unsupported": " and ".join(needs),
+        "symbol": metadata.name,
+        "shared": metadata.shared,
+        "threads": metadata.num_warps * 32,
     }
 
 
-def imported_sources() -> list[str]:
+def check_arguments(function: Any, params: list[str], constants: dict[str, Any]) -> None:
+    expected = [name for name in function.arg_names if name not in constants]
+    if params != expected or not set(constants) <= set(function.arg_names):
+        raise ValueError(
+            f"the kernel takes ({', '.join(function.arg_names)}), but the variant gives the "
+            f"parameters ({', '.join(params)}) and the constants ({', '.join(constants)}). "
+            "Give each argument once, and the parameters in the kernel's order."
+        )
+    for param in function.params:
+        if param.is_constexpr and param.name in params:
+            raise ValueError(f"{param.name} is a tl.constexpr: move it to the constants")
+
+
+def load_function(source: Path, name: str) -> Any:
+    sys.path[0] = str(source.parent)
+    spec = importlib.util.spec_from_file_location(source.stem, source)
+    if spec is None or spec.loader is None:
+        sys.exit(f"{source} is no Python file: declare it as a CudaKernel")
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(source.stem, module)
+    spec.loader.exec_module(module)
+    function = getattr(module, name, None)
+    while isinstance(function, triton.runtime.Autotuner | triton.runtime.Heuristics):
+        function = function.fn
+    if not isinstance(function, triton.JITFunction):
+        found = [n for n, f in vars(module).items() if isinstance(f, triton.KernelInterface)]
+        sys.exit(
+            f"{source} has no @triton.jit function {name}; it has {', '.join(found) or 'none'}"
+        )
+    if function.is_gluon():
+        sys.exit(f"{name} is written in Gluon, which a pack cannot provide")
+    return function
+
+
+def describe(function: Any, source: Path) -> dict[str, Any]:
+    defaults = {p.name: getattr(p.default, "value", p.default) for p in function.params}
+    plain = (bool, int, float, str, type(None))
     libraries = (Path(triton.__file__).parent, Path(sysconfig.get_path("stdlib")))
-    files = (getattr(module, "__file__", None) for module in list(sys.modules.values()))
-    return [
+    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
+    imported = [
         file
         for file in files
         if file and Path(file).is_file() and not any(map(Path(file).is_relative_to, libraries))
     ]
+    return {
+        "arguments": function.arg_names,
+        "defaults": {name: value for name, value in defaults.items() if type(value) in plain},
+        "inputs": [str(source), *imported],
+    }
+
+
+def explain(error: BaseException) -> str:
+    """Triton chains an error for each call on the way to the fault, which comes last."""
+    text = f"{type(error).__name__}: {error}"
+    return f"{text}\n{explain(error.__cause__)}" if error.__cause__ else text
 
 
 def main() -> None:
     request = json.loads(Path("request.json").read_text())
     source = Path(request["source"])
-    sys.path[0] = str(source.parent)
-    function = getattr(importlib.import_module(source.stem), request["function"], None)
-    if not isinstance(function, triton.JITFunction):
-        sys.exit(f"{source} has no @triton.jit function {request['function']}")
-    results = {v["name"]: lower(function, v, request["capability"]) for v in request["variants"]}
-    Path("result.json").write_text(json.dumps({"variants": results, "inputs": imported_sources()}))
+    function = load_function(source, request["function"])
+    Path("kernel.json").write_text(json.dumps(describe(function, source)))
+    for variant in request["variants"]:
+        try:
+            result = lower(function, variant, GPUTarget("cuda", request["capability"], 32))
+        except Exception as error:
+            sys.exit(f"variant {variant['name']}:\n{explain(error)}")
+        Path(f"{variant['name']}.result").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from sgl_prebuilt.build.declarations import Job
+from sgl_prebuilt.build.jobs import Job
 from sgl_prebuilt.pack.manifest import digest
 
 _STAMP = "stamp.json"
@@ -26,7 +26,7 @@ class UnitCache:
         self._builder = [self._digest(path) for path in builder]
         # Read now: a file that is edited while it compiles must count as changed next time.
         for folder in sources:
-            for path in folder.resolve().iterdir():
+            for path in folder.resolve().rglob("*"):
                 self._digest(path)
 
     def folder(self, job: Job) -> Path:

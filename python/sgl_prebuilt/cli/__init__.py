@@ -6,7 +6,18 @@ import sys
 from collections.abc import Sequence
 
 from sgl_prebuilt._version import __version__
-from sgl_prebuilt.cli import bench, doctor, generate, index, listing, verify
+from sgl_prebuilt.cli import (
+    bench,
+    build,
+    doctor,
+    generate,
+    index,
+    listing,
+    new,
+    record,
+    run,
+    verify,
+)
 from sgl_prebuilt.errors import Error
 
 _COMMANDS = {
@@ -16,6 +27,10 @@ _COMMANDS = {
     "list": listing,
     "verify": verify,
     "index": index,
+    "new": new,
+    "build": build,
+    "record": record,
+    "run": run,
 }
 
 

@@ -51,7 +51,7 @@ def _pairs(values: dict[str, Any]) -> str:
 def _print_summary(summary: dict[str, Any], *, each_variant: bool) -> None:
     print(f"{summary['name']} {summary['version']}")
     print(f"compilers: {_pairs(summary['compilers'])}")
-    print(f"launcher:  {_pairs(summary['launcher'])}")
+    print(f"launcher:  {_pairs(summary['launcher']) or 'that of sgl-prebuilt'}")
     print(f"targets:   {' '.join(summary['targets'])}")
     for name, kernel in summary["kernels"].items():
         print(f"\n{name} ({kernel['language']}, {len(kernel['variants'])} variants)")
@@ -69,7 +69,7 @@ def _print_settings(kernel: dict[str, Any]) -> None:
             for name, value in entry["settings"].items():
                 values.setdefault(name, set()).add(value)
     for name, found in values.items():
-        ordered = sorted(found, key=lambda value: (isinstance(value, str), value))
+        ordered = sorted(found, key=lambda v: (0, v) if isinstance(v, int | float) else (1, str(v)))
         print(f"  {name}: {', '.join(map(str, ordered))}")
 
 

@@ -76,6 +76,7 @@ def disagreements(entry: Entry, cubin: Cubin, target: Target, cuda: str) -> list
     if shared > target.max_shared:
         problems.append(
             f"it needs {shared} bytes of shared memory, and {target.name} has {target.max_shared}"
+            ": use smaller tiles or fewer stages there, or exclude it"
         )
     return problems
 

@@ -3,36 +3,48 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from sgl_prebuilt.errors import PackError
 
-FORMAT = 1
+FORMAT = 2
+#: The first release that reads it, which the wheels of other projects therefore require.
+FIRST_READER = "0.2.0"
 MANIFEST_FILE = "manifest.json"
 
 #: Kernel, variant and target names become file names.
 NAME = re.compile(r"[A-Za-z0-9_]+")
 
-Constant = bool | int | float | str
+Constant = bool | int | float | str | None
 
-SCALAR_SIZES = {"i32": 4, "i64": 8, "fp32": 4}
-POINTEE_TYPES = ("void", "u8", "i32", "i64", "fp8e4nv", "fp16", "bf16", "fp32")
+#: Types go by Triton's names, in which u1 is a bool.
+SCALAR_BITS = {
+    "u1": 1,
+    **{f"{sign}{bits}": bits for sign in "iu" for bits in (8, 16, 32, 64)},
+    "fp32": 32,
+    "fp64": 64,
+}
+POINTEE_TYPES = ("void", *SCALAR_BITS, "fp8e4nv", "fp8e5", "fp16", "bf16")
 #: The type of a pointer that the compiler appended and the kernel never uses.
 HIDDEN = "hidden"
 
 
 class Param(NamedTuple):
     name: str
-    #: A key of SCALAR_SIZES, "*" and one of POINTEE_TYPES, or HIDDEN.
+    #: A key of SCALAR_BITS, "*" and one of POINTEE_TYPES, or HIDDEN.
     type: str
     #: The compiler was promised that the value (for a pointer, the address) is a multiple of this.
     divisor: int
     offset: int
 
     @property
+    def bits(self) -> int:
+        return SCALAR_BITS.get(self.type, 64)
+
+    @property
     def size(self) -> int:
-        return SCALAR_SIZES.get(self.type, 8)
+        return max(self.bits // 8, 1)
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,17 @@ class Entry:
     pdl: bool
 
 
+class Choice(NamedTuple):
+    """The config that an autotuner chose for some arguments, as a recording has it."""
+
+    key: str
+    config: str
+    #: The capability of the GPU that it was timed on.
+    gpu: int
+    #: The variant that the choice led to.
+    variant: str
+
+
 @dataclass(frozen=True)
 class Unit:
     """Every variant of one kernel for one target."""
@@ -61,6 +84,11 @@ class Unit:
     variants: dict[str, Entry]
     #: Why each variant that other targets have is absent from this one.
     excluded: dict[str, str]
+    #: A Triton kernel's arguments in order, constexprs among them, and their defaults.
+    arguments: list[str] = field(default_factory=list)
+    defaults: dict[str, Constant] = field(default_factory=dict)
+    #: A recorded kernel's, the preferred first.
+    choices: list[Choice] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Unit":
@@ -68,7 +96,15 @@ class Unit:
             name: Entry(**{**entry, "params": tuple(map(Param._make, entry["params"]))})
             for name, entry in fields["variants"].items()
         }
-        return cls(fields["language"], variants, dict(fields["excluded"]))
+        return cls(
+            fields["language"],
+            variants,
+            dict(fields["excluded"]),
+            # Format 1 has none of these.
+            list(fields.get("arguments", [])),
+            dict(fields.get("defaults", {})),
+            list(map(Choice._make, fields.get("choices", []))),
+        )
 
 
 @dataclass(frozen=True)
@@ -86,10 +122,10 @@ class Manifest:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Manifest":
-        if fields["format"] != FORMAT:
+        if fields["format"] not in range(1, FORMAT + 1):
             raise PackError(
-                f"it has pack format {fields['format']!r}, and this release reads format {FORMAT}: "
-                "upgrade sgl-prebuilt"
+                f"it has pack format {fields['format']!r}, and this release reads up to "
+                f"{FORMAT}: upgrade sgl-prebuilt"
             )
         manifest = cls(**fields)
         if not re.fullmatch(r"cu\d{3,}", manifest.flavour):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sgl_prebuilt import _launcher
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.machine import gpus, require_driver, require_target
-from sgl_prebuilt.pack.manifest import HIDDEN, Constant, Entry, Param, Unit
+from sgl_prebuilt.pack.manifest import Constant, Entry, Param, Unit
 from sgl_prebuilt.pack.reader import Pack, installed_pack
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
@@ -15,7 +15,6 @@ Launch = tuple[object, tuple[int, ...], tuple[Argument, ...], bool | None]
 Plan = tuple[Launch, ...]
 
 _DTYPES = {f"*{name}": dtype for dtype, name in TYPE_NAMES.items()}
-_SCALAR_KINDS = {"i32": "i", "i64": "l", "fp32": "f", HIDDEN: "h"}
 
 
 class Function(NamedTuple):
@@ -52,6 +51,11 @@ class Device:
                     self._functions[key] = self._load(kernel, variant)
         return self._functions[key]
 
+    def unit(self, kernel: str) -> Unit:
+        if kernel not in self._units:
+            self._units[kernel] = self._pack.unit(kernel, self.target.name)
+        return self._units[kernel]
+
     def _load(self, kernel: str, variant: str) -> Function:
         entry = self._entry(kernel, variant)
         if entry.cubin not in self._libraries:
@@ -76,9 +80,7 @@ class Device:
             raise UnsupportedError(f"{absent}; its kernels are {', '.join(manifest.kernels)}")
         if target not in manifest.kernels[kernel]:
             raise UnsupportedError(f"{absent}; it ships for {', '.join(manifest.kernels[kernel])}")
-        if kernel not in self._units:
-            self._units[kernel] = self._pack.unit(kernel, target)
-        unit = self._units[kernel]
+        unit = self.unit(kernel)
         if variant in unit.excluded:
             units = {other: self._pack.unit(kernel, other) for other in manifest.kernels[kernel]}
             having = ", ".join(name for name, other in units.items() if variant in other.variants)
@@ -90,19 +92,30 @@ class Device:
         return unit.variants[variant]
 
 
+class Devices(dict[int, Device]):
+    """A pack on each GPU that has wanted it, by ordinal."""
+
+    def __init__(self, pack: Pack) -> None:
+        self.pack = pack
+
+    def __missing__(self, ordinal: int) -> Device:
+        # Threads that race here all get the first one's, which functools.cache does not promise.
+        return self.setdefault(ordinal, Device(self.pack, ordinal))
+
+
 _installed: dict[int, Device] = {}
 
 
 def installed_device(ordinal: int) -> Device:
     """This wheel's own pack on a GPU."""
-    # Threads that race here all get the first one's, which functools.cache does not promise.
     return _installed.get(ordinal) or _installed.setdefault(
         ordinal, Device(installed_pack(), ordinal)
     )
 
 
-def _native_param(param: Param) -> tuple[str, str, int, object]:
-    return param.name, _SCALAR_KINDS.get(param.type, "p"), param.divisor, _DTYPES.get(param.type)
+def _native_param(param: Param) -> tuple[str, str, int, int, object]:
+    kind = param.type[0].replace("*", "p")  # or i, u, f, or h for hidden
+    return param.name, kind, param.bits, param.divisor, _DTYPES.get(param.type)
 
 
 def _integers(constants: dict[str, Constant]) -> dict[str, int]:

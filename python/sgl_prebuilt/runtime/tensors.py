@@ -10,15 +10,18 @@ from sgl_prebuilt import _launcher
 
 #: The manifest's name for each dtype that a kernel can take.
 TYPE_NAMES = {
-    torch.uint8: "u8",
-    torch.int32: "i32",
-    torch.int64: "i64",
+    torch.bool: "u1",
+    **{getattr(torch, f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"u{bits}" for bits in (8, 16, 32, 64)},
     torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
+    torch.float64: "fp64",
 }
-_DLPACK_CODES = {"u8": 1, "i32": 0, "i64": 0, "fp8e4nv": 10, "fp16": 2, "bf16": 4, "fp32": 2}
+#: By a type's name, or else by its first letter.
+_DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "bf16": 4, "u1": 6, "fp8e4nv": 10, "fp8e5": 12}
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SCRATCH_ALIGNMENT = 256
@@ -67,7 +70,8 @@ def _current_stream(device: int) -> int:
 
 def _teach_launcher() -> bool:
     codes = {
-        dtype: _DLPACK_CODES[name] * 256 + dtype.itemsize * 8 for dtype, name in TYPE_NAMES.items()
+        dtype: _DLPACK_CODES[name if name in _DLPACK_CODES else name[0]] * 256 + dtype.itemsize * 8
+        for dtype, name in TYPE_NAMES.items()
     }
     dtypes = {code: dtype for dtype, code in codes.items()}
     _launcher.configure(Layout, codes, dtypes, _allocate, _current_stream)

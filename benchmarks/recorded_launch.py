@@ -1,0 +1,43 @@
+"""The host's cost of launching liger-kernel's kernels. Run plain and under `sgl-prebuilt run`."""
+
+from collections.abc import Callable
+
+import torch
+from liger_kernel.ops import dyt, utils
+
+from benchmarks.timing import Checked, host_us
+
+CALLS, ROWS, WIDTH = 400, 8, 2048
+
+
+def main() -> None:
+    x = torch.randn(ROWS, WIDTH, device="cuda", dtype=torch.bfloat16)
+    out, one, ones = torch.empty_like(x), x.new_ones(1), x.new_ones(WIDTH)
+
+    def plain() -> None:
+        utils.element_mul_kernel[(ROWS,)](out, WIDTH, one, WIDTH, BLOCK_SIZE=WIDTH, num_warps=8)
+
+    def grid(meta: dict[str, int]) -> tuple[int, int]:
+        return ROWS, -(-WIDTH // meta["BLOCK_N"])
+
+    def autotuned() -> None:
+        dyt._dyt_fwd_kernel[grid](x, out, one, ones, ones, True, WIDTH)
+
+    def repeated(call: Callable[[], None]) -> Callable[[], None]:
+        def loop() -> None:
+            for _ in range(CALLS):
+                call()
+
+        return loop
+
+    with Checked(out, x.tanh() + 1):
+        print(f"autotuned kernel: {host_us(repeated(autotuned), CALLS):.2f} us a launch")
+        print(f"plain kernel: {host_us(repeated(plain), CALLS):.2f} us a launch")
+    one.fill_(2)
+    doubled = out * 2
+    plain()
+    torch.testing.assert_close(out, doubled)
+
+
+if __name__ == "__main__":
+    main()

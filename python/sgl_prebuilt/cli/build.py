@@ -1,0 +1,52 @@
+"""Build a kernel project, or recordings, into a verified wheel. Needs no GPU."""
+
+import argparse
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from sgl_prebuilt._extras import require_extra
+from sgl_prebuilt.errors import BuildError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources", type=Path, nargs="+", metavar="SOURCE", help="a project's folder, or recordings"
+    )
+    parser.add_argument("--cuda", metavar="FLAVOUR", help="such as cu126; default: cu129")
+    parser.add_argument("--archs", help="some of the flavour's targets: 80,90a")
+    parser.add_argument("-o", "--output", type=Path, default=Path("dist"), help="default: dist")
+    project = parser.add_argument_group("for a project")
+    project.add_argument("--triton", metavar="VERSION", help="instead of the pinned Triton")
+    recorded = parser.add_argument_group("for recordings")
+    recorded.add_argument("--name", help="of the distribution; default: recorded-kernels")
+    recorded.add_argument("--version", help="default: 0.N, for N recorded variants")
+    recorded.add_argument(
+        "--leave-out", action="append", default=[], metavar="KERNEL", help="leave it to the JIT"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    require_extra("build", "packaging", "pyproject_metadata", "wheel")
+    from sgl_prebuilt.build.kernel_project import read_project
+    from sgl_prebuilt.build.pack_wheel import build_wheel
+    from sgl_prebuilt.build.recorded_project import recorded_project
+    from sgl_prebuilt.recording import lockfile
+
+    first = args.sources[0]
+    if any(source.is_dir() for source in args.sources):
+        if len(args.sources) > 1 or args.name or args.version or args.leave_out:
+            raise BuildError("a project is built alone, and as its pyproject.toml describes it")
+        distribution = read_project(first)
+        triton = args.triton or distribution.triton or os.environ.get("SGL_PREBUILT_TRITON")
+        distribution = replace(distribution, triton=triton)
+    else:
+        recording = lockfile.merge(map(lockfile.read, args.sources))
+        if args.triton not in (None, recording.triton):
+            raise BuildError(f"{first} serves Triton {recording.triton}, and is built with that")
+        name = args.name or "recorded-kernels"
+        distribution = recorded_project(recording, first, name, args.version, args.leave_out)
+    cuda = args.cuda or os.environ.get("SGL_PREBUILT_CUDA")
+    archs = args.archs or os.environ.get("SGL_PREBUILT_ARCHS", "")
+    print(build_wheel(distribution, cuda, archs, args.output))
+    return 0

@@ -1,0 +1,23 @@
+"""Write a small kernel project that `sgl-prebuilt build` turns into a wheel."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from sgl_prebuilt._extras import require_extra
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--name", help="of the distribution; default: the folder's")
+    parser.add_argument("--language", choices=("triton", "cuda"), default="triton")
+
+
+def run(args: argparse.Namespace) -> int:
+    require_extra("build", "packaging", "pyproject_metadata", "wheel")
+    from sgl_prebuilt.build.kernel_project import write_project
+
+    name = args.name or "-".join(args.folder.resolve().name.split())
+    write_project(args.folder, name, args.language)
+    print(f"Wrote {name}. Next: sgl-prebuilt build {shlex.quote(str(args.folder))}")
+    return 0

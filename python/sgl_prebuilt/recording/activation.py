@@ -1,0 +1,69 @@
+"""Switches recording or playback on, in this process or in those that a command starts."""
+
+import importlib.metadata
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from sgl_prebuilt._import_hook import after_import
+from sgl_prebuilt.errors import PackError
+from sgl_prebuilt.pack.locate import open_pack
+from sgl_prebuilt.pack.reader import Pack
+from sgl_prebuilt.recording.lockfile import ENTRY_POINTS
+
+_VARIABLE = "SGL_PREBUILT_STARTUP"
+_STARTUP = Path(__file__).with_name("startup")
+
+
+def use_recorded_kernels(*packs: str | os.PathLike[str], strict: bool = False) -> None:
+    """Serves this process's Triton launches from recorded packs.
+
+    `packs` are wheels or their installed folders; the default is every installed recording. A
+    launch that none has goes to Triton's JIT with a warning, or raises UnsupportedError if
+    `strict`. Call this before or after importing Triton.
+    """
+    opened = find_packs([Path(pack) for pack in packs])
+
+    def serve() -> None:
+        from sgl_prebuilt.recording import playback
+
+        playback.serve(opened, strict)
+
+    after_import("triton", serve)
+
+
+def find_packs(paths: list[Path]) -> list[Pack]:
+    paths = paths or [
+        Path(str(entry.dist.locate_file(entry.module)))
+        for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)
+        if entry.dist
+    ]
+    if not paths:
+        raise PackError(
+            "no wheel of recorded kernels is installed: `sgl-prebuilt build kernels.lock` makes "
+            "one. Install it, or name it with --pack."
+        )
+    return [open_pack(path) for path in paths]
+
+
+def environment(**settings: Any) -> dict[str, str]:
+    """This environment, but each Python started in it calls `start_from_environment`."""
+    path = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, _VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
+
+
+def start_from_environment() -> None:
+    settings = json.loads(os.environ.get(_VARIABLE, "{}"))
+
+    def record() -> None:
+        from sgl_prebuilt.recording import recorder
+
+        recorder.start(Path(settings["journals"]))
+
+    if "journals" in settings:
+        after_import("triton", record)
+    elif settings:
+        after_import(
+            "triton", lambda: use_recorded_kernels(*settings["packs"], strict=settings["strict"])
+        )

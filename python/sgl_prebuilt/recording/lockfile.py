@@ -1,0 +1,189 @@
+"""The recording format (docs/pack-format.md): its records, and how recordings merge."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sgl_prebuilt.errors import RecordingError
+from sgl_prebuilt.pack.manifest import NAME, Choice, Constant, digest
+
+FORMAT = 1
+MAX_BYTES = 64 * 2**20
+#: The entry point group in which an installed wheel says that it holds recorded kernels.
+ENTRY_POINTS = "sgl_prebuilt.recordings"
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One specialisation: all that Triton's code for a launch depends on, beside its source."""
+
+    signature: str
+    #: What is no plain value is {"expression": Python}.
+    constants: dict[str, Constant | dict[str, str]]
+    options: dict[str, Any]
+    #: The feature that keeps it out of a pack, if one does.
+    unsupported: str = ""
+
+    @property
+    def name(self) -> str:
+        return "v" + _fingerprint(json.dumps(vars(self), sort_keys=True))
+
+
+@dataclass
+class Kernel:
+    function: str
+    #: Where it was first seen, for the reader; a kernel is known by its source alone.
+    module: str
+    gpus: list[int] = field(default_factory=list)
+    variants: dict[str, Launch] = field(default_factory=dict)
+    #: The newest first.
+    choices: list[Choice] = field(default_factory=list)
+
+
+@dataclass
+class Recording:
+    triton: str
+    #: By the name of their source.
+    kernels: dict[str, Kernel] = field(default_factory=dict)
+    #: The lines of a Python file for each @triton.jit function, named by `source_name`.
+    sources: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def variant_count(self) -> int:
+        return sum(len(kernel.variants) for kernel in self.kernels.values())
+
+
+def source_name(function: str, lines: list[str]) -> str:
+    """A file imports the functions that it calls by these names, so this covers them too."""
+    plain = re.sub(r"[^A-Za-z0-9_]", "_", function)[:80]
+    return f"{plain}_{_fingerprint(json.dumps(lines))}"
+
+
+def merge(recordings: Iterable[Recording]) -> Recording:
+    """Keeps everything. Of two choices for one key, the later recording's comes first."""
+    first, *others = recordings
+    merged = Recording(first.triton)
+    for recording in (first, *others):
+        if recording.triton != merged.triton:
+            raise RecordingError(
+                f"recordings made with Triton {merged.triton} and {recording.triton} do not merge"
+            )
+        merged.sources.update(recording.sources)
+        for name, kernel in recording.kernels.items():
+            into = merged.kernels.setdefault(name, Kernel(kernel.function, kernel.module))
+            into.gpus = sorted({*into.gpus, *kernel.gpus})
+            into.variants.update(kernel.variants)
+            into.choices += reversed(kernel.choices)
+    for kernel in merged.kernels.values():
+        kernel.choices = list(dict.fromkeys(reversed(kernel.choices)))
+    return merged
+
+
+def read(path: Path) -> Recording:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise RecordingError(f"it is larger than the limit of {MAX_BYTES} bytes")
+        return parse(path.read_bytes())
+    except OSError as error:
+        raise RecordingError(f"cannot read {path}: {error.strerror}") from None
+    except RecordingError as error:
+        raise RecordingError(f"{path}: {error}") from None
+
+
+def write(recording: Recording, path: Path) -> None:
+    """Replaces the file in one step, so that a killed writer loses nothing."""
+    text = serialise(recording, indent=1) + "\n"
+    if len(text) > MAX_BYTES:
+        raise RecordingError(f"{path} would be larger than the limit of {MAX_BYTES} bytes")
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def serialise(recording: Recording, indent: int | None = None) -> str:
+    kernels = {
+        name: {
+            **vars(kernel),
+            "variants": {
+                variant: {key: value for key, value in asdict(launch).items() if value != ""}
+                for variant, launch in sorted(kernel.variants.items())
+            },
+            "choices": [choice._asdict() for choice in kernel.choices],
+        }
+        for name, kernel in sorted(recording.kernels.items())
+    }
+    sources = dict(sorted(recording.sources.items()))
+    fields = {"format": FORMAT, "triton": recording.triton, "kernels": kernels, "sources": sources}
+    return json.dumps(fields, indent=indent)
+
+
+def parse(data: bytes) -> Recording:
+    try:
+        fields = json.loads(data)
+        if fields["format"] != FORMAT:
+            raise RecordingError(
+                f"it has recording format {fields['format']!r}, and this release reads format "
+                f"{FORMAT}: upgrade sgl-prebuilt"
+            )
+        kernels = {name: _parse_kernel(kernel) for name, kernel in fields["kernels"].items()}
+        recording = Recording(_typed(fields["triton"], str), kernels, fields["sources"])
+        _check_names(recording)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise RecordingError(f"it is no recording, or a damaged one ({error!r})") from None
+    return recording
+
+
+def _parse_kernel(fields: dict[str, Any]) -> Kernel:
+    return Kernel(
+        _typed(fields["function"], str),
+        _typed(fields["module"], str),
+        [_typed(gpu, int) for gpu in fields["gpus"]],
+        {name: _parse_launch(**v) for name, v in fields["variants"].items()},
+        [_parse_choice(**choice) for choice in fields["choices"]],
+    )
+
+
+def _parse_launch(
+    constants: Any, options: Any, signature: Any = "", unsupported: Any = ""
+) -> Launch:
+    return Launch(
+        _typed(signature, str),
+        _typed(constants, dict),
+        _typed(options, dict),
+        _typed(unsupported, str),
+    )
+
+
+def _parse_choice(key: Any, config: Any, gpu: Any, variant: Any) -> Choice:
+    return Choice(_typed(key, str), _typed(config, str), _typed(gpu, int), _typed(variant, str))
+
+
+def _check_names(recording: Recording) -> None:
+    """Names are digests, and launches are served by name: an edit would serve other code."""
+    edited = "{} was edited, and no longer matches its name: record it again"
+    for name, lines in recording.sources.items():
+        if not NAME.fullmatch(name) or name != source_name(name.rpartition("_")[0], lines):
+            raise RecordingError(edited.format(f"the source {name!r}"))
+    for name, kernel in recording.kernels.items():
+        if name not in recording.sources:
+            raise RecordingError(f"the source of {name!r} is missing")
+        for variant, launch in kernel.variants.items():
+            if variant != launch.name:
+                raise RecordingError(edited.format(f"the variant {variant!r} of {name}"))
+
+
+def _typed(value: Any, kind: type[Value]) -> Value:
+    if not isinstance(value, kind):
+        raise TypeError(f"{value!r} is no {kind.__name__}")
+    return value
+
+
+def _fingerprint(text: str) -> str:
+    return digest(text.encode())[:16]

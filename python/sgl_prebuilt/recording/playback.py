@@ -1,0 +1,213 @@
+"""Serves a program's Triton launches and autotuning from recorded packs."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.runtime import Autotuner, JITFunction
+
+from sgl_prebuilt.errors import UnsupportedError
+from sgl_prebuilt.pack.manifest import Entry
+from sgl_prebuilt.pack.reader import Pack
+from sgl_prebuilt.recording.lazy_driver import defer_compilation
+from sgl_prebuilt.recording.lockfile import Launch
+from sgl_prebuilt.recording.patching import check_triton, wrap
+from sgl_prebuilt.recording.specialiser import Specialiser, config_text, tuned_function, tuning_key
+from sgl_prebuilt.runtime.device import Device, Devices
+from sgl_prebuilt.runtime.grid_launch import Grid, GridLauncher, Selection, load
+
+_RECORD = "Record it: sgl-prebuilt record -o kernels.lock -- YOUR COMMAND, and build again"
+
+
+class Served:
+    """What a served launch returns, in place of Triton's CompiledKernel."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.name, self.n_regs, self.n_spills = entry.symbol, entry.registers, entry.stack // 4
+        self.metadata = SimpleNamespace(
+            name=entry.symbol,
+            shared=entry.dynamic_shared,
+            num_warps=entry.threads // 32,
+            num_stages=entry.options["stages"],
+        )
+
+    def _init_handles(self) -> None:
+        """Programs call this to have n_regs filled in, which it already is."""
+
+    def __getitem__(self, grid: Grid) -> Any:
+        raise UnsupportedError(
+            f"{self.name} is served from a pack, so there is no CompiledKernel to launch: "
+            "launch the @triton.jit function itself"
+        )
+
+
+class _Playback:
+    def __init__(self) -> None:
+        self.strict = False
+        self.packs: list[Devices] = []
+        #: Tells kernels that the packs have changed.
+        self.generation = 0
+
+
+_playback = _Playback()
+_installing = threading.Lock()
+
+
+class _RecordedLauncher(GridLauncher):
+    def __init__(self, function: Any) -> None:
+        params = function.params
+        super().__init__(
+            f"{function.module}.{function.__name__}",
+            function.arg_names,
+            {param.name: param.default for param in params if param.has_default},
+            [param.name for param in params if param.is_constexpr],
+        )
+        self.specialiser = Specialiser(function)
+        self.generation = _playback.generation
+        self.results: dict[str, Served] = {}
+        self._warned = False
+
+    def select(self, given: dict[str, Any]) -> Selection | None:
+        launch = self.specialiser.specialise(given).launch
+        if launch.unsupported:
+            self.miss(f"needs {launch.unsupported}, which a pack cannot provide")
+            return None
+        source, variant, problem = self.specialiser.source, launch.name, None
+        try:
+            for device in self.devices(given):
+                unit = device.unit(source)
+                if variant in unit.variants:
+                    selection = load(device, source, variant, given)
+                    self.results.setdefault(selection.entry.cubin, Served(selection.entry))
+                    return selection
+                if variant in unit.excluded:
+                    problem = f"is not built for {device.target.name}: {unit.excluded[variant]}"
+        except UnsupportedError as error:
+            problem = f"cannot be served: {error}"
+        self.miss(problem or f"{self._absence()} {_describe(launch)}. {_RECORD}")
+        return None
+
+    def devices(self, given: dict[str, Any]) -> list[Device]:
+        """The packs that have this kernel, on the GPU of the launch."""
+        packs = [p for p in _playback.packs if self.specialiser.source in p.pack.manifest.kernels]
+        current = [p for p in packs if p.pack.manifest.compilers["triton"] == triton.__version__]
+        if packs and not current:
+            built = packs[0].pack.manifest.compilers["triton"]
+            raise UnsupportedError(
+                f"{packs[0].pack} is from Triton {built}, not {triton.__version__}. {_RECORD}"
+            )
+        ordinal = self._ordinal(given) if current else 0
+        return [devices[ordinal] for devices in current]
+
+    def miss(self, problem: str) -> None:
+        if _playback.strict:
+            raise UnsupportedError(f"{self._name} {problem}.")
+        if not self._warned:
+            self._warned = True
+            message = f"sgl-prebuilt: falling back to Triton's JIT: {self._name} {problem}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _ordinal(self, given: dict[str, Any]) -> int:
+        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
+        for name, tensor in tensors.items():
+            if not tensor.is_cuda and tensor.numel() and not tensor.is_pinned():
+                raise ValueError(f"{self._name}: {name} is on {tensor.device}, not on a GPU")
+        ordinals = {tensor.get_device() for tensor in tensors.values() if tensor.is_cuda}
+        return ordinals.pop() if len(ordinals) == 1 else _current_device()
+
+    def _absence(self) -> str:
+        names = [name for devices in _playback.packs for name in devices.pack.manifest.kernels]
+        stem = self.specialiser.source.rpartition("_")[0]
+        if self.specialiser.source not in names and any(
+            n.rpartition("_")[0] == stem for n in names
+        ):
+            return "has changed since it was recorded, and is launched with"
+        return "was not recorded with"
+
+
+def serve(packs: list[Pack], strict: bool) -> None:
+    with _installing:
+        if not _playback.generation:
+            check_triton()
+            defer_compilation()
+            JITFunction.run = _serving(JITFunction.run)
+            wrap(Autotuner, "prune_configs", _prune_to_recorded)
+            wrap(Autotuner, "_bench", _bench_unless_recorded)
+        _playback.packs = [*map(Devices, packs), *_playback.packs]
+        _playback.strict |= strict
+        _playback.generation += 1
+
+
+def _launcher_of(function: Any) -> _RecordedLauncher:
+    launcher: _RecordedLauncher | None = function.__dict__.get("_sgl_prebuilt")
+    if (
+        launcher is None
+        or launcher.generation != _playback.generation
+        or not launcher.specialiser.is_current()
+    ):
+        launcher = function._sgl_prebuilt = _RecordedLauncher(function)
+    return launcher
+
+
+def _serving(jit: Callable[..., Any]) -> Callable[..., Any]:
+    def run(function: Any, /, *args: Any, grid: Grid, warmup: bool, **kwargs: Any) -> Any:
+        launcher = _launcher_of(function)
+        hooks = function.pre_run_hooks
+        if warmup or hooks or launcher.specialiser.starred:
+            given = {} if launcher.specialiser.starred else launcher.bind(args, kwargs)
+            selection = launcher.select(given)
+            for hook in hooks if selection else ():  # the JIT calls them itself
+                hook(*args, **kwargs)
+            if selection and not warmup:
+                launcher.launch(grid, args, kwargs)
+        else:
+            selection = launcher.launch(grid, args, kwargs)
+        if selection is None:
+            return jit(function, *args, grid=grid, warmup=warmup, **kwargs)
+        return launcher.results[selection.entry.cubin]
+
+    return run
+
+
+def _prune_to_recorded(original: Callable[..., Any], tuner: Any, kwargs: dict[str, Any]) -> Any:
+    """An autotuner asks for its candidates at each new key; the recorded one is all it gets."""
+    configs = original(tuner, kwargs)
+    tuner._sgl_prebuilt_chosen = None
+    function = tuned_function(tuner)
+    if function is None or "grid" not in kwargs:
+        return configs
+    launcher, given = _launcher_of(function), tuner.nargs | kwargs
+    key, candidates = tuning_key(tuner, given), {config_text(config): config for config in configs}
+    try:
+        units = [device.unit(launcher.specialiser.source) for device in launcher.devices(given)]
+    except UnsupportedError as error:
+        launcher.miss(f"cannot be served: {error}")
+        return configs
+    for choice in (choice for unit in units for choice in unit.choices):
+        if choice.key == key and choice.config in candidates:
+            tuner._sgl_prebuilt_chosen = candidates[choice.config]
+            tuner.cache_results = False  # that would read and write the cache folder
+            return [tuner._sgl_prebuilt_chosen]
+    launcher.miss(f"has no autotuning recorded for this GPU and source with ({key}). {_RECORD}")
+    return configs
+
+
+def _bench_unless_recorded(
+    original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any, **kwargs: Any
+) -> Any:
+    if config is getattr(tuner, "_sgl_prebuilt_chosen", None):
+        return [0.0, 0.0, 0.0]
+    return original(tuner, *args, config=config, **kwargs)
+
+
+def _current_device() -> int:
+    return int(triton.runtime.driver.active.get_current_device())
+
+
+def _describe(launch: Launch) -> str:
+    settings = {**launch.constants, "num_warps": launch.options["num_warps"]}
+    return f"({', '.join([launch.signature, *(f'{k}={v}' for k, v in settings.items())])})"

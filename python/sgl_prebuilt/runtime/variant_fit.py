@@ -1,0 +1,90 @@
+"""Which of a kernel's declared variants suit the arguments of a launch, and which suits best."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from sgl_prebuilt.pack.manifest import HIDDEN, Entry, Param
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES
+
+LAUNCH_OPTIONS = ("num_warps", "num_stages")
+
+_MAX_FLOAT32 = torch.finfo(torch.float32).max
+
+
+def misfit(entry: Entry, given: Mapping[str, Any]) -> str | None:
+    """Why the variant cannot take these arguments, if it cannot."""
+    for name, value in _settings(entry).items():
+        if name in given and not _equal(given[name], value):
+            return f"{name} is {_show(given[name])}, not {value!r}"
+    for param in _params(entry):
+        if param.name not in given:
+            return f"{param.name} is missing"
+        if wanted := _wanted(param, given[param.name]):
+            return f"{param.name} is {_show(given[param.name])}, not {wanted}"
+    return None
+
+
+def best(fitting: Mapping[str, Entry], given: Mapping[str, Any]) -> str:
+    """The variant that was promised most. Raises TypeError if only a guess could decide."""
+    ranks = {name: _rank(entry, given) for name, entry in fitting.items()}
+    first, *others = (name for name in sorted(fitting) if ranks[name] == max(ranks.values()))
+    for other in others:
+        for name, value in fitting[first].constants.items():
+            if name not in given and fitting[other].constants.get(name, value) != value:
+                raise TypeError(f"the variants {first} and {other} both fit; pass {name} to choose")
+    return first
+
+
+def _params(entry: Entry) -> list[Param]:
+    return [param for param in entry.params if param.type != HIDDEN]
+
+
+def _settings(entry: Entry) -> dict[str, Any]:
+    warps, stages = entry.threads // 32, entry.options.get("stages")
+    return {"num_warps": warps, "num_stages": stages, **entry.constants}
+
+
+def _equal(value: Any, constant: Any) -> bool:
+    if isinstance(value, torch.dtype):
+        value = TYPE_NAMES.get(value, value)
+    return not isinstance(value, torch.Tensor) and bool(value == constant)
+
+
+def _wanted(param: Param, value: Any) -> str | None:
+    if param.type.startswith("*"):
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            return "a dense tensor"
+        if param.type not in ("*void", f"*{TYPE_NAMES.get(value.dtype)}"):
+            return f"of {param.type[1:]}"
+        return f"aligned to {param.divisor} bytes" if value.data_ptr() % param.divisor else None
+    if param.type.startswith("fp"):
+        if not isinstance(value, numbers.Real):
+            return "a number"
+        too_large = param.bits == 32 and _MAX_FLOAT32 < abs(float(value)) < math.inf
+        return "within fp32" if too_large else None
+    if not isinstance(value, numbers.Integral):
+        return "an integer"
+    lowest = -(2 ** (param.bits - 1)) if param.type.startswith("i") else 0
+    if not 0 <= int(value) - lowest < 2**param.bits:
+        return f"within {param.type}"
+    return f"a multiple of {param.divisor}" if int(value) % param.divisor else None
+
+
+def _rank(entry: Entry, given: Mapping[str, Any]) -> tuple[int, ...]:
+    params = _params(entry)
+    return (
+        sum(name in given for name in entry.constants),
+        math.prod(param.divisor for param in params),
+        sum(param.type != "*void" for param in params),
+        -sum(param.bits for param in params),
+    )
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a tensor of {TYPE_NAMES.get(value.dtype, value.dtype)}"
+    return repr(value)

@@ -1,0 +1,111 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sgl_prebuilt as sp
+from sgl_prebuilt.pack.manifest import Choice
+from sgl_prebuilt.recording import lockfile
+from sgl_prebuilt.recording.lockfile import Kernel, Launch, Recording
+from support import commands
+
+constants = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+launches = st.builds(
+    Launch, st.text(), st.dictionaries(st.text(), constants, max_size=2), st.just({"num_warps": 4})
+)
+choices = st.builds(Choice, st.sampled_from("ab"), st.sampled_from("xy"), st.just(90), st.just("v"))
+
+
+def recording_of(function="f", lines=("pass",), launches=(), choices=(), triton="3.6.0"):
+    name = lockfile.source_name(function, list(lines))
+    variants = {launch.name: launch for launch in launches}
+    kernel = Kernel(function, "module", [90], variants, list(choices))
+    return Recording(triton, {name: kernel}, {name: list(lines)})
+
+
+recordings = st.builds(
+    recording_of,
+    st.sampled_from(["f", "größe", "_g_1"]),
+    st.lists(st.text(max_size=5), max_size=1),
+    st.lists(launches, max_size=3),
+    st.lists(choices, max_size=2, unique=True),
+)
+
+
+@given(st.lists(recordings, min_size=1, max_size=4))
+def test_merging_keeps_everything_and_survives_the_file(parts):
+    merged = lockfile.merge(parts)
+    assert lockfile.parse(lockfile.serialise(merged).encode()) == merged
+    assert lockfile.merge([merged, merged]) == merged
+    for part in parts:
+        for name, kernel in part.kernels.items():
+            assert kernel.variants.items() <= merged.kernels[name].variants.items()
+            assert set(kernel.choices) <= set(merged.kernels[name].choices)
+
+
+def test_the_newest_choice_comes_first():
+    old, new = (Choice("key", config, 90, "v") for config in ("old", "new"))
+    merged = lockfile.merge([recording_of(choices=[old]), recording_of(choices=[new])])
+    assert [kernel.choices for kernel in merged.kernels.values()] == [[new, old]]
+
+
+SAMPLE = recording_of(launches=[Launch("x: *fp32", {"BLOCK": 128}, {"num_warps": 4})])
+TEXT = lockfile.serialise(SAMPLE, indent=1)
+
+
+def test_a_bom_and_crlf(tmp_path):
+    (tmp_path / "lock").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert lockfile.read(tmp_path / "lock") == SAMPLE
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (TEXT[:-20], "no recording, or a damaged one"),
+        ("[]", "no recording, or a damaged one"),
+        (TEXT.replace('"format": 1', '"format": 2'), "recording format 2.*upgrade"),
+        (TEXT.replace('"pass"', '"fail"'), "the source 'f_.* was edited"),
+        (TEXT.replace("128", "256"), "the variant 'v.* was edited"),
+        (json.dumps({**json.loads(TEXT), "sources": {}}), "the source of 'f_.* is missing"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, text, complaint):
+    (tmp_path / "bad.lock").write_text(text)
+    with pytest.raises(sp.RecordingError, match=rf"bad\.lock: .*{complaint}"):
+        lockfile.read(tmp_path / "bad.lock")
+
+
+def test_a_file_past_the_limit(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(lockfile.MAX_BYTES + 1)
+    with pytest.raises(sp.RecordingError, match="larger than the limit"):
+        lockfile.read(tmp_path / "huge")
+
+
+def test_the_command_merges_files(tmp_path):
+    other = recording_of("g")
+    for name, recording in (("a", SAMPLE), ("b", other)):
+        lockfile.write(recording, tmp_path / name)
+    commands.cli("record", "-o", "all", "--merge", "a", "--merge", "b", cwd=tmp_path)
+    assert lockfile.read(tmp_path / "all") == lockfile.merge([SAMPLE, other])
+
+
+def test_a_file_that_is_no_recording_is_left_alone_and_nothing_runs(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    result = commands.cli("record", "-o", "notes", "--", "touch", "ran", cwd=tmp_path, status=1)
+    assert "notes: it is no recording" in result.stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_program_keeps_its_own_sitecustomize_and_its_status(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 7")
+    program = ["python3", "-c", "import sitecustomize; exit(sitecustomize.MARK)"]
+    result = commands.cli("record", "--", *program, path=[tmp_path], cwd=tmp_path, status=7)
+    assert "launched no @triton.jit kernel" in result.stderr
+    assert not (tmp_path / "kernels.lock").exists()
+
+
+def test_run_without_a_recording_or_a_command():
+    assert "sgl-prebuilt build" in commands.cli("run", "--", "true", status=1).stderr
+    assert "-- python app.py" in commands.cli("run", status=1).stderr

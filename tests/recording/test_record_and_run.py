@@ -1,0 +1,207 @@
+"""Record, build and run, with real Tritons and compilers and a fake GPU."""
+
+import json
+import shutil
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+
+from sgl_prebuilt.build.toolchain import cuda_toolchain, triton_toolchain
+from sgl_prebuilt.pack.flavours import load_matrix
+from sgl_prebuilt.pack.locate import open_pack
+from sgl_prebuilt.recording import lockfile
+from support import commands
+
+pytestmark = pytest.mark.toolchain
+MATRIX = load_matrix()
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+class Bench:
+    """One Triton, a recording made with it, and its wheel."""
+
+    def __init__(self, version, folder, driver):
+        self.version, self.folder = version, folder
+        self.lock = folder / "kernels.lock"
+        self.path = [triton_toolchain(version).path, commands.TESTS]
+        ptxas = str(cuda_toolchain(MATRIX, MATRIX.flavours[MATRIX.default]).ptxas)
+        # The JIT gets the builder's assembler, so that equal inputs give equal cubins.
+        self.env = {
+            "LIBCUDA": str(driver),
+            "TRITON_CACHE_DIR": str(folder / "cache"),
+            "TRITON_PTXAS_PATH": ptxas,
+            "TRITON_PTXAS_BLACKWELL_PATH": ptxas,
+            "TRITON_DISABLE_LINE_INFO": "1",
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+        self.recorded = report(self.app("record", "-o", self.lock, steps="usual tuned in_a_child"))
+        self.wheel = commands.build(self.lock, output=folder, archs="80,90a")
+
+    def app(self, *prefix, steps, programs=PROGRAMS, env=None, path=(), status=0):
+        program = [sys.executable, programs / "app.py", *steps.split()]
+        start = [sys.executable, "-m", "sgl_prebuilt", *prefix, "--"] if prefix else []
+        options = {"path": [*path, *self.path], "env": self.env | (env or {}), "status": status}
+        return commands.run(*start, *program, **options)
+
+    def serve(self, steps, *flags, **options):
+        return self.app("run", "--pack", self.wheel, *flags, steps=steps, **options)
+
+
+def report(result):
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def benches(tmp_path_factory, driver):
+    made = {}
+
+    def bench_of(version):
+        if version not in made:
+            made[version] = Bench(version, tmp_path_factory.mktemp("recording"), driver)
+        return made[version]
+
+    return bench_of
+
+
+@pytest.fixture(params=["3.6.0", MATRIX.triton])
+def each_triton(request, benches):
+    return benches(request.param)
+
+
+@pytest.fixture
+def bench(benches):
+    return benches(MATRIX.triton)
+
+
+def test_the_pack_has_the_very_cubins_that_the_jit_launched(each_triton):
+    pack = open_pack(each_triton.wheel)
+    assert pack.manifest.compilers["triton"] == each_triton.version
+    shipped = {
+        entry.sha256
+        for _, target, unit in pack.units()
+        for entry in unit.variants.values()
+        if target == "sm_90a" and entry.symbol != "copy"
+    }
+    # The config that lost the tuning is not among them.
+    assert shipped == {launch["cubin"] for launch in each_triton.recorded["jit"]}
+    assert len(shipped) == 3
+
+
+def test_an_installed_wheel_serves_every_launch(each_triton, tmp_path):
+    site = commands.unpack(each_triton.wheel, tmp_path / "site")
+    env = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "PATH": ""}
+    steps = "usual tuned in_a_child"
+    result = report(each_triton.app("run", "--strict", steps=steps, path=[site], env=env))
+    assert (result["jit"], result["timings"]) == ([], 0)
+    assert not (tmp_path / "cache").exists()
+    launches = [(launch["symbol"], launch["grid"]) for launch in result["served"]]
+    assert launches == [(x["symbol"], x["grid"]) for x in each_triton.recorded["jit"]]
+
+    first, second, third = (launch["params"] for launch in result["served"][:3])
+    assert first[1:6] == list(struct.unpack("<IIIBQ", struct.pack("<iif?d", 32, 1, 0.5, 1, 0.25)))
+    assert second[2] == 2**31 - 1
+    assert third[0] % 16 == 4
+    assert third[2:5] == [2**40, 0x7F800000, 0]  # the JIT also turns 1e300 into infinity
+
+
+def test_an_unrecorded_launch_falls_back_with_one_warning(each_triton):
+    result = each_triton.serve("usual unrecorded untuned")
+    assert result.stderr.count("falling back") == 2  # one for each kernel
+    assert [launch["symbol"] for launch in report(result)["jit"]][:3] == ["mix"] * 3
+    assert report(result)["timings"] == 2
+
+
+@pytest.mark.parametrize(
+    ("steps", "named"),
+    [
+        ("unrecorded", "kernels.mix was not recorded with (x: *fp32 % 16, count: i32, seed: i32"),
+        ("untuned", "kernels.product has no autotuning recorded for this GPU and source with (st"),
+        ("usual rebind usual", "kernels.mix has changed since it was recorded"),
+    ],
+)
+def test_strict_names_what_to_record(bench, steps, named):
+    result = bench.serve(steps, "--strict", status=1)
+    assert named in result.stderr
+    assert "sgl-prebuilt record" in result.stderr
+    assert report(result)["jit"] == []
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "stale"),
+    [
+        ("kernels.py", "value * scale", "value / scale", True),
+        ("helpers.py", "x + OFFSET", "x - OFFSET", True),
+        ("helpers.py", "constexpr(3.0)", "constexpr(3.5)", True),
+        ("helpers.py", "return -x", "return -x * 2", True),
+        ("kernels.py", "import rsqrt", "import sqrt as rsqrt", True),
+        ("kernels.py", "import math\n", "import math\n\n# Other lines move.\n", False),
+    ],
+)
+def test_a_changed_source_is_never_served(bench, tmp_path, file, old, new, stale):
+    programs = shutil.copytree(PROGRAMS, tmp_path / "programs")
+    text = (programs / file).read_text()
+    assert old in text
+    (programs / file).write_text(text.replace(old, new))
+    result = bench.serve("usual", "--strict", programs=programs, status=int(stale))
+    assert len(report(result)["served"]) == (0 if stale else 3)
+
+
+def test_one_call_in_the_program(bench):
+    result = bench.app(steps="one_call usual", env={"WHEEL": str(bench.wheel)})
+    assert (len(report(result)["served"]), report(result)["jit"]) == (3, [])
+
+
+def test_another_triton_is_not_served(benches, bench):
+    result = bench.app("run", "--strict", "--pack", benches("3.6.0").wheel, steps="usual", status=1)
+    assert f"is from Triton 3.6.0, not {MATRIX.triton}" in result.stderr
+
+
+def test_what_does_not_fit_a_target_is_excluded_with_its_reason(bench):
+    pack = open_pack(bench.wheel)
+    excluded = {
+        (kernel.partition("_")[0], target): reason
+        for kernel, target, unit in pack.units()
+        for reason in unit.excluded.values()
+    }
+    assert excluded.keys() == {("product", "sm_80"), ("copy", "sm_80")}
+    assert "shared memory, and sm_80 has 101376" in excluded["product", "sm_80"]
+    assert "fp8e4nv" in excluded["copy", "sm_80"]
+
+    result = bench.serve("usual tuned", env={"CAPABILITY": "80"})
+    assert (len(report(result)["served"]), report(result)["timings"]) == (3, 2)
+    result = bench.serve("fp8", "--strict", env={"CAPABILITY": "80"}, status=1)
+    assert "kernels.copy is not built for sm_80: Triton cannot compile it" in result.stderr
+
+
+def test_a_later_run_adds_to_the_recording_even_if_it_is_killed(bench, tmp_path):
+    lock = shutil.copy(bench.lock, tmp_path)
+    bench.app("record", "-o", lock, steps="usual unrecorded killed", status=137)
+    before, after = lockfile.read(bench.lock), lockfile.read(Path(lock))
+    assert after.variant_count == before.variant_count + 1
+    assert lockfile.merge([after, before]).kernels == after.kernels
+
+
+def test_a_run_with_another_triton_loses_nothing(benches, bench, tmp_path):
+    lock = Path(shutil.copy(benches("3.6.0").lock, tmp_path))
+    result = bench.app("record", "-o", lock, steps="fp8", status=1)
+    (aside,) = set(tmp_path.iterdir()) - {lock}
+    assert f"do not merge. The new launches are in {aside}" in result.stderr
+    assert lock.read_bytes() == benches("3.6.0").lock.read_bytes()
+    assert lockfile.read(aside).variant_count == 1
+
+
+def test_a_feature_that_cannot_be_launched_is_refused_by_name(bench, tmp_path):
+    lock = tmp_path / "tuple.lock"
+    bench.app("record", "-o", lock, steps="fp8 with_a_tuple")
+    refusal = commands.cli("build", lock, "-o", tmp_path, status=1).stderr
+    assert "kernels.strided: it needs a tuple as a run-time argument" in refusal
+    assert "--leave-out strided" in refusal
+
+    wheel = commands.build(lock, "--leave-out", "strided", output=tmp_path)
+    result = report(bench.app("run", "--pack", wheel, steps="fp8 with_a_tuple"))
+    assert [[x["symbol"] for x in result[by]] for by in ("served", "jit")] == [
+        ["copy"],
+        ["strided"],
+    ]

@@ -1,0 +1,14 @@
+"""Stands in for `python FILE` and `python -c CODE`, with `.cuda()` moving to a fake GPU."""
+
+import runpy
+import sys
+
+import torch
+
+from support import triton_on_cpu
+
+torch.Tensor.cuda = triton_on_cpu.on_gpu
+if sys.argv[1] == "-c":
+    exec(sys.argv[2])
+else:
+    runpy.run_path(sys.argv[1], run_name="__main__")

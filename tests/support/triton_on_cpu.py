@@ -1,0 +1,64 @@
+"""For a test program: Triton really compiles, and launches into a list. Packs get a fake driver."""
+
+import atexit
+import hashlib
+import json
+import os
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from support.fake_driver import FakeDriver
+from support.fake_tensors import on_gpu
+
+CAPABILITY = int(os.environ.get("CAPABILITY", "90"))
+driver = FakeDriver(os.environ["LIBCUDA"])
+driver.capabilities = [CAPABILITY]
+jit_launches, timings = [], []
+
+
+def tensor(size=64, dtype=torch.float32, offset=0):
+    return on_gpu(torch.zeros(size + offset, dtype=dtype)[offset:])
+
+
+def _launcher(source, metadata):
+    def launch(x, y, z, stream, cubin, *_):
+        jit_launches.append({"symbol": metadata.name, "grid": [x, y, z], "cubin": cubin})
+
+    return launch
+
+
+def _load_binary(name, cubin, shared, device):
+    return 1, hashlib.sha256(cubin).hexdigest(), 32, 0, 1024
+
+
+def _benchmark(call, quantiles):
+    """The later a config comes, the faster it is. Its launches are not the program's."""
+    counts = len(jit_launches), len(driver.launches)
+    timings.append(call())
+    del jit_launches[counts[0] :], driver.launches[counts[1] :]
+    return [1 / len(timings)] * 3
+
+
+@atexit.register
+def _report():
+    served = [{"symbol": x.symbol, "grid": x.grid, "params": x.params} for x in driver.launches]
+    print(json.dumps({"jit": jit_launches, "served": served, "timings": len(timings)}))
+
+
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", CAPABILITY, 32),
+        get_benchmarker=lambda: _benchmark,
+        launcher_cls=_launcher,
+        utils=SimpleNamespace(
+            load_binary=_load_binary,
+            unload_module=lambda module: None,
+            get_device_properties=lambda device: {"max_shared_mem": 232_448},
+        ),
+    )
+)
