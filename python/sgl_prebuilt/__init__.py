@@ -21,11 +21,15 @@ from sgl_prebuilt.errors import (
 
 if TYPE_CHECKING:
     from sgl_prebuilt._version import __version__
+    from sgl_prebuilt.diffusion.sana import patch_sana, unpatch_sana
+    from sgl_prebuilt.inference.attention import PrefillAttention, register_attention_backend
     from sgl_prebuilt.inference.engine import Engine
     from sgl_prebuilt.ops import (
+        bias_silu,
         fused_add_rmsnorm,
         fused_linear,
         fused_moe,
+        gated_residual,
         gelu_and_mul,
         gelu_tanh_and_mul,
         gemma_fused_add_rmsnorm,
@@ -51,23 +55,30 @@ if TYPE_CHECKING:
         topk_softmax,
     )
     from sgl_prebuilt.recording.activation import use_recorded_kernels
+    from sgl_prebuilt.runtime.capture import eager_break
+    from sgl_prebuilt.runtime.graphs import BreakableGraph
     from sgl_prebuilt.runtime.guard import BitExactGuard
     from sgl_prebuilt.runtime.kernels import load_kernels
 
 __all__ = [
     "BitExactGuard",
+    "BreakableGraph",
     "BuildError",
     "CheckpointError",
     "DriverError",
     "Engine",
     "Error",
     "PackError",
+    "PrefillAttention",
     "RecordingError",
     "UnsupportedError",
     "__version__",
+    "bias_silu",
+    "eager_break",
     "fused_add_rmsnorm",
     "fused_linear",
     "fused_moe",
+    "gated_residual",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "gemma_fused_add_rmsnorm",
@@ -81,6 +92,8 @@ __all__ = [
     "moe_sum",
     "paged_decode_attention",
     "paged_prefill_attention",
+    "patch_sana",
+    "register_attention_backend",
     "rmsnorm",
     "rope_and_store_kv",
     "rotary_embedding",
@@ -92,12 +105,19 @@ __all__ = [
     "top_p_renorm_prob",
     "topk_sigmoid",
     "topk_softmax",
+    "unpatch_sana",
     "use_recorded_kernels",
 ]
 
 _HOMES = {
     "__version__": "_version",
     "Engine": "inference.engine",
+    "PrefillAttention": "inference.attention",
+    "register_attention_backend": "inference.attention",
+    "BreakableGraph": "runtime.graphs",
+    "eager_break": "runtime.capture",
+    "patch_sana": "diffusion.sana",
+    "unpatch_sana": "diffusion.sana",
     "BitExactGuard": "runtime.guard",
     "load_kernels": "runtime.kernels",
     "use_recorded_kernels": "recording.activation",

@@ -10,6 +10,7 @@ from sgl_prebuilt.inference import attention
 from support.checkpoints import GRANITE_MOE, QWEN3_MOE, TINY, greedy, load_oracle, random_prompts
 from support.random_models import REAL_SHAPES, random_model
 
+pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly for these")
 BOUND = 1.5
 # Unequal, on both sides of page boundaries, long enough to be split, and finishing one by one.
 PROMPTS, FORCED = (150, 1, 15, 16, 33), (24, 40, 35, 20, 50)
@@ -76,7 +77,7 @@ class Trial:
         )
         assert engine._pool.free == engine._pool.pages
         if self.device == "cuda":
-            assert all(decoder.replay for decoder in runner._decoders.values())
+            assert runner._decode_graphs.graph_count > 0
         return [torch.stack(rows) for rows in logits]
 
     def error_ratio(self, **options):

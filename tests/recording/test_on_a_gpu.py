@@ -17,7 +17,7 @@ print(active.get_current_target(), active.utils.get_device_properties(0))
 @triton.jit
 def noise(out, x, seed, negate, tiny: tl.float64, count, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    value = tl.rand(seed, at) + tl.load(x + at, at < count).to(tl.float64) + tiny
+    value = tl.rand(seed, at) + tl.load(x + at, at < count).to(tl.float32) + tiny
     tl.store(out + at, tl.where(negate, -value, value), at < count)
 
 class Subclass(torch.nn.Parameter):

@@ -69,6 +69,8 @@ def op_samples(dtype=torch.bfloat16, rows=5, width=64):
             floats(rows, 1, width),
             1e-6,
         ),
+        "gated_residual": (floats(rows, 3, width), floats(rows, 1, width), floats(rows, 3, width)),
+        "bias_silu": (floats(rows, 2 * width), floats(2 * width), True),
         "topk_softmax": (*routed, True, 3.0, torch.randn(9)),
         "topk_sigmoid": (*routed, True, torch.randn(9)),
         # Blocks of one fill the results, so that no uninitialised slot is compared.

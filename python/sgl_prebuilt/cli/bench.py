@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--new-tokens", type=int, default=128, help="default: %(default)s")
     add("--startup", action="store_true", help="also time from process start to first token")
     add("--attention-backend", default="auto", help="auto, triton or sdpa")
+    add("--prefill-graph", default="auto", choices=("auto", "on", "off"))
     add("--dtype", default="bfloat16", help="default: %(default)s")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--json", action="store_true", help="print JSON; the table goes to stderr")
@@ -89,6 +90,7 @@ def _measure(
             ),
             max_running_requests=max(batch for batch, _ in cases),
             attention_backend=args.attention_backend,
+            prefill_graph=args.prefill_graph,
             load_format="auto" if args.model and not args.random_weights else "dummy",
         ) as engine:
             config = read_config(folder)

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore-eos", action="store_true")
     add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--prefill-graph", default="auto", choices=("auto", "on", "off"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,7 +46,13 @@ def run(args: argparse.Namespace) -> int:
     keys = ("max_new_tokens", "temperature", "top_k", "top_p", "stop", "ignore_eos")
     params = {**{key: getattr(args, key) for key in keys}, "sampling_seed": args.seed}
     SamplingParams.parse(params)  # a mistake should not wait for the model to load
-    engine = Engine(args.model, args.dtype, device=args.device, max_running_requests=1)
+    engine = Engine(
+        args.model,
+        args.dtype,
+        device=args.device,
+        max_running_requests=1,
+        prefill_graph=args.prefill_graph,
+    )
     print(_describe_path(engine, chosen=args.device != "auto"), file=sys.stderr)
 
     given: dict[str, Any] = {"prompt": prompt}
@@ -83,7 +90,8 @@ def _describe_path(engine: "Engine", *, chosen: bool) -> str:
     if engine.device.type == "cuda":
         pack, gpu = installed_pack(), machine.gpus()[engine.device.index]
         target = machine.require_target(pack.manifest, gpu).name
-        return f"Running on {gpu} in {dtype}, with the {target} kernels of {pack}."
+        kernels = f"with the {target} kernels of {pack}"
+        return f"Running on {gpu} in {dtype}, {kernels}; {engine.prefill_policy}."
     try:
         unused = bool(machine.gpus())
     except DriverError:
@@ -101,6 +109,6 @@ def _describe_rates(meta: dict[str, Any], times: list[float]) -> str:
         f"{meta['prompt_tokens']} prompt tokens in {(times[1] - times[0]) * 1e3:.0f} ms",
         f"{meta['completion_tokens']} new tokens (finish: {meta['finish_reason']['type']})",
     ]
-    if len(times) > 3:  # the first decode step also captures its graph
-        parts.append(f"decode {(len(times) - 3) / (times[-1] - times[2]):.1f} tok/s")
+    if len(times) > 4:  # the first two decode steps also warm up and capture their graph
+        parts.append(f"decode {(len(times) - 4) / (times[-1] - times[3]):.1f} tok/s")
     return ", ".join(parts)

@@ -1,8 +1,11 @@
 """How a step's tokens attend to the cache, which already holds their own keys and values."""
 
+import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -28,21 +31,37 @@ class DecodeAttention:
 
 
 @dataclass(frozen=True)
-class TritonPrefill:
+class PrefillAttention(ABC):
+    """A prefill backend. The engine makes one for each step, and calls it in every layer."""
+
+    #: False for a backend that does worse in a piecewise graph; prefill then defaults to eager.
+    suits_capture: ClassVar[bool] = True
+    #: About how long the host takes to launch a call. The longer, the more steps graphs help.
+    host_us: ClassVar[float] = 20
+
+    #: int32 `[sequences, pages]`, `[sequences]` and `[sequences + 1]`, as for the op.
     page_table: Tensor
     seq_lens: Tensor
     query_starts: Tensor
     #: The positions at which each sequence's new tokens start and end.
     spans: list[tuple[int, int]]
 
+    @abstractmethod
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Causal attention, `[tokens, heads, head_dim]`. The caches hold the new tokens too."""
+
+
+class TritonPrefill(PrefillAttention):
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         return paged_prefill_attention(
             query, keys, values, self.page_table, self.seq_lens, self.query_starts, scale
         )
 
 
-class SdpaPrefill(TritonPrefill):
+class SdpaPrefill(PrefillAttention):
     """Gathers each sequence's pages. Neighbours with the same span go in one call."""
+
+    host_us = 200
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         group, page_size = query.shape[1] // keys.shape[2], keys.shape[1]
@@ -68,4 +87,15 @@ class SdpaPrefill(TritonPrefill):
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-PREFILL_BACKENDS = {"triton": TritonPrefill, "sdpa": SdpaPrefill}
+PREFILL_BACKENDS: dict[str, type[PrefillAttention]] = {"triton": TritonPrefill, "sdpa": SdpaPrefill}
+
+
+def register_attention_backend(name: str, backend: type[PrefillAttention]) -> None:
+    """Makes a subclass of PrefillAttention available as `Engine(attention_backend=name)`."""
+    if not (isinstance(backend, type) and issubclass(backend, PrefillAttention)):
+        raise TypeError(f"a backend must be a subclass of PrefillAttention, got {backend!r}")
+    if inspect.isabstract(backend):
+        raise TypeError(f"{backend.__name__} must define __call__")
+    if not isinstance(name, str) or name in ("", "auto", "triton", "sdpa"):
+        raise ValueError(f"{name!r} cannot name a backend of your own; choose another name")
+    PREFILL_BACKENDS[name] = backend

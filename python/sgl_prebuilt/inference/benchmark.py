@@ -19,6 +19,7 @@ from sgl_prebuilt.inference.model import Model
 from sgl_prebuilt.inference.weights import Weights
 
 _REPEATS = 3
+_WARM_UPS = 2  # the second captures the prefill's graph
 
 _TO_FIRST_TOKEN = """
 import sys, sgl_prebuilt
@@ -105,14 +106,14 @@ def _request_seconds(
 ) -> float:
     params = {"temperature": 0, "ignore_eos": True, "max_new_tokens": count}
     times = []
-    for _ in range(_REPEATS + 1):
+    for _ in range(_WARM_UPS + _REPEATS):
         ids = torch.randint(config.vocabulary, (batch, prompt)).tolist()
         start = time.perf_counter()
         results = engine.generate(input_ids=ids, sampling_params=params)
         times.append(time.perf_counter() - start)
         if [len(result["output_ids"]) for result in results] != [count] * batch:
             raise RuntimeError("a request did not get all its tokens")
-    return statistics.median(times[1:])
+    return statistics.median(times[_WARM_UPS:])
 
 
 def _step_weights(config: ModelConfig, batch: int) -> float:

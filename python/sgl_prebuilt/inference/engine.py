@@ -1,5 +1,6 @@
 """Text generation, shaped like SGLang's offline engine."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,10 +18,10 @@ from sgl_prebuilt.inference.model import Model
 from sgl_prebuilt.inference.output_text import OutputText
 from sgl_prebuilt.inference.placement import (
     cache_budget,
-    choose_attention,
     choose_device,
     choose_dtype,
 )
+from sgl_prebuilt.inference.prefill_policy import resolve_prefill
 from sgl_prebuilt.inference.prompts import normalise
 from sgl_prebuilt.inference.request import Request
 from sgl_prebuilt.inference.runner import Runner
@@ -28,6 +29,8 @@ from sgl_prebuilt.inference.sampling_params import SamplingParams
 from sgl_prebuilt.inference.scheduler import Scheduler, Step
 from sgl_prebuilt.inference.tokenizer import Tokenizer
 from sgl_prebuilt.inference.weights import Weights
+
+_log = logging.getLogger("sgl_prebuilt")
 
 #: A text with more characters than this for each token of context is refused without tokenising.
 _MAX_CHARACTERS_PER_TOKEN = 128
@@ -56,6 +59,7 @@ class Engine:
         attention_backend: str = "auto",
         disable_cuda_graph: bool = False,
         load_format: str = "auto",
+        prefill_graph: str | bool | None = "auto",
     ) -> None:
         _require_positive(
             context_length=context_length,
@@ -70,7 +74,17 @@ class Engine:
         self._folder = locate(model_path, weights=load_format == "auto")
         self._config = config = read_config(self._folder)
         self.dtype = choose_dtype(dtype, config.saved_dtype, self.device)
-        self.attention_backend = choose_attention(attention_backend, self.dtype, self.device)
+        self.prefill_policy = resolve_prefill(
+            prefill_graph=prefill_graph,
+            attention_backend=attention_backend,
+            backends=PREFILL_BACKENDS,
+            device_type=self.device.type,
+            dtype=self.dtype,
+            graphs_enabled=not disable_cuda_graph,
+            model_allows=Model.supports_piecewise_prefill,
+        )
+        _log.info("%s", self.prefill_policy)
+        self.attention_backend = self.prefill_policy.backend
         self.context_length = context_length or config.rope.context_length
         if self.context_length > config.rope.context_length:
             raise ValueError(
@@ -91,13 +105,13 @@ class Engine:
             max_total_tokens = max(min(affordable, usable, 2**30), 1)
         self._pool = PagePool(-(-max_total_tokens // page_size), page_size)
         cache = allocate_cache(config, self._pool.pages, page_size, self.dtype, self.device)
-        use_graphs = self.device.type == "cuda" and not disable_cuda_graph
         self._runner: Runner | None = Runner(
             model,
             cache,
             max_running_requests,
             PREFILL_BACKENDS[self.attention_backend],
-            use_graphs=use_graphs,
+            decode_graphs=self.device.type == "cuda" and not disable_cuda_graph,
+            prefill_graphs=self.prefill_policy.piecewise,
         )
         self._scheduler = Scheduler(self._pool, max_running_requests, chunked_prefill_size)
         self._ahead: _Launched | None = None

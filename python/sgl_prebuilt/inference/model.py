@@ -13,17 +13,17 @@ from sgl_prebuilt.inference.config import ModelConfig, MoeConfig
 from sgl_prebuilt.inference.linear import Linear
 from sgl_prebuilt.inference.weights import Weights, expect_experts
 
+#: Each layer's keys and values.
+KvCache = list[tuple[Tensor, Tensor]]
+
 
 class Batch(NamedTuple):
     """The tokens of one step, from all its sequences, end to end."""
 
-    tokens: Tensor
     positions: Tensor
     #: Where each token's key and value go in the cache; -1 for nowhere.
     slots: Tensor
     attention: Attention
-    #: The tokens whose logits are wanted; None for all.
-    outputs: Tensor | None = None
 
 
 class SelfAttention:
@@ -125,6 +125,9 @@ class Layer:
 class Model:
     """With no folder, the weights are random."""
 
+    #: Between its attention calls nothing synchronises, and no row depends on another.
+    supports_piecewise_prefill = True
+
     def __init__(
         self, config: ModelConfig, weights: Weights, folder: Path | None, context_length: int
     ) -> None:
@@ -142,11 +145,14 @@ class Model:
         )
         self.cos_sin = config.rope.cos_sin_cache(context_length, head.device)
 
-    def __call__(self, batch: Batch, kv_cache: list[tuple[Tensor, Tensor]], logits: Tensor) -> None:
-        x = functional.embedding(batch.tokens, self.embedding)
-        if self.config.multipliers.embedding != 1:
-            x *= self.config.multipliers.embedding
+    def embed(self, tokens: Tensor) -> Tensor:
+        x = functional.embedding(tokens, self.embedding)
+        scale = self.config.multipliers.embedding
+        return x if scale == 1 else x.mul_(scale)
+
+    def run_layers(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
+        """In place."""
         for layer, caches in zip(self.layers, kv_cache, strict=True):
             layer.attention.add_to(x, batch, caches, self.cos_sin)
             layer.mlp.add_to(x)
-        self.head(x if batch.outputs is None else x.index_select(0, batch.outputs), out=logits)
+        return x

@@ -1,11 +1,10 @@
-"""Chooses an engine's device, dtype, attention backend and cache size."""
+"""Chooses an engine's device, dtype and cache size."""
 
 import os
 
 import torch
 
 from sgl_prebuilt.errors import DriverError
-from sgl_prebuilt.inference.attention import PREFILL_BACKENDS
 from sgl_prebuilt.runtime.device import installed_device
 
 _DTYPES = {
@@ -48,16 +47,6 @@ def choose_dtype(dtype: str | torch.dtype, saved: str, device: torch.device) -> 
     if name not in _DTYPES:
         raise ValueError(f"dtype must be auto, bfloat16, float16 or float32, got {dtype!r}")
     return _DTYPES[name]
-
-
-def choose_attention(backend: str, dtype: torch.dtype, device: torch.device) -> str:
-    if backend == "auto":
-        return "triton" if device.type == "cuda" and dtype != torch.float32 else "sdpa"
-    if backend not in PREFILL_BACKENDS:
-        raise ValueError(
-            f"attention_backend must be auto, {' or '.join(PREFILL_BACKENDS)}, got {backend!r}"
-        )
-    return backend
 
 
 def cache_budget(device: torch.device) -> int:

@@ -1,21 +1,24 @@
-"""Runs the scheduler's steps on the model: prefill eagerly, decode as a CUDA graph."""
+"""Runs the scheduler's steps on the model: prefill piecewise or eagerly, decode as one graph."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sgl_prebuilt.inference.attention import Attention, DecodeAttention, TritonPrefill
-from sgl_prebuilt.inference.model import Batch, Model
+from sgl_prebuilt.inference.attention import DecodeAttention, PrefillAttention
+from sgl_prebuilt.inference.model import Batch, KvCache, Model
+from sgl_prebuilt.inference.piecewise import PiecewiseLayers, token_bucket
 from sgl_prebuilt.inference.scheduler import Step
 from sgl_prebuilt.inference.step_inputs import PackedInputs, fill_sampling, step_fields
 from sgl_prebuilt.ops import sample
-from sgl_prebuilt.runtime.graphs import GraphPool
+from sgl_prebuilt.runtime.graphs import BreakableGraph
 
 #: The shortest context that gets a decode graph of its own.
 _MIN_GRAPH_TOKENS = 256
+_MAX_DECODE_GRAPHS = 512
 
 
 class Runner:
@@ -24,21 +27,30 @@ class Runner:
     def __init__(
         self,
         model: Model,
-        kv_cache: list[tuple[Tensor, Tensor]],
+        kv_cache: KvCache,
         max_requests: int,
-        prefill_backend: type[TritonPrefill],
+        prefill_backend: type[PrefillAttention],
         *,
-        use_graphs: bool,
+        decode_graphs: bool,
+        prefill_graphs: bool,
     ) -> None:
         self._model, self._kv_cache, self._prefill_backend = model, kv_cache, prefill_backend
         self._page_size = kv_cache[0][0].shape[1]
         self._device = kv_cache[0][0].device
-        self._graphs = GraphPool(self._device) if use_graphs else None
+        self._piecewise = None
+        if prefill_graphs:
+            self._piecewise = PiecewiseLayers(model, kv_cache, prefill_backend.host_us)
         self._decoders: dict[tuple[int, int], _Decoder] = {}
         rows = _batch_bucket(max_requests)
         self.logits = model.embedding.new_empty((rows, model.config.vocabulary))
         #: Also where decode steps read their tokens, so that one can follow another unaided.
         self.sampled = model.embedding.new_zeros(rows, dtype=torch.int32)
+        self._run_decoder = partial(_run_decoder, model, kv_cache, self.logits, self.sampled)
+        self._decode_graphs = None
+        if decode_graphs:
+            self._decode_graphs = BreakableGraph(
+                self._run_decoder, max_graphs=_MAX_DECODE_GRAPHS, device=self._device
+            )
         # Two, since a step's tokens are read while the next step's are on their way.
         pinned = self._device.type == "cuda"
         self._downloads = list(torch.empty((2, rows), dtype=torch.int32, pin_memory=pinned))
@@ -66,9 +78,15 @@ class Runner:
         requests, size = step.requests, self._page_size
         starts = [0, *accumulate(end - start for start, end in step.spans)]
         max_pages = max(len(request.pages) for request in requests)
-        counts = {"tokens": starts[-1], "starts": len(starts), "outputs": len(requests)}
+        tokens = rows = starts[-1]
+        piecewise = self._piecewise
+        if piecewise and tokens <= piecewise.max_tokens:
+            rows = token_bucket(tokens)
+        else:
+            piecewise = None
+        counts = {"tokens": rows, "starts": len(starts), "outputs": len(requests)}
         inputs = PackedInputs(
-            step_fields(starts[-1], len(requests), max_pages)
+            step_fields(rows, len(requests), max_pages)
             | {k: (torch.int32, n) for k, n in counts.items()},
             self._device,
         )
@@ -81,6 +99,7 @@ class Runner:
             columns = {"tokens": request.tokens[start:end], "positions": positions, "slots": slots}
             for name, values in columns.items():
                 inputs.host[name][starts[row] : starts[row + 1]] = values
+        inputs.host["slots"][tokens:] = -1
         inputs.fill("seq_lens", [end for _, end in step.spans])
         inputs.fill("starts", starts)
         inputs.fill("outputs", [start - 1 for start in starts[1:]])
@@ -90,16 +109,19 @@ class Runner:
         attention = self._prefill_backend(
             given["table"].view(len(requests), -1), given["seq_lens"], given["starts"], step.spans
         )
-        self._forward(given["tokens"], given, attention)
+        model, batch = self._model, Batch(given["positions"], given["slots"], attention)
+        x = model.embed(given["tokens"])
+        x = piecewise(x, batch, tokens) if piecewise else model.run_layers(x, batch, self._kv_cache)
+        _sample(model, x.index_select(0, given["outputs"]), given, self.logits, self.sampled)
 
     def _decode(self, step: Step) -> None:
         # Sizes are rounded up, so that few graphs serve every batch and context.
         requests = step.requests
-        rows = _batch_bucket(len(requests)) if self._graphs else len(requests)
+        rows = _batch_bucket(len(requests)) if self._decode_graphs else len(requests)
         longest = max(_MIN_GRAPH_TOKENS // self._page_size, *(len(r.pages) for r in requests))
         key = rows, 1 << (longest - 1).bit_length()
         if key not in self._decoders:
-            if not self._graphs:
+            if not self._decode_graphs:
                 self._decoders.clear()
             self._decoders[key] = _Decoder(*key, self._page_size, self._device)
         decoder = self._decoders[key]
@@ -107,26 +129,25 @@ class Runner:
         if not step.chained:
             tokens = torch.tensor([request.tokens[-1] for request in requests], dtype=torch.int32)
             self.sampled[: len(requests)].copy_(tokens, non_blocking=True)
+        (self._decode_graphs or self._run_decoder)(decoder)
 
-        def forward() -> None:
-            self._forward(self.sampled[:rows], decoder.inputs.device, decoder.attention)
 
-        if decoder.replay:
-            decoder.replay()
-        elif self._graphs:
-            decoder.replay = self._graphs.run_and_capture(forward)
-        else:
-            forward()
+def _run_decoder(
+    model: Model, kv_cache: KvCache, logits: Tensor, sampled: Tensor, decoder: "_Decoder"
+) -> None:
+    inputs = decoder.inputs.device
+    x = model.embed(sampled[: len(inputs["seq_lens"])])
+    model.run_layers(x, Batch(inputs["positions"], inputs["slots"], decoder.attention), kv_cache)
+    _sample(model, x, inputs, logits, sampled)
 
-    def _forward(self, tokens: Tensor, inputs: dict[str, Tensor], attention: Attention) -> None:
-        rows = len(inputs["seq_lens"])
-        batch = Batch(
-            tokens, inputs["positions"], inputs["slots"], attention, inputs.get("outputs")
-        )
-        self._model(batch, self._kv_cache, self.logits[:rows])
-        # With the length as its offset, a request draws alike in any batch, and after preemption.
-        stream, filters = (inputs["seeds"], inputs["seq_lens"]), (inputs["top_k"], inputs["top_p"])
-        sample(self.logits[:rows], inputs["temperature"], *stream, *filters, self.sampled[:rows])
+
+def _sample(
+    model: Model, x: Tensor, inputs: dict[str, Tensor], logits: Tensor, sampled: Tensor
+) -> None:
+    logits = model.head(x, out=logits[: len(x)])
+    # With the length as its offset, a request draws alike in any batch, and after preemption.
+    stream, filters = (inputs["seeds"], inputs["seq_lens"]), (inputs["top_k"], inputs["top_p"])
+    sample(logits, inputs["temperature"], *stream, *filters, sampled[: len(x)])
 
 
 class _Decoder:
@@ -136,7 +157,6 @@ class _Decoder:
         self.inputs = PackedInputs(step_fields(rows, rows, max_pages), device)
         on_device = self.inputs.device
         self.attention = DecodeAttention(on_device["table"].view(rows, -1), on_device["seq_lens"])
-        self.replay: Callable[[], None] | None = None
         self._table = self.inputs.host["table"].reshape(rows, -1)
         self._page_size = page_size
         # For each row, the list of pages that it was last filled from, and how much of it.

@@ -16,6 +16,7 @@ from sgl_prebuilt.ops.moe_layer import fused_moe
 from sgl_prebuilt.ops.moe_reduce import moe_sum
 from sgl_prebuilt.ops.moe_routing import topk_sigmoid, topk_softmax
 from sgl_prebuilt.ops.norm import fused_add_rmsnorm, gemma_fused_add_rmsnorm, gemma_rmsnorm, rmsnorm
+from sgl_prebuilt.ops.pointwise import bias_silu, gated_residual
 from sgl_prebuilt.ops.prefill_attention import paged_prefill_attention
 from sgl_prebuilt.ops.quant_fp8 import sgl_per_token_quant_fp8
 from sgl_prebuilt.ops.renorm import top_k_renorm_prob, top_p_renorm_prob
@@ -24,9 +25,11 @@ from sgl_prebuilt.ops.rotary import rotary_embedding
 from sgl_prebuilt.ops.sampling import sample
 
 __all__ = [
+    "bias_silu",
     "fused_add_rmsnorm",
     "fused_linear",
     "fused_moe",
+    "gated_residual",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "gemma_fused_add_rmsnorm",

@@ -23,14 +23,22 @@ def layernorm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> T
     return out
 
 
-def _check(x: Layout, scale: Layout, shift: Layout, *_others: object) -> None:
+def check_modulation(name: str, layout: Layout, x: Layout) -> None:
     batch, _, width = x.shape
-    for name, layout in (("scale", scale), ("shift", shift)):
-        if layout.shape[:-1] not in ((batch,), (batch, 1), (1,), (1, 1)):
-            raise ValueError(
-                f"{name} must have shape [{batch}, {width}] or [{batch}, 1, {width}], "
-                f"got {list(layout.shape)}"
-            )
+    if layout.shape[:-1] not in ((batch,), (batch, 1), (1,), (1, 1)):
+        raise ValueError(
+            f"{name} must have shape [{batch}, {width}] or [{batch}, 1, {width}], "
+            f"got {list(layout.shape)}"
+        )
+
+
+def per_batch(modulation: Tensor) -> Tensor:
+    return modulation if modulation.dim() == 3 else modulation[:, None]
+
+
+def _check(x: Layout, scale: Layout, shift: Layout, *_others: object) -> None:
+    check_modulation("scale", scale, x)
+    check_modulation("shift", shift, x)
 
 
 def _plan(device: Device, x: Layout, scale: Layout, shift: Layout, eps: float, out: Layout) -> Plan:
@@ -52,7 +60,7 @@ def _plan(device: Device, x: Layout, scale: Layout, shift: Layout, eps: float, o
 
 
 def _reference(x: Tensor, scale: Tensor, shift: Tensor, eps: float, out: Tensor) -> None:
-    scale, shift = (tensor if tensor.dim() == 3 else tensor[:, None] for tensor in (scale, shift))
+    scale, shift = per_batch(scale), per_batch(shift)
     out.copy_(functional.layer_norm(x, x.shape[-1:], eps=eps) * (1 + scale) + shift)
 
 

@@ -1,33 +1,229 @@
-"""CUDA graph capture."""
+"""Breakable CUDA graphs: one for each signature of a function, within bounds."""
 
-from collections.abc import Callable
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from sgl_prebuilt.runtime.capture import Capture, Diverged, require_plain
+from sgl_prebuilt.runtime.guard import same_bits
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_MAX_REMEMBERED = 4096
 
 
-class GraphPool:
-    """Graphs that share their memory, so each must leave its results in tensors from outside."""
+class _Graph(NamedTuple):
+    capture: Capture
+    inputs: list[Tensor]
+    #: The indices of the inputs that the function changes.
+    written: list[int]
+    outputs: list[Any]
+    structure: Any
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
-        self._memory = torch.cuda.graph_pool_handle()
+    def deliver(self, arguments: list[Tensor]) -> Any:
+        for index in self.written:
+            arguments[index].copy_(self.inputs[index])
+        # Copies, since any replay may overwrite the pool.
+        leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.outputs]
+        return pytree.tree_unflatten(leaves, self.structure)
 
-    def run_and_capture(self, function: Callable[[], None]) -> Callable[[], None]:
-        """Runs `function` once, and returns a way to replay it."""
-        graph = torch.cuda.CUDAGraph()
-        caller = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(caller)
-        # Not torch.cuda.graph, whose garbage collection costs more than the capture.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            function()  # cuBLAS cannot set itself up for a stream during capture
-            # Begun in inference mode, a capture leaves the generator's state as inference tensors,
-            # and every later capture of the process outside that mode fails.
-            with torch.inference_mode(False):
-                graph.capture_begin(self._memory, capture_error_mode="thread_local")
-            try:
-                function()
-            finally:
-                graph.capture_end()
-        caller.wait_stream(self._stream)
-        return graph.replay
+
+class BreakableGraph(Generic[Arguments, Result]):
+    """Calls `function` through CUDA graphs, which break at each `eager_break`. See docs/graphs.md.
+
+    A signature runs eagerly at its first call, is captured at its second, and replays after that.
+    `device` is needed only if no argument is a CUDA tensor.
+    """
+
+    def __init__(
+        self,
+        function: Callable[Arguments, Result],
+        *,
+        max_graphs: int = 16,
+        max_bytes: int = 4 * 2**30,
+        device: torch.device | str | None = None,
+    ) -> None:
+        for name, limit in (("max_graphs", max_graphs), ("max_bytes", max_bytes)):
+            if type(limit) is not int or limit < 0:
+                raise ValueError(f"{name} must be a whole number, 0 or more, got {limit!r}")
+        self._function, self._max_graphs, self._max_bytes = function, max_graphs, max_bytes
+        self._device = None if device is None else torch.device(device)
+        self._graphs: dict[Hashable, _Graph] = {}
+        # By thread, since cuBLAS and cuDNN set themselves up for each, and cannot while capturing.
+        self._warmed: set[tuple[Hashable, int]] = set()
+        self._refused: set[Hashable] = set()
+        self._pool: Any = None
+        self._bytes = 0
+        self._last_stream: torch.cuda.Stream | None = None
+        self._lock = threading.RLock()
+        self._busy = False
+
+    @property
+    def graph_count(self) -> int:
+        return len(self._graphs)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The device memory that the graphs hold."""
+        return self._bytes
+
+    def reset(self) -> None:
+        """Drops every graph, as is needed once tensors that the function reads have moved."""
+        with self._lock:
+            self._drop_graphs()
+            self._warmed.clear()
+            self._refused.clear()
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling():
+            return self._function(*args, **kwargs)
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        device = self._device_for(tensors)
+        signature = None if device is None else _signature(leaves, structure, device)
+        if device is None or signature is None or torch.cuda.is_current_stream_capturing():
+            return self._function(*args, **kwargs)
+
+        with self._lock:
+            graph = None if self._busy else self._run_graph(signature, leaves, structure, device)
+            if graph is not None:
+                return graph.deliver(tensors)  # type: ignore[no-any-return]
+        result = self._function(*args, **kwargs)
+        if any(isinstance(r, Tensor) and r.requires_grad for r in pytree.tree_leaves(result)):
+            _remember(self._refused, signature)  # a replay would have no gradient
+        _remember(self._warmed, (signature, threading.get_ident()))
+        return result
+
+    def _device_for(self, tensors: list[Tensor]) -> torch.device | None:
+        """None for a call that cannot be captured. All graphs are on the first one's device."""
+        device = self._device or (tensors[0].device if tensors else None)
+        if device is None or device.type != "cuda":
+            return None
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        wants_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        dense = all(t.device == device and t.layout is torch.strided for t in tensors)
+        return device if dense and not wants_gradient else None
+
+    def _run_graph(
+        self, signature: Hashable, leaves: list[Any], structure: Any, device: torch.device
+    ) -> _Graph | None:
+        """Does the call's work, by replay or by capture. None if it is left to be done eagerly."""
+        graph = self._graphs.get(signature)
+        if signature in self._refused or (graph is None and not self._may_capture(signature)):
+            return None
+        stream = torch.cuda.current_stream(device)
+        if self._last_stream not in (None, stream):
+            stream.wait_stream(self._last_stream)
+        self._device, self._last_stream, self._busy = device, stream, True
+        try:
+            if graph is None:
+                return self._capture(signature, leaves, structure, device)
+            tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+            for buffer, tensor in zip(graph.inputs, tensors, strict=True):
+                buffer.copy_(tensor)
+            for step in graph.capture.steps:
+                step()
+            return graph
+        except Diverged as error:
+            self._refuse(signature, str(error))
+            self._drop_graphs()
+            return None
+        finally:
+            self._busy = False
+
+    def _may_capture(self, signature: Hashable) -> bool:
+        warmed = (signature, threading.get_ident()) in self._warmed
+        return warmed and len(self._graphs) < self._max_graphs
+
+    def _capture(
+        self, signature: Hashable, leaves: list[Any], structure: Any, device: torch.device
+    ) -> _Graph | None:
+        given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        with torch.inference_mode(False):  # so that they count their changes
+            inputs = [torch.empty_like(tensor).copy_(tensor.detach()) for tensor in given]
+        versions, buffers = [buffer._version for buffer in inputs], iter(inputs)
+        static = [next(buffers) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(static, structure)
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        capture = Capture(_capture_stream(device), self._pool)
+        try:
+            outputs, shape = pytree.tree_flatten(
+                capture.run(lambda: self._function(*args, **kwargs))
+            )
+            require_plain(outputs, "it")
+        except BaseException as error:
+            # The pool keeps what the attempt took, until all its graphs are gone.
+            if not self._graphs or self._measure() > self._max_bytes:
+                self._drop_graphs()
+            if not isinstance(error, Exception):
+                raise
+            self._refuse(signature, f"its capture failed: {_headline(error)}")
+            return None
+
+        # This package's ops, like any raw kernel, write without counting it.
+        written = [
+            index
+            for index, (buffer, tensor) in enumerate(zip(inputs, given, strict=True))
+            if buffer._version != versions[index] or not same_bits(buffer, tensor)
+        ]
+        graph = self._graphs[signature] = _Graph(capture, inputs, written, outputs, shape)
+        if (size := self._measure()) > self._max_bytes:
+            self._refuse(signature, f"its graphs would hold {size} bytes, more than max_bytes")
+            self._drop_graphs()
+        return graph
+
+    def _measure(self) -> int:
+        segments = torch.cuda.memory_snapshot()
+        pool = sum(s["total_size"] for s in segments if s["segment_pool_id"] == tuple(self._pool))
+        self._bytes = pool + sum(t.nbytes for graph in self._graphs.values() for t in graph.inputs)
+        return self._bytes
+
+    def _drop_graphs(self) -> None:
+        if self._last_stream is not None:
+            self._last_stream.synchronize()
+        self._graphs, self._pool, self._bytes = {}, None, 0
+
+    def _refuse(self, signature: Hashable, why: str) -> None:
+        _remember(self._refused, signature)
+        name = getattr(self._function, "__qualname__", type(self._function).__name__)
+        warnings.warn(f"{name} runs eagerly for these arguments: {why}", RuntimeWarning, 2)
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, since cuBLAS keeps a workspace for each stream for good."""
+    return torch.cuda.Stream(device)
+
+
+def _signature(leaves: list[Any], structure: Any, device: torch.device) -> Hashable | None:
+    described = tuple(
+        (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else (type(leaf), leaf)
+        for leaf in leaves
+    )
+    autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
+    # The structure's repr, since some versions of torch cannot hash one with a dict in it.
+    signature: Any = described, repr(structure), modes, device
+    try:
+        hash(signature)
+    except TypeError:
+        return None
+    return signature  # type: ignore[no-any-return]
+
+
+def _headline(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _remember(known: set[Any], item: Hashable) -> None:
+    if len(known) >= _MAX_REMEMBERED:
+        known.clear()
+    known.add(item)

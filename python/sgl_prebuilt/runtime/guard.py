@@ -48,9 +48,7 @@ class BitExactGuard(Generic[Arguments, Result]):
         if _capturing(tensors) or (self._supports and not self._supports(*args, **kwargs)):
             return expected
         try:
-            fault = (
-                None if _same_bits(self._fused(*args, **kwargs), expected) else "gave other bits"
-            )
+            fault = None if same_bits(self._fused(*args, **kwargs), expected) else "gave other bits"
         except Exception as error:
             fault = f"raised {error!r}"
         if fault is None:
@@ -72,6 +70,8 @@ def _signature(value: Any, tensors: list[torch.Tensor]) -> Hashable:
         return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % 16
     if isinstance(value, tuple | list):
         return tuple([_signature(item, tensors) for item in value])
+    if isinstance(value, torch.nn.Module) and torch.is_grad_enabled():
+        tensors.extend(value.parameters())  # they may need gradients too
     return type(value).__name__, value
 
 
@@ -79,9 +79,9 @@ def _capturing(tensors: list[torch.Tensor]) -> bool:
     return any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing()
 
 
-def _same_bits(actual: Any, expected: Any) -> bool:
+def same_bits(actual: Any, expected: Any) -> bool:
     if isinstance(expected, tuple | list):
-        return len(actual) == len(expected) and all(map(_same_bits, actual, expected))
+        return len(actual) == len(expected) and all(map(same_bits, actual, expected))
     if not isinstance(expected, torch.Tensor):
         return bool(actual == expected)
     if (actual.shape, actual.dtype, actual.device) != (

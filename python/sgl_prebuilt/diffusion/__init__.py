@@ -1,0 +1,1 @@
+"""Patches for diffusers' models, which put them on the fused kernels and keep every bit."""

@@ -1,0 +1,121 @@
+"""diffusers' Sana on the fused kernels, and under a graph."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from torch import Tensor, nn
+
+from sgl_prebuilt._extras import require_extra
+from sgl_prebuilt.diffusion.fusions import Fusions
+from sgl_prebuilt.runtime.graphs import BreakableGraph
+from sgl_prebuilt.runtime.guard import BitExactGuard
+
+_MARK = "_sgl_prebuilt_patch"
+
+
+def patch_sana(transformer: nn.Module, *, graph: bool = True) -> None:
+    """Fuses a SanaTransformer2DModel's pointwise work, and with `graph` runs it as a CUDA graph.
+
+    Its results keep their bits, and its weights and state_dict are left alone.
+    """
+    require_extra("diffusion", "diffusers")
+    import diffusers
+
+    model: Any = transformer
+    if not isinstance(transformer, diffusers.SanaTransformer2DModel):
+        kind = type(transformer).__name__
+        raise TypeError(f"expected a SanaTransformer2DModel (pipeline.transformer), got {kind}")
+    unpatch_sana(model)
+    if any("forward" in vars(m) for m in (*model.transformer_blocks, model.norm_out)):
+        raise ValueError("something else has replaced the forward of this model's blocks")
+
+    fusions = Fusions()
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    # Guards of their own, since they restate diffusers' code, which may change.
+    block = BitExactGuard(_named(partial(_block, fusions), "Sana's patched block"), _unpatched)
+    norm = BitExactGuard(_named(partial(_final_norm, fusions), "Sana's patched norm"), _unpatched)
+    for module in model.transformer_blocks:
+        forwards[module] = partial(block, module)
+    forwards[model.norm_out] = partial(norm, model.norm_out)
+    if graph:
+        forwards[model] = _graphed(model)
+    vars(model)[_MARK] = [(m, vars(m).get("forward"), new) for m, new in forwards.items()]
+    for module, forward in forwards.items():
+        module.forward = forward
+
+
+def unpatch_sana(transformer: nn.Module) -> None:
+    """Undoes patch_sana, and frees its graphs. Does nothing to a model that is not patched."""
+    patched = vars(transformer).get(_MARK, [])
+    if any(vars(module).get("forward") is not ours for module, _, ours in patched):
+        raise ValueError("something else has wrapped this model's forward since; undo that first")
+    for module, before, _ in patched:
+        del module.forward
+        if before is not None:
+            module.forward = before
+    vars(transformer).pop(_MARK, None)
+
+
+def _unpatched(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _block(
+    fusions: Fusions,
+    block: Any,
+    hidden_states: Tensor,
+    attention_mask: Tensor | None = None,
+    encoder_hidden_states: Tensor | None = None,
+    encoder_attention_mask: Tensor | None = None,
+    timestep: Any = None,
+    height: Any = None,
+    width: Any = None,
+) -> Tensor:
+    x, ff = hidden_states, block.ff
+    modulation = block.scale_shift_table + timestep.reshape(len(x), 6, -1)
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation.chunk(6, 1)
+
+    attended = block.attn1(fusions.modulate(block.norm1, x, scale, shift).to(x.dtype))
+    x = fusions.residual(x, gate, attended)
+    if block.attn2 is not None:
+        x = block.attn2(x, encoder_hidden_states, encoder_attention_mask) + x
+
+    image = fusions.modulate(block.norm2, x, ff_scale, ff_shift).unflatten(1, (height, width))
+    image = fusions.convolve_silu(ff.conv_inverted, image.permute(0, 3, 1, 2))
+    image = ff.conv_point(fusions.convolve_glu(ff.conv_depth, image))
+    return fusions.residual(x, ff_gate, image.flatten(2).transpose(1, 2))
+
+
+def _final_norm(fusions: Fusions, module: Any, x: Tensor, time: Tensor, table: Tensor) -> Tensor:
+    shift, scale = (table + time[:, None]).chunk(2, 1)
+    return fusions.modulate(module.norm, x, scale, shift)
+
+
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    function.__name__ = name
+    return function
+
+
+def _graphed(model: nn.Module) -> Callable[..., Any]:
+    eager = model.forward
+    graphs = BreakableGraph(eager, max_graphs=8)
+    modules: list[nn.Module] = []
+    known: list[int] = []
+
+    @wraps(eager)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not modules or _addresses(modules) != known:
+            graphs.reset()
+            modules[:] = model.modules()
+            known[:] = _addresses(modules)
+        return graphs(*args, **kwargs)
+
+    return forward
+
+
+def _addresses(modules: list[nn.Module]) -> list[int]:
+    """Changes when weights move or modules are swapped, either of which a graph would not see."""
+    weights = (w for module in modules for w in module._parameters.values() if w is not None)
+    children = (child for module in modules for child in module._modules.values())
+    return [*map(Tensor.data_ptr, weights), *map(id, children)]

@@ -1,0 +1,111 @@
+"""Chains of pointwise ops from diffusion transformers, with the bits that eager torch gives."""
+
+import math
+
+from torch import Tensor
+from torch.nn import functional
+
+from sgl_prebuilt.ops.adaln import check_modulation, per_batch
+from sgl_prebuilt.ops.rows import ceil_div, empty_like
+from sgl_prebuilt.runtime.contract import FLOATS, Spec
+from sgl_prebuilt.runtime.device import Device, Function, Plan
+from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
+
+
+def gated_residual(x: Tensor, gate: Tensor, update: Tensor) -> Tensor:
+    """`x + gate * update`, for `[B, S, D]` and a gate that is shaped like adaLN's scale."""
+    out: Tensor = empty_like(x)
+    _gated_residual(x, gate, update, out)
+    return out
+
+
+def bias_silu(x: Tensor, bias: Tensor, gated: bool = False) -> Tensor:
+    """`silu(x + bias)` for `[rows, D]`; if `gated`, its first half times the silu of its second."""
+    out: Tensor = empty_like(x, 2 if gated else 1)
+    _bias_silu(x, bias, gated, out)
+    return out
+
+
+def _shape(out: Layout, *inputs: Layout) -> str:
+    aligned = all(layout.alignment == 16 for layout in (out, *inputs))
+    return "vector" if aligned and out.shape[-1] * out.dtype.itemsize % 16 == 0 else "general"
+
+
+def _grid(kernel: Function, out: Layout) -> tuple[int]:
+    return (ceil_div(math.prod(out.shape), kernel.threads * kernel.constants["kVec"]),)
+
+
+def _require_dense(out: Layout) -> None:
+    step = 1
+    for size, stride in zip(reversed(out.shape), reversed(out.strides), strict=True):
+        if size > 1 and stride != step and 0 not in out.shape:
+            raise ValueError(f"out must be contiguous, got strides {out.strides}")
+        step *= size
+
+
+def _check_residual(x: Layout, gate: Layout, _update: Layout, out: Layout) -> None:
+    check_modulation("gate", gate, x)
+    _require_dense(out)
+
+
+def _plan_residual(device: Device, x: Layout, gate: Layout, update: Layout, out: Layout) -> Plan:
+    if 0 in x.shape:
+        return ()
+    variant = f"{TYPE_NAMES[x.dtype]}_{_shape(out, x, gate, update)}"
+    kernel = device.function("gated_residual", variant)
+    strides = *x.strides[:2], gate.strides[0], *update.strides[:2]
+    sizes = x.shape[1], math.prod(x.shape), x.shape[2]
+    return (kernel.launch(_grid(kernel, out), out, x, gate, update, *strides, *sizes),)
+
+
+def _reference_residual(x: Tensor, gate: Tensor, update: Tensor, out: Tensor) -> None:
+    out.copy_(x + per_batch(gate) * update)
+
+
+def _check_silu(x: Layout, _bias: Layout, gated: bool, out: Layout) -> None:
+    if x.shape[1] != out.shape[1] * (1 + gated):
+        raise ValueError(f"x must be {1 + gated} times as wide as its result, got {x.shape[1]}")
+    _require_dense(out)
+
+
+def _plan_silu(device: Device, x: Layout, bias: Layout, gated: bool, out: Layout) -> Plan:
+    if 0 in x.shape:
+        return ()
+    variant = f"{TYPE_NAMES[x.dtype]}_{'gated' if gated else 'plain'}_{_shape(out, x, bias)}"
+    kernel = device.function("bias_silu", variant)
+    sizes = math.prod(out.shape), out.shape[1]
+    return (kernel.launch(_grid(kernel, out), out, x, bias, x.strides[0], *sizes),)
+
+
+def _reference_silu(x: Tensor, bias: Tensor, gated: bool, out: Tensor) -> None:
+    if gated:
+        value, gate = (x + bias).tensor_split(2, 1)
+        out.copy_(value * functional.silu(gate))
+    else:
+        out.copy_(functional.silu(x + bias))
+
+
+_gated_residual = declare(
+    gated_residual,
+    {
+        "x": Spec(FLOATS, "batch rows width"),
+        "gate": Spec("x", "* width"),
+        "update": Spec("x", "batch rows width"),
+        "out": Spec("x", "batch rows width", written=True),
+    },
+    check=_check_residual,
+    plan=_plan_residual,
+    reference=_reference_residual,
+)
+_bias_silu = declare(
+    bias_silu,
+    {
+        "x": Spec(FLOATS, "rows width"),
+        "bias": Spec("x", "width"),
+        "out": Spec("x", "rows result_width", written=True),
+    },
+    check=_check_silu,
+    plan=_plan_silu,
+    reference=_reference_silu,
+)
