@@ -64,7 +64,7 @@ image: wheel
 
 install: wheel .venv/.torch
 	$(PIP) --force-reinstall --no-deps $(WHEEL)
-	$(PIP) "$$(echo $(WHEEL))[inference,build]"
+	$(PIP) "$$(echo $(WHEEL))[serve,vision,build]"
 
 clean:
 	rm -rf build dist

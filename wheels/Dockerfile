@@ -23,4 +23,5 @@ ENV PATH=/opt/venv/bin:$PATH \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
+EXPOSE 30000
 CMD ["sgl-prebuilt", "doctor"]

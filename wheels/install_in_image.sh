@@ -19,7 +19,7 @@ if [ -n "${WHEEL_INDEX:-}" ]; then
 else
   install --no-deps --no-index --find-links "$root/dist" "sgl-prebuilt==$version+$flavour"
 fi
-install "sgl-prebuilt[inference]==$version"
+install "sgl-prebuilt[serve,vision]==$version"
 
 # A CUDA torch brings Triton, which only torch.compile needs.
 "$venv/bin/python" -m pip uninstall --yes triton

@@ -230,3 +230,21 @@ def test_truncation_saved_in_the_tokenizer_is_ignored(folder):
     edit_json(folder / "tokenizer.json", truncation=saved)
     result = sp.Engine(folder, device="cpu").generate("x" * 20, greedy(0))
     assert result["meta_info"]["prompt_tokens"] == 21
+
+
+def test_a_later_turn_finds_the_prompt_and_the_answer_in_the_cache(tiny, device):
+    warm, cold = (sp.Engine(tiny, "float32", device=device, max_total_tokens=256) for _ in range(2))
+    (prompt,) = random_prompts(40)
+    first = warm.generate(input_ids=prompt, sampling_params=greedy(30))
+    turn = {"input_ids": [*prompt, *first["output_ids"], 5], "sampling_params": greedy(10)}
+    second = warm.generate(**turn)
+    assert [result["meta_info"]["cached_tokens"] for result in (first, second)] == [0, 64]
+    assert second["output_ids"] == cold.generate(**turn)["output_ids"]
+
+
+def test_an_engine_is_rank_0_of_1(engine):
+    for ranks in ({"data_parallel_rank": 0}, {"routed_dp_rank": 0, "data_parallel_rank": 1}):
+        assert engine.generate("a", greedy(1), **ranks)["meta_info"]["dp_rank"] == 0
+    for name in ("routed_dp_rank", "data_parallel_rank"):
+        with pytest.raises(ValueError, match=f"{name} must be from 0 to 0, got 1"):
+            engine.generate(["a", "b"], **{name: 1})

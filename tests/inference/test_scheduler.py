@@ -1,3 +1,5 @@
+import itertools
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,10 +12,17 @@ from sgl_prebuilt.inference.scheduler import Scheduler
 jobs = st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=12), st.integers(0, 12)))
 
 
-@given(jobs, st.integers(1, 5), st.integers(0, 6), st.integers(1, 6), st.integers(1, 16))
+@given(
+    jobs,
+    st.sets(st.integers(0, 20), max_size=3),
+    st.integers(1, 5),
+    st.integers(0, 6),
+    st.integers(1, 6),
+    st.integers(1, 16),
+)
 @settings(max_examples=300)
 def test_every_request_finishes_and_reads_only_its_own_history(
-    jobs, page_size, spare, max_running, chunk
+    jobs, aborts, page_size, spare, max_running, chunk
 ):
     pool = PagePool(-(-24 // page_size) + spare, page_size)
     scheduler = Scheduler(pool, max_running, chunk)
@@ -22,7 +31,7 @@ def test_every_request_finishes_and_reads_only_its_own_history(
         scheduler.add(request)
 
     cache = {}  # what a slot's key depends on: all the tokens up to it
-    ahead = None
+    ahead, steps, aborted = None, itertools.count(), []
     while step := ahead or scheduler.next_step():
         assert len(step.requests) <= max_running
         assert not step.prefill or sum(end - start for start, end in step.spans) <= chunk
@@ -34,7 +43,12 @@ def test_every_request_finishes_and_reads_only_its_own_history(
             assert [cache[slot] for slot in slots] == [request.tokens[: i + 1] for i in range(end)]
             if end == len(request.tokens):
                 request.append(sum(request.tokens) % 2)
-    assert [request.generated for request in requests] == [new for _, new in jobs]
+        if next(steps) in aborts and ahead is None:  # perhaps part-way through its prompt
+            aborted.append(step.requests[-1])
+            aborted[-1].finish({"type": "abort"})
+    assert all(
+        r.generated == new or r in aborted for r, (_, new) in zip(requests, jobs, strict=True)
+    )
     assert pool.free == pool.pages
 
 
@@ -48,3 +62,15 @@ def test_a_shared_page_lives_until_its_last_holder_leaves():
     assert pool.free == 1
     pool.release(second)
     assert pool.free == 4 and pool.take_for([1, 2])[1] == 0
+
+
+def test_written_pages_stay_until_they_are_the_oldest_and_are_needed():
+    pool = PagePool(5, 2)
+    for tokens in ([1, 2, 3, 4], [5, 6, 7, 8]):
+        pool.release(pool.take_for(tokens)[0], tokens)
+    assert pool.free == 5
+    pool.release(pool.take_for([9] * 4)[0])  # takes the blank page, and the oldest sequence's last
+    for tokens, cached in (([5, 6, 7, 8], 4), ([1, 2, 3, 4], 2), ([9] * 4, 0)):
+        pages, shared = pool.take_for(tokens)
+        assert shared == cached
+        pool.release(pages, tokens)

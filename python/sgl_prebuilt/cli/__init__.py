@@ -16,12 +16,14 @@ from sgl_prebuilt.cli import (
     new,
     record,
     run,
+    serve,
     verify,
 )
 from sgl_prebuilt.errors import Error
 
 _COMMANDS = {
     "generate": generate,
+    "serve": serve,
     "bench": bench,
     "doctor": doctor,
     "list": listing,

@@ -69,10 +69,14 @@ class ModelConfig:
     eos_ids: frozenset[int]
     #: The dtype that the checkpoint says it has, such as "bfloat16"; empty if it does not say.
     saved_dtype: str
+    #: The token that stands for an image feature, in a model that takes images.
+    image_token: int | None
 
 
 def read_config(folder: Path) -> ModelConfig:
-    config = _settings(folder / "config.json")
+    config, image_token = _settings(folder / "config.json"), None
+    if config.fields.get("model_type") == "idefics3":
+        config, image_token = _language_model(config), config.count("image_token_id", 128_257)
     family = _family(config)
     qwen = family.startswith("qwen")
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
@@ -114,11 +118,20 @@ def read_config(folder: Path) -> ModelConfig:
         multipliers=_multipliers(config, family, head_dim),
         eos_ids=frozenset(config.ids("eos_token_id") + generation.ids("eos_token_id")),
         saved_dtype=str(config.fields.get("dtype", config.fields.get("torch_dtype", ""))),
+        image_token=image_token,
     )
 
 
 def _settings(path: Path, *, optional: bool = False) -> Settings:
     return Settings(str(path), read_json(path, optional=optional))
+
+
+def _language_model(config: Settings) -> Settings:
+    """SmolVLM's, whose class has a name of its own but is the plain one."""
+    text = {"model_type": "llama", **config.section("text_config"), "architectures": None}
+    shared = {key: config.fields[key] for key in ("dtype", "torch_dtype") if key in config.fields}
+    tied = {"tie_word_embeddings": config.flag("tie_word_embeddings")}
+    return Settings(f"{config.origin}: text_config", text | shared | tied)
 
 
 def _family(config: Settings) -> str:
@@ -129,7 +142,8 @@ def _family(config: Settings) -> str:
     if expected is None or (classes and expected.lower() not in str(classes).lower()):
         raise CheckpointError(
             f"{config.origin}: unsupported architecture (model_type {family!r}, architectures "
-            f"{classes}); the supported ones are {', '.join(_CLASSES.values())}"
+            f"{classes}); the supported ones are {', '.join(_CLASSES.values())}, "
+            "Idefics3ForConditionalGeneration"
         )
     return str(family)
 

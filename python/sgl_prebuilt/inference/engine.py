@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.attention import PREFILL_BACKENDS
 from sgl_prebuilt.inference.checkpoint import locate
 from sgl_prebuilt.inference.config import read_config
+from sgl_prebuilt.inference.intake import Intake
 from sgl_prebuilt.inference.kv_cache import PagePool, allocate_cache, bytes_per_token
 from sgl_prebuilt.inference.model import Model
-from sgl_prebuilt.inference.output_text import OutputText
 from sgl_prebuilt.inference.placement import (
     cache_budget,
     choose_device,
@@ -25,15 +24,10 @@ from sgl_prebuilt.inference.prefill_policy import resolve_prefill
 from sgl_prebuilt.inference.prompts import normalise
 from sgl_prebuilt.inference.request import Request
 from sgl_prebuilt.inference.runner import Runner
-from sgl_prebuilt.inference.sampling_params import SamplingParams
 from sgl_prebuilt.inference.scheduler import Scheduler, Step
-from sgl_prebuilt.inference.tokenizer import Tokenizer
 from sgl_prebuilt.inference.weights import Weights
 
 _log = logging.getLogger("sgl_prebuilt")
-
-#: A text with more characters than this for each token of context is refused without tokenising.
-_MAX_CHARACTERS_PER_TOKEN = 128
 
 #: A step that is running, and a function that waits for its tokens.
 _Launched = tuple[Step, Callable[[], list[int]]]
@@ -44,6 +38,9 @@ class Engine:
 
     Threads may share an engine; their requests are batched together.
     """
+
+    #: The engines, this one among them, that divide the device's memory.
+    _sharers = 1
 
     def __init__(
         self,
@@ -72,7 +69,7 @@ class Engine:
             raise ValueError(f"load_format must be auto or dummy, got {load_format!r}")
         self.device = choose_device(device)
         self._folder = locate(model_path, weights=load_format == "auto")
-        self._config = config = read_config(self._folder)
+        config = read_config(self._folder)
         self.dtype = choose_dtype(dtype, config.saved_dtype, self.device)
         self.prefill_policy = resolve_prefill(
             prefill_graph=prefill_graph,
@@ -85,25 +82,19 @@ class Engine:
         )
         _log.info("%s", self.prefill_policy)
         self.attention_backend = self.prefill_policy.backend
-        self.context_length = context_length or config.rope.context_length
-        if self.context_length > config.rope.context_length:
-            raise ValueError(
-                f"context_length is {context_length}, but the model's own limit is "
-                f"{config.rope.context_length}"
-            )
-        has_tokenizer = (self._folder / "tokenizer.json").exists()
-        self._tokenizer = Tokenizer(self._folder) if has_tokenizer else None
-        self._eos_ids = config.eos_ids
-        if self._tokenizer and (eos := self._tokenizer.eos_id) is not None:
-            self._eos_ids |= {eos}
+        self._intake = Intake(self._folder, config, context_length, self.dtype, self.device)
+        self.context_length = self._intake.context_length
 
         source = self._folder if load_format == "auto" else None
         model = Model(config, Weights(self.dtype, self.device), source, self.context_length)
         if max_total_tokens is None:
-            affordable = cache_budget(self.device) // bytes_per_token(config, self.dtype)
+            affordable = cache_budget(self.device, self._sharers) // bytes_per_token(
+                config, self.dtype
+            )
             usable = max_running_requests * (self.context_length + page_size)
             max_total_tokens = max(min(affordable, usable, 2**30), 1)
         self._pool = PagePool(-(-max_total_tokens // page_size), page_size)
+        self._intake.cache_tokens = self._pool.pages * page_size
         cache = allocate_cache(config, self._pool.pages, page_size, self.dtype, self.device)
         self._runner: Runner | None = Runner(
             model,
@@ -119,7 +110,7 @@ class Engine:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._tokenizer is not None and self._tokenizer.has_chat_template
+        return self._intake.has_chat_template
 
     def apply_chat_template(
         self,
@@ -133,10 +124,10 @@ class Engine:
 
         Other keywords go to the template, such as Qwen3's `enable_thinking`.
         """
-        text = self._require_tokenizer().render_chat(
+        text = self._intake.render_chat(
             messages, add_generation_prompt=add_generation_prompt, **variables
         )
-        return self._encode(text, add_special_tokens=False) if tokenize else text
+        return self._intake.encode(text, add_special_tokens=False) if tokenize else text
 
     def generate(
         self,
@@ -145,19 +136,24 @@ class Engine:
         input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         *,
         stream: bool = False,
+        image_data: Any = None,
+        routed_dp_rank: int | None = None,
+        data_parallel_rank: int | None = None,
     ) -> Any:
         """A dict with `text`, `output_ids` and `meta_info`; for a batch, a list of them.
 
         With `stream`, an iterator of such dicts, each with everything so far and the prompt's
         `index`. No chat template is applied. Every prompt is checked before any of them runs.
         """
-        prompts = normalise(prompt, input_ids, sampling_params)
-        requests = []
-        for index, (given, params) in enumerate(prompts.items):
-            try:
-                requests.append(self._make_request(given, params))
-            except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}" if prompts.batched else error) from None
+        prompts = normalise(
+            prompt,
+            input_ids,
+            sampling_params,
+            image_data=image_data,
+            routed_dp_rank=routed_dp_rank,
+            data_parallel_rank=data_parallel_rank,
+        )
+        requests = list(map(self._intake.make_request, self._intake.check(prompts)))
         if stream:
             return self._stream(requests)
         with self._scheduled(requests):
@@ -181,45 +177,6 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
-
-    def _make_request(self, prompt: str | list[int], params: SamplingParams) -> Request:
-        ids = self._encode(prompt) if isinstance(prompt, str) else prompt
-        if not ids:
-            raise ValueError("the prompt is empty")
-        if min(ids) < 0 or max(ids) >= self._config.vocabulary:
-            raise ValueError(
-                f"token ids must be from 0 to {self._config.vocabulary - 1}, "
-                f"got {min(ids) if min(ids) < 0 else max(ids)}"
-            )
-        limit, what = min(
-            (self.context_length, "the context length"),
-            (self._pool.pages * self._pool.page_size, "the KV cache (max_total_tokens)"),
-            key=lambda pair: pair[0],
-        )
-        new = max(limit - len(ids), 1) if params.max_new_tokens is None else params.max_new_tokens
-        if len(ids) + new > limit:
-            raise ValueError(
-                f"the request is too long: {len(ids)} prompt tokens and {new} new ones "
-                f"(max_new_tokens) exceed {what} of {limit}"
-            )
-        tokenizer = self._require_tokenizer() if params.stop else self._tokenizer
-        text = OutputText(tokenizer, ids, params) if tokenizer else None
-        return Request(ids, params, new, self._eos_ids, text)
-
-    def _encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > _MAX_CHARACTERS_PER_TOKEN * self.context_length:
-            raise ValueError(
-                f"the prompt is too long: {len(text)} characters, for a context length of "
-                f"{self.context_length} tokens"
-            )
-        return self._require_tokenizer().encode(text, add_special_tokens=add_special_tokens)
-
-    def _require_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise CheckpointError(
-                f"{self._folder} has no tokenizer.json, so it takes input_ids and no text"
-            )
-        return self._tokenizer
 
     def _stream(self, requests: list[Request]) -> Iterator[dict[str, Any]]:
         shown = dict.fromkeys(range(len(requests)), 0)

@@ -1,14 +1,17 @@
 """The paged KV cache: its memory, and which pages are in use."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from sgl_prebuilt.inference.config import ModelConfig
 
-#: A full page is known by the page before it and its own tokens.
-_Content = tuple[int | None, tuple[int, ...]]
+#: A full page is known by its tokens and the serial number of the content before them. Not by
+#: that content's page, which may come to hold something else.
+_Content = tuple[int, tuple[int, ...]]
 
 
 def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
@@ -26,14 +29,20 @@ def allocate_cache(
 
 
 class PagePool:
-    """Counts each page's holders. Live sequences that start alike share their full pages."""
+    """Counts each page's holders. Sequences that start alike share their full pages.
+
+    A full page that nobody holds stays as a prefix cache, until it is the oldest and one is needed.
+    """
 
     def __init__(self, pages: int, page_size: int) -> None:
         self.pages, self.page_size = pages, page_size
-        self._returned: list[int] = []
+        self._untouched = iter(range(pages))
+        self._blank: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()
         self._holders: dict[int, int] = {}
-        self._page_of: dict[_Content, int] = {}
+        self._known: dict[_Content, tuple[int, int]] = {}  # (page, serial number)
         self._content_of: dict[int, _Content] = {}
+        self._serials = itertools.count(1)
 
     @property
     def free(self) -> int:
@@ -42,8 +51,10 @@ class PagePool:
     def take(self) -> int:
         if not self.free:
             raise RuntimeError("the KV cache has no free page")
-        # With none returned, the held pages are exactly the first ones.
-        page = self._returned.pop() if self._returned else len(self._holders)
+        page = self._blank.pop() if self._blank else next(self._untouched, None)
+        if page is None:
+            page, _ = self._idle.popitem(last=False)
+            self._forget(page)
         self._holders[page] = 1
         return page
 
@@ -52,31 +63,49 @@ class PagePool:
 
         None, with nothing taken, if that would leave fewer than `spare` pages free.
         """
-        size = self.page_size
-        chunks = [tuple(tokens[i : i + size]) for i in range(0, len(tokens), size)]
-        pages: list[int] = []
-        for chunk in chunks:
-            page = self._page_of.get((pages[-1] if pages else None, chunk))
-            if page is None:
+        pages, serial = [], 0
+        for chunk in self._full_chunks(tokens):
+            if (serial, chunk) not in self._known:
                 break
+            page, serial = self._known[serial, chunk]
             pages.append(page)
-        shared = len(pages)
-        if len(chunks) - shared + spare > self.free:
+        shared, total = len(pages), -(-len(tokens) // self.page_size)
+        if total - sum(page in self._holders for page in pages) + spare > self.free:
             return None
         for page in pages:
-            self._holders[page] += 1
-        for chunk in chunks[shared:]:
-            content, page = (pages[-1] if pages else None, chunk), self.take()
-            if len(chunk) == size:
-                self._page_of[content], self._content_of[page] = page, content
-            pages.append(page)
-        return pages, shared * size
+            self._idle.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+        pages += [self.take() for _ in range(total - shared)]
+        self._publish(pages, tokens)
+        return pages, shared * self.page_size
 
-    def release(self, pages: Iterable[int]) -> None:
-        for page in pages:
+    def release(self, pages: Sequence[int], written: Sequence[int] = ()) -> None:
+        """`written` are the tokens whose keys and values are in the pages; the rest is not kept."""
+        self._publish(pages, written)
+        # From the end, so that a page is never evicted before one that follows it.
+        for index, page in reversed(list(enumerate(pages))):
             self._holders[page] -= 1
             if self._holders[page] == 0:
                 del self._holders[page]
-                self._returned.append(page)
-                if page in self._content_of:
-                    del self._page_of[self._content_of.pop(page)]
+                if index < len(written) // self.page_size and page in self._content_of:
+                    self._idle[page] = None
+                else:
+                    self._forget(page)
+                    self._blank.append(page)
+
+    def _publish(self, pages: Sequence[int], tokens: Sequence[int]) -> None:
+        serial = 0
+        for page, chunk in zip(pages, self._full_chunks(tokens), strict=False):
+            content = serial, chunk
+            if content not in self._known:
+                self._forget(page)
+                self._known[content], self._content_of[page] = (page, next(self._serials)), content
+            serial = self._known[content][1]
+
+    def _forget(self, page: int) -> None:
+        if page in self._content_of:
+            del self._known[self._content_of.pop(page)]
+
+    def _full_chunks(self, tokens: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        size = self.page_size
+        return (tuple(tokens[end - size : end]) for end in range(size, len(tokens) + 1, size))

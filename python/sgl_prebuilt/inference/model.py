@@ -136,7 +136,7 @@ class Model:
         self.layers = [Layer(config, weights, i) for i in range(config.layers)]
         norm = weights.tensor("norm.weight", config.hidden)
         head = (
-            weights.load(folder, tied=config.tied)
+            weights.load(folder, tied=config.tied, has_vision=config.image_token is not None)
             if folder
             else weights.randomise(tied=config.tied)
         )

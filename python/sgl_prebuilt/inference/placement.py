@@ -49,12 +49,13 @@ def choose_dtype(dtype: str | torch.dtype, saved: str, device: torch.device) -> 
     return _DTYPES[name]
 
 
-def cache_budget(device: torch.device) -> int:
+def cache_budget(device: torch.device, sharers: int = 1) -> int:
     """The bytes that the KV cache may take by default."""
     if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        memory = torch.cuda.mem_get_info(device)[0] + idle
+        free, total = torch.cuda.mem_get_info(device)
+        used = torch.cuda.memory_allocated(device)
+        memory = min(free + torch.cuda.memory_reserved(device), total // sharers) - used
     else:
         # Pages of the cache that are never written take no real memory.
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // sharers
     return int(memory * _CACHE_SHARE[device.type])

@@ -1,41 +1,96 @@
-"""The ways of passing prompts to `Engine.generate`, brought to one form."""
+"""Every way of asking for generation, through `Engine` or over HTTP, brought to one form."""
 
+import functools
+import logging
+import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sgl_prebuilt.inference.images import inline_images
 from sgl_prebuilt.inference.sampling_params import SamplingParams
 
 
+class Prompt(NamedTuple):
+    content: str | list[int]
+    params: SamplingParams
+    images: list[bytes]
+    #: The worker that it is pinned to, if any.
+    rank: int | None
+
+
 class Prompts(NamedTuple):
-    items: list[tuple[str | list[int], SamplingParams]]
+    items: list[Prompt]
     #: Whether the caller expects a list of results.
     batched: bool
 
 
-def normalise(prompt: Any, input_ids: Any, sampling_params: Any) -> Prompts:
+def normalise(
+    prompt: Any,
+    input_ids: Any,
+    sampling_params: Any,
+    *,
+    image_data: Any = None,
+    routed_dp_rank: Any = None,
+    data_parallel_rank: Any = None,
+    header_rank: int | None = None,
+    dp_size: int = 1,
+    on_unknown_key: Callable[[str], None] | None = None,
+) -> Prompts:
+    """An unknown sampling key raises, unless `on_unknown_key` takes it."""
+    rank = _rank(header_rank, routed_dp_rank, data_parallel_rank, dp_size)
+    contents, batched = _contents(prompt, input_ids)
+    count = len(contents)
+    if sampling_params is None or isinstance(sampling_params, Mapping):
+        params = [SamplingParams.parse(sampling_params, on_unknown_key)] * count
+    elif isinstance(sampling_params, list | tuple) and len(sampling_params) == count:
+        params = [SamplingParams.parse(item, on_unknown_key) for item in sampling_params]
+    else:
+        raise ValueError(f"sampling_params must be a dict, or a list of {count} of them")
+
+    if not batched or not isinstance(image_data, list | tuple) or not image_data:
+        images = [inline_images(image_data)] * count
+    elif len(image_data) == count:
+        images = [inline_images(item) for item in image_data]
+    else:
+        raise ValueError(f"image_data must have an entry for each of the {count} prompts")
+    items = [Prompt(*fields, rank) for fields in zip(contents, params, images, strict=True)]
+    return Prompts(items, batched)
+
+
+def _rank(header: int | None, routed: Any, alias: Any, dp_size: int) -> int | None:
+    if alias is not None:
+        _warn_of_alias()
+    names = ("X-Data-Parallel-Rank", "routed_dp_rank", "data_parallel_rank")
+    for name, rank in zip(names, (header, routed, alias), strict=True):
+        if rank is None:
+            continue
+        if isinstance(rank, bool) or not isinstance(rank, numbers.Integral):
+            raise ValueError(f"{name} must be a whole number, got {rank!r}")
+        if not 0 <= int(rank) < dp_size:
+            raise ValueError(f"{name} must be from 0 to {dp_size - 1}, got {rank}")
+        return int(rank)
+    return None
+
+
+@functools.cache
+def _warn_of_alias() -> None:
+    logging.getLogger("sgl_prebuilt").warning(
+        "data_parallel_rank is deprecated: use routed_dp_rank"
+    )
+
+
+def _contents(prompt: Any, input_ids: Any) -> tuple[Sequence[str | list[int]], bool]:
     if (prompt is None) == (input_ids is None):
         raise ValueError("give either prompt or input_ids, and not both")
-    prompts: list[str | list[int]]
     if prompt is not None:
-        batched = not isinstance(prompt, str)
-        prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        if not all(isinstance(item, str) for item in prompts):
+        texts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+        if not all(isinstance(item, str) for item in texts):
             raise TypeError("prompt must be a string or a list of them; token ids go in input_ids")
-    else:
-        ids = _plain(input_ids)
-        batched = (
-            isinstance(ids, Sequence) and len(ids) > 0 and isinstance(_plain(ids[0]), Sequence)
-        )
-        prompts = [_token_ids(item) for item in (ids if batched else [ids])]
-
-    if sampling_params is None or isinstance(sampling_params, Mapping):
-        params = [SamplingParams.parse(sampling_params)] * len(prompts)
-    elif isinstance(sampling_params, list | tuple) and len(sampling_params) == len(prompts):
-        params = [SamplingParams.parse(item) for item in sampling_params]
-    else:
-        raise ValueError(f"sampling_params must be a dict, or a list of {len(prompts)} of them")
-    return Prompts(list(zip(prompts, params, strict=True)), batched)
+        return texts, not isinstance(prompt, str)
+    ids = _plain(input_ids)
+    batched = isinstance(ids, Sequence) and len(ids) > 0 and isinstance(_plain(ids[0]), Sequence)
+    return [_token_ids(item) for item in (ids if batched else [ids])], batched
 
 
 def _plain(value: Any) -> Any:

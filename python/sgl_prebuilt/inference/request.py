@@ -3,10 +3,21 @@
 import secrets
 import time
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from sgl_prebuilt.inference.output_text import OutputText
 from sgl_prebuilt.inference.sampling_params import SamplingParams
+
+
+class ImageFeatures(NamedTuple):
+    """The embeddings that take the place of a prompt's image tokens."""
+
+    rows: Tensor
+    positions: list[int]
+    #: Of the images' bytes.
+    digest: int
 
 
 class Request:
@@ -17,8 +28,9 @@ class Request:
         max_new_tokens: int,
         eos_ids: frozenset[int],
         text: OutputText | None,
+        images: ImageFeatures | None = None,
     ) -> None:
-        self.params = params
+        self.params, self.images = params, images
         self.seed = secrets.randbits(63) if params.sampling_seed is None else params.sampling_seed
         #: The prompt, then the output so far.
         self.tokens = list(prompt)
@@ -27,6 +39,8 @@ class Request:
         self.shared_tokens = 0
         #: The leading tokens that are in the cache, or will be once the launched steps have run.
         self.scheduled = 0
+        #: The prompt tokens that the prefix cache spared it, once it has been admitted.
+        self.cached_tokens: int | None = None
         self.finish_reason: dict[str, Any] | None = None
 
         self._id = uuid.uuid4().hex
@@ -45,6 +59,19 @@ class Request:
     @property
     def remaining(self) -> int:
         return self._max_new_tokens - self.generated
+
+    @property
+    def text(self) -> str:
+        return self._text.settled if self._text else ""
+
+    def cache_keys(self) -> list[int]:
+        """Its tokens, but image tokens say which images they stand for."""
+        if self.images is None:
+            return self.tokens
+        keys = list(self.tokens)
+        for position in self.images.positions:
+            keys[position] = ~self.images.digest
+        return keys
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
@@ -66,13 +93,15 @@ class Request:
 
     def result(self) -> dict[str, Any]:
         return {
-            "text": self._text.settled if self._text else "",
+            "text": self.text,
             "output_ids": self.tokens[self._prompt_length :],
             "meta_info": {
                 "id": self._id,
                 "finish_reason": self.finish_reason,
                 "prompt_tokens": self._prompt_length,
                 "completion_tokens": self.generated,
+                "cached_tokens": self.cached_tokens or 0,
+                "dp_rank": 0,
                 "e2e_latency": self._last_token - self._started,
             },
         }

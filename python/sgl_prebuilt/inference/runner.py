@@ -1,5 +1,6 @@
 """Runs the scheduler's steps on the model: prefill piecewise or eagerly, decode as one graph."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -11,6 +12,7 @@ from torch import Tensor
 from sgl_prebuilt.inference.attention import DecodeAttention, PrefillAttention
 from sgl_prebuilt.inference.model import Batch, KvCache, Model
 from sgl_prebuilt.inference.piecewise import PiecewiseLayers, token_bucket
+from sgl_prebuilt.inference.request import ImageFeatures
 from sgl_prebuilt.inference.scheduler import Step
 from sgl_prebuilt.inference.step_inputs import PackedInputs, fill_sampling, step_fields
 from sgl_prebuilt.ops import sample
@@ -111,6 +113,9 @@ class Runner:
         )
         model, batch = self._model, Batch(given["positions"], given["slots"], attention)
         x = model.embed(given["tokens"])
+        for request, span, first_row in zip(requests, step.spans, starts, strict=False):
+            if request.images:
+                _insert_images(x[first_row:], request.images, *span)
         x = piecewise(x, batch, tokens) if piecewise else model.run_layers(x, batch, self._kv_cache)
         _sample(model, x.index_select(0, given["outputs"]), given, self.logits, self.sampled)
 
@@ -130,6 +135,13 @@ class Runner:
             tokens = torch.tensor([request.tokens[-1] for request in requests], dtype=torch.int32)
             self.sampled[: len(requests)].copy_(tokens, non_blocking=True)
         (self._decode_graphs or self._run_decoder)(decoder)
+
+
+def _insert_images(x: Tensor, images: ImageFeatures, start: int, end: int) -> None:
+    """`x` begins with the embedding of position `start`."""
+    first, last = bisect_left(images.positions, start), bisect_left(images.positions, end)
+    rows = torch.tensor(images.positions[first:last], dtype=torch.int64) - start
+    x[rows.to(x.device, non_blocking=True)] = images.rows[first:last].to(x)
 
 
 def _run_decoder(

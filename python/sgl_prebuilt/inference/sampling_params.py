@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -42,7 +42,9 @@ class SamplingParams:
     skip_special_tokens: bool = True
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any] | None) -> "SamplingParams":
+    def parse(
+        cls, given: Mapping[str, Any] | None, on_unknown_key: Callable[[str], None] | None = None
+    ) -> "SamplingParams":
         if given is not None and not isinstance(given, Mapping):
             raise TypeError(f"sampling_params must be a dict, got {type(given).__name__}")
         known = [field.name for field in fields(cls)]
@@ -51,6 +53,8 @@ class SamplingParams:
             if key in _UNSUPPORTED_DEFAULTS:
                 if value is not None and value != _UNSUPPORTED_DEFAULTS[key]:
                     raise ValueError(f"sampling_params: {key} = {value!r} is not supported")
+            elif key not in known and on_unknown_key:
+                on_unknown_key(f"sampling_params.{key}")
             elif key not in known:
                 close = difflib.get_close_matches(str(key), known, n=1) or known
                 raise ValueError(f"sampling_params: unknown key {key!r}; try {', '.join(close)}")

@@ -63,12 +63,13 @@ class Scheduler:
             if request.finish_reason:
                 self._release(request)
         self._running = [request for request in self._running if not request.finish_reason]
-        while self._waiting and self._waiting[0].finish_reason:
-            self._waiting.popleft()
+        if self._waiting and self._waiting[0].finish_reason:
+            self._waiting = deque(r for r in self._waiting if not r.finish_reason)
 
     def preempt_all(self) -> None:
         """After a step that failed, whose pages may be half written."""
         while self._running:
+            self._running[-1].scheduled = 0
             self._preempt_newest()
 
     def _prefill_step(self) -> Step | None:
@@ -97,12 +98,14 @@ class Scheduler:
         if not self._waiting or len(self._running) == self._max_running:
             return None
         # A spare page for each running request, or a newcomer would be preempted at once.
-        taken = self._pool.take_for(self._waiting[0].tokens, spare=len(self._running))
+        taken = self._pool.take_for(self._waiting[0].cache_keys(), spare=len(self._running))
         if taken is None:
             return None
         request = self._waiting.popleft()
         request.pages, request.shared_tokens = taken
         request.scheduled = min(request.shared_tokens, len(request.tokens) - 1)
+        if request.cached_tokens is None:
+            request.cached_tokens = request.scheduled
         self._running.append(request)
         return request
 
@@ -120,5 +123,5 @@ class Scheduler:
         self._waiting.appendleft(request)
 
     def _release(self, request: Request) -> None:
-        self._pool.release(request.pages)
+        self._pool.release(request.pages, request.cache_keys()[: request.scheduled])
         request.pages = []

@@ -42,10 +42,6 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """A text that starts with the BOS token, as a rendered chat does, gets no second one."""
-        try:
-            text.encode()
-        except UnicodeError as error:
-            raise ValueError(f"the prompt is not valid Unicode: {error}") from None
         if (bos := self._special.get("bos_token")) and text.startswith(bos):
             add_special_tokens = False
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)

@@ -10,6 +10,7 @@ from sgl_prebuilt.inference.checkpoint import read_tensors
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_VISION = ("vision_model.", "connector.")
 
 
 class Weights:
@@ -56,14 +57,15 @@ class Weights:
             tensor.normal_(1 if "norm" in name else 0, 0.02, generator=generator)
         return head
 
-    def load(self, folder: Path, *, tied: bool) -> Tensor:
+    def load(self, folder: Path, *, tied: bool, has_vision: bool = False) -> Tensor:
         """Returns the output projection, which may be the embedding itself."""
         missing = dict(self.tensors)
         embedding, head = missing[_EMBEDDING], None
         for saved_name, tensor in read_tensors(folder):
             name = saved_name.removeprefix("model.")
-            if name.endswith("rotary_emb.inv_freq"):
+            if name.endswith("rotary_emb.inv_freq") or (has_vision and name.startswith(_VISION)):
                 continue
+            name = name.removeprefix("text_model.") if has_vision else name
             if name == _HEAD:
                 destination = head = torch.empty_like(embedding)
             elif name in missing:

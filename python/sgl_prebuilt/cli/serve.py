@@ -1,0 +1,88 @@
+"""Serve a model over HTTP, with SGLang's /generate and OpenAI's routes."""
+
+import argparse
+import logging
+import os
+
+from sgl_prebuilt._extras import require_extra
+
+_ENGINE_OPTIONS = (
+    "context_length",
+    "max_total_tokens",
+    "max_running_requests",
+    "page_size",
+    "chunked_prefill_size",
+    "attention_backend",
+    "prefill_graph",
+    "disable_cuda_graph",
+    "load_format",
+)
+_DEFAULT = "default: %(default)s"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", "--model-path", required=True, help="a checkpoint's folder, or its hub name")
+    add("--served-model-name", help="default: as --model")
+    add("--host", default="127.0.0.1", help=_DEFAULT)
+    add("--port", type=int, default=30000, help=f"0 takes a free one; {_DEFAULT}")
+    add("--api-key", help="default: SGL_PREBUILT_API_KEY, or none")
+    add("--dp-size", type=_positive, default=1, help="worker processes, spread over the GPUs")
+    add("--feature-transport", default="auto", choices=("auto", "cuda_ipc", "cuda_vmm", "cpu"))
+
+    add = parser.add_argument_group("each worker's engine").add_argument
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
+    add("--context-length", type=_positive)
+    add("--max-total-tokens", type=_positive, help="the size of its KV cache")
+    add("--max-running-requests", type=_positive, default=256, help=_DEFAULT)
+    add("--page-size", type=_positive, default=16, help=_DEFAULT)
+    add("--chunked-prefill-size", type=_positive, default=8192, help=_DEFAULT)
+    add("--attention-backend", default="auto", choices=("auto", "triton", "sdpa"))
+    add("--prefill-graph", default="auto", choices=("auto", "on", "off"))
+    add("--disable-cuda-graph", action="store_true")
+    add("--load-format", default="auto", choices=("auto", "dummy"))
+
+    add = parser.add_argument_group("limits").add_argument
+    add("--max-body-mib", type=_positive, default=32, help=_DEFAULT)
+    add("--max-batch-size", type=_positive, default=1024, help=f"prompts a request; {_DEFAULT}")
+    add("--max-queued-requests", type=_positive, default=4096, help=f"running too; {_DEFAULT}")
+    add("--feature-pool-mib", type=_positive, default=256, help=_DEFAULT)
+    add("--drain-timeout", type=_positive, default=30, help=f"seconds, at SIGTERM; {_DEFAULT}")
+
+
+def run(args: argparse.Namespace) -> int:
+    api_key = os.environ.get("SGL_PREBUILT_API_KEY") if args.api_key is None else args.api_key
+    if api_key == "":
+        raise ValueError("the API key is empty; leave it out to serve without one")
+    require_extra("serve", "fastapi", "uvicorn", "uvloop")
+    import uvloop
+
+    from sgl_prebuilt.serving.front_end import Limits
+    from sgl_prebuilt.serving.server import Server, Settings
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("sgl_prebuilt").setLevel(logging.INFO)
+    settings = Settings(
+        model=args.model,
+        served_model_name=args.served_model_name or args.model,
+        host=args.host,
+        port=args.port,
+        api_key=api_key,
+        dp_size=args.dp_size,
+        device=args.device,
+        dtype=args.dtype,
+        feature_transport=args.feature_transport,
+        feature_pool_bytes=args.feature_pool_mib * 2**20,
+        drain_timeout=args.drain_timeout,
+        limits=Limits(args.max_body_mib * 2**20, args.max_batch_size, args.max_queued_requests),
+        engine={name: getattr(args, name) for name in _ENGINE_OPTIONS},
+    )
+    uvloop.run(Server(settings).run())
+    return 0
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

@@ -1,0 +1,1 @@
+"""An HTTP front end over worker processes, each of which has an Engine."""

@@ -1,0 +1,49 @@
+"""Messages between a process and one that it started, each with a file descriptor if need be."""
+
+import socket
+import subprocess
+import sys
+from multiprocessing import reduction
+from multiprocessing.connection import Connection
+from typing import Any
+
+
+class Channel:
+    """Messages are pickled: both ends are this package, on a socket that has no address."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._connection = Connection(descriptor)
+
+    def send(self, message: Any, descriptor: int | None = None) -> None:
+        self._connection.send((message, descriptor is not None))
+        if descriptor is not None:
+            reduction.send_handle(self._connection, descriptor, None)
+
+    def receive(self) -> tuple[Any, int | None]:
+        """Raises EOFError or OSError once the other end is gone."""
+        message, has_descriptor = self._connection.recv()
+        return message, reduction.recv_handle(self._connection) if has_descriptor else None
+
+    def poll(self, seconds: float = 0) -> bool:
+        return self._connection.poll(seconds)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def spawn(module: str) -> tuple["subprocess.Popen[bytes]", Channel]:
+    """Runs `python -m module`, which finds its end with `parent_channel`."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        # In a session of its own, so that Ctrl-C reaches the parent alone, which then drains.
+        process = subprocess.Popen(
+            [sys.executable, "-m", module, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    return process, Channel(ours.detach())
+
+
+def parent_channel() -> Channel:
+    return Channel(int(sys.argv[1]))

@@ -1,0 +1,62 @@
+"""One HTTP request's prompts while workers run them. Lives on the event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from sgl_prebuilt.serving.errors import Refusal
+
+
+@dataclass(eq=False)
+class Output:
+    """What has come for one prompt so far."""
+
+    generation: "Generation"
+    index: int
+    id: str
+    prompt_tokens: int
+    rank: int = 0
+    ids: list[int] = field(default_factory=list)
+    text: str = ""
+    finish_reason: dict[str, Any] | None = None
+    cached_tokens: int = 0
+    latency: float = 0.0
+
+    def extend(self, ids: list[int], text: str, finish: dict[str, Any] | None, cached: int) -> None:
+        self.ids += ids
+        self.text += text
+        self.finish_reason, self.cached_tokens = finish, cached
+        self.latency = time.perf_counter() - self.generation.started
+        self.generation.notify(self)
+
+
+class Generation:
+    def __init__(self) -> None:
+        self.started = time.perf_counter()
+        self.outputs: list[Output] = []
+        self._changed: dict[Output, None] = {}
+        self._failure: Refusal | None = None
+        self._wake = asyncio.Event()
+
+    def notify(self, output: Output) -> None:
+        self._changed[output] = None
+        self._wake.set()
+
+    def fail(self, failure: Refusal) -> None:
+        self._failure = self._failure or failure
+        self._wake.set()
+
+    async def changes(self) -> AsyncIterator[list[Output]]:
+        """The outputs that have grown. For a slow reader changes merge, so nothing piles up."""
+        unfinished = set(self.outputs)
+        while unfinished:
+            await self._wake.wait()
+            self._wake.clear()
+            changed, self._changed = [o for o in self._changed if o in unfinished], {}
+            unfinished.difference_update(output for output in changed if output.finish_reason)
+            if changed:
+                yield changed
+            if self._failure and unfinished:
+                raise self._failure

@@ -1,0 +1,169 @@
+"""Starts the front end and its workers, and drains them at a signal."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import uvicorn
+
+from sgl_prebuilt._version import __version__
+from sgl_prebuilt.inference.checkpoint import locate
+from sgl_prebuilt.inference.config import read_config
+from sgl_prebuilt.inference.intake import Intake
+from sgl_prebuilt.inference.placement import choose_device, choose_dtype
+from sgl_prebuilt.inference.vision import SmolVlmTower
+from sgl_prebuilt.serving.app import make_app
+from sgl_prebuilt.serving.front_end import FrontEnd, Limits
+from sgl_prebuilt.serving.transport.choice import choose_transport, describe_machine
+from sgl_prebuilt.serving.transport.memory import memory_for
+from sgl_prebuilt.serving.transport.parcels import Sender
+from sgl_prebuilt.serving.workers import Workers
+
+_log = logging.getLogger("sgl_prebuilt")
+
+#: For the last errors to reach their clients, once the time to drain is up.
+_GRACE_SECONDS = 2
+_BACKLOG = 4096
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    served_model_name: str
+    host: str
+    port: int
+    api_key: str | None
+    dp_size: int
+    device: str
+    dtype: str
+    feature_transport: str
+    feature_pool_bytes: int
+    drain_timeout: int
+    limits: Limits
+    #: The rest of Engine's arguments.
+    engine: dict[str, Any]
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # Server handles them, from before the workers start
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._listener = _bind(settings.host, settings.port)  # first, since it fails most often
+        devices = _place_workers(settings.device, settings.dp_size)
+        folder = locate(settings.model, weights=settings.engine["load_format"] == "auto")
+        config = read_config(folder)
+        dtype = choose_dtype(settings.dtype, config.saved_dtype, devices[0])
+        intake = Intake(folder, config, settings.engine["context_length"], dtype, devices[0])
+        self._transport = choose_transport(
+            settings.feature_transport,
+            SmolVlmTower if intake.takes_images else None,
+            describe_machine(devices[0], devices),
+        )
+        memory = memory_for(self._transport.transport, self._transport.fabric)
+        self._sender = Sender(memory, settings.feature_pool_bytes)
+        arguments = {**settings.engine, "model_path": folder, "dtype": dtype}
+        self._workers = Workers(devices, arguments, self._sender)
+        self._front_end = FrontEnd(
+            settings.served_model_name, intake, self._workers, settings.limits
+        )
+        self._model_info = {
+            "model_path": settings.model,
+            "tokenizer_path": settings.model,
+            "served_model_name": settings.served_model_name,
+            "model_type": config.family,
+            "is_generation": True,
+            "has_image_understanding": intake.takes_images,
+            "context_length": intake.context_length,
+            "dtype": str(dtype).removeprefix("torch."),
+        }
+        self._http = _Uvicorn(
+            uvicorn.Config(
+                make_app(self._front_end, self._model_info, self._describe, settings.api_key),
+                lifespan="off",
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                backlog=_BACKLOG,
+                timeout_graceful_shutdown=settings.drain_timeout + _GRACE_SECONDS,
+            )
+        )
+
+    async def run(self) -> None:
+        starting, loop = asyncio.create_task(self._start()), asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, self._drain, starting)
+        try:
+            with suppress(asyncio.CancelledError):
+                await starting
+            if not self._http.should_exit:
+                gc.freeze()  # as in the workers
+                self._listener.listen(_BACKLOG)
+                host, port = self._listener.getsockname()[:2]
+                _log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+                await self._http.serve([self._listener])
+        finally:
+            await self._workers.stop()
+
+    async def _start(self) -> None:
+        intake = self._front_end.intake
+        tower = asyncio.to_thread(lambda: intake.tower if intake.takes_images else None)
+        intake.cache_tokens, _ = await asyncio.gather(self._workers.start(), tower)
+        if intake.takes_images:
+            _log.info("image features go by %s: %s", *self._transport[:2])
+
+    def _drain(self, starting: asyncio.Task[None]) -> None:
+        """Accepted requests get until the timeout, or until a second signal."""
+        seconds = 0 if self._http.should_exit else self._settings.drain_timeout
+        _log.info("shutting down; %d prompts have %d s to finish", self._front_end.queued, seconds)
+        self._http.should_exit = True
+        starting.cancel()
+        self._workers.stop_restarting()
+        asyncio.get_running_loop().call_later(seconds, self._give_up)
+
+    def _give_up(self) -> None:
+        self._front_end.closed = True
+        self._workers.fail_all("the server is shutting down")
+
+    def _describe(self) -> dict[str, Any]:
+        settings = self._settings
+        return {
+            **settings.engine,
+            **self._model_info,
+            **asdict(settings.limits),
+            "version": __version__,
+            "dp_size": settings.dp_size,
+            "tp_size": 1,
+            "max_total_num_tokens": self._front_end.intake.cache_tokens,
+            "queued_requests": self._front_end.queued,
+            "workers": self._workers.describe(),
+            "feature_transport": self._transport.transport,
+            "feature_pool": self._sender.describe(),
+        }
+
+
+def _place_workers(device: str, count: int) -> list[torch.device]:
+    first = choose_device(device)
+    if first.type == "cpu" or ":" in device:
+        return [first] * count
+    return [choose_device(f"cuda:{rank % torch.cuda.device_count()}") for rank in range(count)]
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise ValueError(f"cannot listen on {host} port {port}: {error}") from None
+    return listener

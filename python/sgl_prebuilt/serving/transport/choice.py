@@ -1,0 +1,71 @@
+"""Which transport to use."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+TRANSPORTS = ("cuda_ipc", "cuda_vmm", "cpu")
+IMEX_CHANNEL = Path("/dev/nvidia-caps-imex-channels/channel0")
+
+
+class Machine(NamedTuple):
+    #: Why GPU memory cannot be shared at all, if it cannot.
+    obstacle: str = ""
+    nodes: int = 1
+    #: NVLink between nodes, and the channel through which memory is exported over it.
+    mnnvl: bool = False
+    imex: bool = False
+
+
+class Choice(NamedTuple):
+    transport: str
+    reason: str
+    #: For cuda_vmm: a fabric handle, where a file descriptor would not reach.
+    fabric: bool = False
+
+
+def choose_transport(requested: str, model_class: type | None, machine: Machine) -> Choice:
+    """`model_class` is that of the model's vision tower, and None for a text-only model."""
+    if requested not in ("auto", *TRANSPORTS):
+        raise ValueError(
+            f"the transport must be auto, {' or '.join(TRANSPORTS)}, got {requested!r}"
+        )
+    across = machine.nodes > 1
+    if requested != "auto":
+        if requested != "cpu" and (obstacle := _obstacle(requested, model_class, machine)):
+            raise ValueError(f"the feature transport {requested} cannot work: {obstacle}")
+        return Choice(requested, "it was asked for", across and requested == "cuda_vmm")
+    transport = "cuda_vmm" if across else "cuda_ipc"
+    if obstacle := _obstacle(transport, model_class, machine):
+        return Choice("cpu", obstacle)
+    return Choice(transport, "the nodes share NVLink" if across else "all is on one node", across)
+
+
+def _obstacle(transport: str, model_class: type | None, machine: Machine) -> str:
+    if model_class is None:
+        return "the model takes no images"
+    if machine.obstacle or machine.nodes == 1:
+        return machine.obstacle
+    if transport == "cuda_ipc":
+        return "it does not reach other nodes"
+    if not machine.mnnvl:
+        return "the nodes have no NVLink between them, as a GB200 or GB300 has"
+    if not machine.imex:
+        return f"{IMEX_CHANNEL} is missing"
+    if not getattr(model_class, "supports_cuda_vmm_feature_transport", False):
+        return f"{model_class.__name__} does not set supports_cuda_vmm_feature_transport"
+    return ""
+
+
+def describe_machine(source: torch.device, readers: list[torch.device], nodes: int = 1) -> Machine:
+    if source.type != "cuda":
+        return Machine("the model does not run on a GPU", nodes)
+    if not (find_spec("cuda") and find_spec("cuda.bindings")):
+        return Machine("cuda-bindings is missing: pip install 'sgl-prebuilt[vision]'", nodes)
+    for reader in readers:
+        if reader != source and not torch.cuda.can_device_access_peer(reader, source):
+            return Machine(f"{reader} cannot read the memory of {source}", nodes)
+    name = torch.cuda.get_device_name(source)
+    return Machine("", nodes, "GB200" in name or "GB300" in name, IMEX_CHANNEL.exists())

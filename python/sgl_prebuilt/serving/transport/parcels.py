@@ -1,0 +1,168 @@
+"""The one interface of the transports: a Sender makes parcels, and Receivers open them."""
+
+import itertools
+import logging
+import os
+import threading
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sgl_prebuilt.errors import DriverError
+from sgl_prebuilt.serving.transport.ledger import Ledger
+from sgl_prebuilt.serving.transport.memory import Export, SharedMemory
+
+
+class Place(NamedTuple):
+    memory: type[SharedMemory]
+    pool: int
+    export: Export
+    offset: int
+
+
+class Parcel(NamedTuple):
+    """A tensor's bytes, or their place in the pool. Each consumer acknowledges its `name`."""
+
+    name: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    content: bytes | Place
+
+    @property
+    def descriptor(self) -> int | None:
+        return self.content.export.descriptor if isinstance(self.content, Place) else None
+
+
+class Farewell(NamedTuple):
+    """Asks a consumer to unmap a pool, and to acknowledge `name`."""
+
+    name: int
+    pool: int
+
+
+class _Pool:
+    def __init__(self, name: int, memory: SharedMemory, size: int) -> None:
+        self.name, self.memory, self.ledger = name, memory, Ledger(size)
+        self.visitors: set[int] = set()
+
+
+class Sender:
+    """Threads may share one. With no `memory`, every parcel goes by cpu."""
+
+    def __init__(self, memory: type[SharedMemory] | None, pool_bytes: int) -> None:
+        self._memory, self._pool_bytes = memory, pool_bytes
+        self._pool: _Pool | None = None
+        self._closing: list[_Pool] = []
+        self._names = itertools.count()
+        self._sent: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def pack(
+        self, tensor: Tensor, consumers: Collection[int], requested: int | None = None
+    ) -> Parcel:
+        """`requested` acknowledgements free its slice, but never more than there are consumers."""
+        tensor, name = tensor.contiguous(), next(self._names)
+        content: bytes | Place | None = self._put_in_pool(name, tensor, consumers, requested)
+        with self._lock:
+            self._sent["by_cpu" if content is None else "by_pool"] += 1
+        if content is None:
+            content = tensor.reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
+        return Parcel(name, tensor.dtype, tuple(tensor.shape), content)
+
+    def acknowledge(self, name: int, consumer: int) -> None:
+        with self._lock:
+            for pool in self._pools():
+                pool.ledger.acknowledge(name, consumer)
+            self._free_closed()
+
+    def abandon(self, consumer: int) -> None:
+        """For one that has died, and so reads no more."""
+        with self._lock:
+            for pool in self._pools():
+                pool.ledger.abandon(consumer)
+                pool.visitors.discard(consumer)
+            self._free_closed()
+
+    def release_pool(self) -> dict[int, Farewell]:
+        """Gives an empty pool up. It is freed once these consumers have answered their message."""
+        with self._lock:
+            if (pool := self._pool) is None or len(pool.ledger):
+                return {}
+            self._pool, farewell = None, Farewell(next(self._names), pool.name)
+            if pool.visitors:
+                pool.ledger.reserve(farewell.name, 0, pool.visitors)
+            self._closing.append(pool)
+            self._free_closed()
+            return dict.fromkeys(pool.visitors, farewell)
+
+    def describe(self) -> dict[str, Any]:
+        with self._lock:
+            return {
+                "pool_bytes": sum(pool.memory.export.size for pool in self._pools()),
+                "slices": len(self._pool.ledger) if self._pool else 0,
+                **{way: self._sent[way] for way in ("by_pool", "by_cpu")},
+            }
+
+    def _put_in_pool(
+        self, name: int, tensor: Tensor, consumers: Collection[int], requested: int | None
+    ) -> Place | None:
+        if self._memory is None or not 0 < tensor.nbytes <= self._pool_bytes:
+            return None
+        with self._lock:
+            try:
+                pool = self._pool = self._pool or _Pool(
+                    name, self._memory(tensor.device, self._pool_bytes), self._pool_bytes
+                )
+            except DriverError as error:
+                logging.getLogger("sgl_prebuilt").warning("features go by cpu: %s", error)
+                return None
+            offset = pool.ledger.reserve(name, tensor.nbytes, consumers, requested)
+            if offset is None:
+                return None
+            pool.visitors.update(consumers)
+            try:
+                pool.memory.write(offset, tensor)
+            except BaseException:
+                pool.ledger.recycle(name)
+                raise
+        return Place(self._memory, pool.name, pool.memory.export, offset)
+
+    def _pools(self) -> list[_Pool]:
+        return [*self._closing, *filter(None, [self._pool])]
+
+    def _free_closed(self) -> None:
+        for pool in [pool for pool in self._closing if not len(pool.ledger)]:
+            self._closing.remove(pool)
+            pool.memory.close()
+
+
+class Receiver:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._mapped: dict[int, SharedMemory] = {}
+
+    def unpack(self, parcel: Parcel, descriptor: int | None = None) -> Tensor:
+        """A tensor of this process's own, so the parcel may be acknowledged at once."""
+        tensor = torch.empty(parcel.shape, dtype=parcel.dtype, device=self._device)
+        place = parcel.content
+        if isinstance(place, bytes):
+            if place:
+                source = torch.frombuffer(bytearray(place), dtype=torch.uint8)
+                tensor.view(-1).view(torch.uint8).copy_(source)
+            return tensor
+        try:
+            if place.pool not in self._mapped:
+                export = place.export._replace(descriptor=descriptor)
+                self._mapped[place.pool] = place.memory(self._device, export)
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+        self._mapped[place.pool].read(place.offset, tensor)
+        return tensor
+
+    def leave(self, farewell: Farewell) -> None:
+        if farewell.pool in self._mapped:
+            self._mapped.pop(farewell.pool).close()

@@ -1,0 +1,118 @@
+"""A worker process: one Engine, fed and drained through a channel. It ends when that closes."""
+
+import gc
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sgl_prebuilt.errors import Error
+from sgl_prebuilt.inference.engine import Engine
+from sgl_prebuilt.inference.intake import Checked
+from sgl_prebuilt.inference.request import ImageFeatures, Request
+from sgl_prebuilt.serving import messages
+from sgl_prebuilt.serving.channel import Channel, parent_channel
+from sgl_prebuilt.serving.transport.parcels import Farewell, Receiver
+
+#: About what an event costs the front end. Reports are spaced so that it keeps up: a few streams
+#: get every token as it comes, and hundreds get several at a time.
+_SECONDS_PER_EVENT = 50e-6
+_IDLE_SECONDS = 0.2
+
+
+@dataclass
+class _Live:
+    request: Request
+    reported_tokens: int
+    reported_characters: int = 0
+
+
+class _Worker(Engine):
+    def __init__(self, channel: Channel, start: messages.Start) -> None:
+        self._sharers = start.sharers
+        super().__init__(**start.engine_arguments)
+        self._channel, self._receiver = channel, Receiver(self.device)
+        self._live: dict[int, _Live] = {}
+        self._next_report, self._draining = 0.0, False
+
+    def serve(self) -> None:
+        # An init system signals every process at once, and the front end still awaits results.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_draining", True))
+        self._channel.send(messages.Ready(self._intake.cache_tokens, str(self.prefill_policy)))
+        while self._live or not self._draining:
+            if not self._live and not self._channel.poll(_IDLE_SECONDS):
+                continue
+            while self._channel.poll():
+                self._handle(*self._channel.receive())
+            self._step()
+            self._report()
+
+    def _handle(self, message: Any, descriptor: int | None) -> None:
+        if isinstance(message, messages.Submit):
+            self._submit(message, descriptor)
+        elif isinstance(message, Farewell):
+            self._receiver.leave(message)
+            self._channel.send(messages.Acknowledge(message.name))
+        elif live := self._live.get(message.key):
+            live.request.finish_reason = live.request.finish_reason or {"type": "abort"}
+
+    def _submit(self, message: messages.Submit, descriptor: int | None) -> None:
+        features = None
+        if images := message.images:
+            try:
+                rows = self._receiver.unpack(images.parcel, descriptor)
+            except (Error, torch.OutOfMemoryError) as error:
+                self._channel.send(messages.Rejected(message.key, f"its images were lost: {error}"))
+                return
+            finally:
+                self._channel.send(messages.Acknowledge(images.parcel.name))
+            features = ImageFeatures(rows, images.positions, images.digest)
+        checked = Checked(message.ids, message.params, message.max_new_tokens, features)
+        request = self._intake.make_request(checked)
+        self._live[message.key] = _Live(request, len(request.tokens))
+        self._scheduler.add(request)
+
+    def _report(self) -> None:
+        now = time.monotonic()
+        due, deltas = now >= self._next_report, []
+        for key, live in list(self._live.items()):
+            request = live.request
+            fresh = len(request.tokens) - live.reported_tokens
+            # A request's first token and its last never wait.
+            if request.finish_reason or (fresh and (due or fresh == request.generated)):
+                text = request.text
+                news = request.tokens[live.reported_tokens :], text[live.reported_characters :]
+                deltas.append((key, *news, request.finish_reason, request.cached_tokens or 0))
+                live.reported_tokens, live.reported_characters = len(request.tokens), len(text)
+                if request.finish_reason:
+                    del self._live[key]
+        if due:
+            self._next_report = now + _SECONDS_PER_EVENT * len(deltas)
+        if deltas:
+            self._scheduler.retire()
+            self._channel.send(messages.Progress(deltas, self._pool.pages - self._pool.free))
+
+
+def main() -> None:
+    channel = parent_channel()
+    with suppress(EOFError, ConnectionError):
+        start, _ = channel.receive()
+        if start.engine_arguments["device"] == "cpu":
+            torch.set_num_threads(max(len(os.sched_getaffinity(0)) // start.sharers, 1))
+        else:
+            torch.cuda.set_device(start.engine_arguments["device"])
+        try:
+            worker = _Worker(channel, start)
+        except (Error, ValueError, torch.OutOfMemoryError) as error:
+            channel.send(messages.CannotStart(str(error)))
+            return
+        gc.freeze()  # or each full collection walks all of torch, and every stream stalls
+        worker.serve()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sgl_prebuilt as sp
+from sgl_prebuilt.serving.fields import _INERT
+from support.checkpoints import greedy
+
+HELLO = [{"role": "user", "content": "Hello"}]
+BODIES = {
+    "/generate": {"text": "Hello", "sampling_params": {"max_new_tokens": 2}},
+    "/v1/completions": {"prompt": "Hello", "max_tokens": 2},
+    "/v1/chat/completions": {"messages": HELLO, "max_tokens": 2},
+}
+routes = pytest.mark.parametrize("route", BODIES)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    return sp.Engine(model, device="cpu")
+
+
+def essence(result):
+    return result["text"], result["output_ids"], result["meta_info"]["finish_reason"]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"text": "Hello"},
+        {"text": ["a", "größer"]},
+        {"input_ids": [1, 2]},
+        {"input_ids": [[1], [2, 3]]},
+    ],
+)
+@pytest.mark.parametrize(
+    "params", [greedy(20), greedy(20, temperature=1, sampling_seed=3), greedy(0)]
+)
+def test_generate_answers_as_engine_does(server, engine, given, params):
+    expected = engine.generate(given.get("text"), params, given.get("input_ids"))
+    whole = server.post("/generate", {**given, "sampling_params": params})
+    events = server.post("/generate", {**given, "sampling_params": params, "stream": True})
+    assert type(whole) is type(expected)
+    expected, whole = (r if isinstance(r, list) else [r] for r in (expected, whole))
+    assert whole[0]["meta_info"].keys() == expected[0]["meta_info"].keys()
+    assert list(map(essence, whole)) == list(map(essence, expected))
+    last = {event.get("index", 0): event for event in events}
+    assert [essence(last[i]) for i in range(len(whole))] == list(map(essence, expected))
+    assert all(last[e.get("index", 0)]["text"].startswith(e["text"]) for e in events)
+
+
+def test_what_the_server_says_of_itself(server, model):
+    assert server.client.get("/health").status_code == 200
+    assert server.client.get("/v1/models").json()["data"][0]["id"] == "tiny"
+    assert server.client.get("/model_info").json()["model_path"] == str(model)
+    info = server.info()
+    assert (info["dp_size"], info["feature_transport"]) == (2, "cpu")
+    assert {worker["pid"] for worker in info["workers"]} == {c.pid for c in server.children()}
+    assert server.url.startswith("http://127.0.0.1:")
+    assert server.client.get("/generate").json()["error"]["code"] == 405
+
+
+#: The header, routed_dp_rank, data_parallel_rank; and the worker, or None for a 400.
+ALIAS_TABLE = [
+    (None, None, 0, 0),
+    (None, None, 1, 1),
+    (None, 0, None, 0),
+    (None, 1, None, 1),
+    (None, 0, 1, 0),
+    (None, 1, 0, 1),
+    (None, 1, 7, 1),
+    ("0", 1, 1, 0),
+    ("1", 0, None, 1),
+    ("1", None, 0, 1),
+    ("0", None, None, 0),
+    *((None, bad, None, None) for bad in (2, -1, True, "1", 0.5, [0])),
+    *((None, None, bad, None) for bad in (2, -1, True, "1")),
+    *((bad, 0, None, None) for bad in ("2", "-1", "one", "")),
+]
+
+
+@routes
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_alias_table(server, route, stream):
+    for header, routed, alias, rank in ALIAS_TABLE * 2:  # twice, so that taking turns cannot pass
+        body = BODIES[route] | {"routed_dp_rank": routed, "data_parallel_rank": alias}
+        headers = {} if header is None else {"X-Data-Parallel-Rank": header}
+        status = 400 if rank is None else 200
+        answer = server.post(route, body | {"stream": stream}, status, headers=headers)
+        if rank is None:
+            assert "rank" in answer["error"]["message"].lower()
+        else:
+            assert (answer[-1] if stream else answer)["meta_info"]["dp_rank"] == rank
+            server.post(route, BODIES[route])
+    assert server.log.count("data_parallel_rank is deprecated") == 1
+
+
+@routes
+def test_without_a_rank_the_workers_share_the_load(server, route):
+    assert {server.post(route, BODIES[route])["meta_info"]["dp_rank"] for _ in range(2)} == {0, 1}
+
+
+def test_batch_items_inherit_the_rank(server):
+    body = {"text": list("abcd"), "sampling_params": greedy(1), "rid": "job"}
+    for ranks, expected in (({"data_parallel_rank": 1}, [1] * 4), ({}, [0, 0, 1, 1])):
+        metas = [result["meta_info"] for result in server.post("/generate", body | ranks)]
+        assert sorted(meta["dp_rank"] for meta in metas) == expected
+        assert [meta["id"] for meta in metas] == [f"job_{i}" for i in range(4)]
+
+
+def test_an_unknown_key_is_logged_once_and_as_text(server):
+    body = {"text": "a", "novel\nkey": 1, "sampling_params": greedy(1, novel=2)}
+    for _ in range(2):
+        server.post("/generate", body)
+    for key in (r"'novel\nkey'", "'sampling_params.novel'"):
+        assert server.log.count(f"ignoring the unknown request key {key}") == 1
+
+
+@pytest.mark.parametrize(
+    ("route", "key", "inert", "active"),
+    [
+        ("/generate", "return_logprob", False, True),
+        ("/generate", "lora_path", None, "adapter"),
+        ("/v1/completions", "n", 1, 2),
+        ("/v1/completions", "logprobs", None, 0),
+        ("/v1/completions", "echo", False, True),
+        ("/v1/chat/completions", "frequency_penalty", 0.0, 0.5),
+        ("/v1/chat/completions", "tools", [], [{"type": "function"}]),
+        ("/v1/chat/completions", "response_format", {"type": "text"}, {"type": "json_object"}),
+    ],
+)
+def test_an_unsupported_option_is_refused_unless_it_does_nothing(server, route, key, inert, active):
+    server.post(route, BODIES[route] | {key: inert})
+    message = server.post(route, BODIES[route] | {key: active}, 400)["error"]["message"]
+    assert key in message and "not supported" in message
+    assert f"key {key!r}" not in server.log
+
+
+def test_limits(server):
+    for route, body, status, complaint in [
+        ("/generate", {"text": "a" * 2**20}, 413, "limit of 1048576 bytes"),
+        ("/generate", {"text": ["a"] * 9}, 400, "9 prompts, and the limit is 8"),
+        ("/v1/completions", {"prompt": [[1]] * 9}, 400, "9 prompts, and the limit is 8"),
+        ("/generate", {"text": ["a", "b" * 1792]}, 400, "prompt 1: the request is too long"),
+        ("/v1/completions", {"prompt": "a", "stop": ["x"] * 65}, 400, "at most 64 strings"),
+        ("/generate", {"text": []}, 400, "the batch is empty"),
+    ]:
+        assert complaint in server.post(route, body, status)["error"]["message"]
+    chunked = server.client.post("/generate", content=(b" " * 2**16 for _ in range(17)))
+    assert chunked.status_code == 413
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_from_a_windows_file(server, encoding):
+    text = json.dumps(BODIES["/generate"], indent=1).replace("\n", "\r\n")
+    assert server.client.post("/generate", content=text.encode(encoding)).status_code == 200
+
+
+@routes
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"{", b"[]", b"null", b"\xff\xfe\xfd", b"[" * 200_000, b'{"text": ' + b"9" * 9000 + b"}"],
+    ids=range(7),
+)
+def test_a_body_that_is_no_object(server, route, content):
+    response = server.client.post(route, content=content)
+    assert response.status_code == 400 and "body" in response.json()["error"]["message"]
+
+
+KEYS = """text input_ids prompt messages role content type image_url url name image_data stream rid
+    sampling_params max_new_tokens max_tokens temperature top_k top_p seed sampling_seed stop n
+    stop_token_ids ignore_eos logit_bias stream_options include_usage chat_template_kwargs self
+    bos_token routed_dp_rank data_parallel_rank""".split()  # noqa: SIM905
+keys = st.sampled_from(KEYS) | st.sampled_from(sorted(_INERT))
+odd = st.sampled_from(["\ud800", "\0", "", "text", "image_url", "user", 2**64, -(2**64), 10**400])
+values = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 6) | st.floats() | st.text(max_size=3) | odd,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@routes
+@given(
+    changes=st.dictionaries(st.sampled_from(KEYS), values, min_size=1, max_size=2),
+    deep=st.booleans(),
+)
+@settings(max_examples=400)
+def test_no_body_causes_a_500(server, route, changes, deep):
+    body = dict(BODIES[route])
+    if deep and route == "/generate":
+        body["sampling_params"] = body["sampling_params"] | changes
+    elif deep and "messages" in body:
+        body["messages"] = [HELLO[0] | changes, {"role": "user", "content": [changes]}][
+            : len(changes)
+        ]
+    else:
+        body |= changes
+    response = server.client.post(route, content=json.dumps(body))
+    assert response.status_code in (200, 400), response.text
+    assert response.status_code == 200 or response.json()["error"]["message"]
+    assert [worker["restarts"] for worker in server.info()["workers"]] == [0, 0]
