@@ -23,7 +23,8 @@ run: install
 	.venv/bin/sgl-prebuilt generate --model "$$MODEL" --prompt "$$PROMPT" --temperature 0
 
 test: install .venv/.test
-	SGL_PREBUILT_WHEEL="$$(echo $(WHEEL))" .venv/bin/pytest $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 SGL_PREBUILT_WHEEL="$$(echo $(WHEEL))" \
+	  .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
 
 test-gpu: install .venv/.test
 	.ci/gpu all

@@ -5,6 +5,8 @@ With --kill, two workers serve them instead, and one is killed halfway.
 
 import argparse
 import asyncio
+import gc
+import itertools
 import json
 import os
 import re
@@ -61,6 +63,11 @@ def serving(folder: str, workers: int) -> Iterator[str]:
             print(server.stderr.read(), end="", file=sys.stderr)
 
 
+async def read(session: aiohttp.ClientSession, route: str) -> bytes:
+    async with session.get(route) as response:
+        return await response.read()
+
+
 async def stream(
     session: aiohttp.ClientSession, ids: list[int], new_tokens: int, on_event: Callable[[Any], None]
 ) -> str:
@@ -78,10 +85,14 @@ async def stream(
     return "answered"
 
 
-async def streams(url: str, new_tokens: int, *, kill: bool = False) -> tuple[float, Counter[str]]:
+async def streams(
+    url: str, new_tokens: int, *, connected: bool = True, kill: bool = False
+) -> tuple[float, Counter[str]]:
     prompts, events = fresh_prompts(), Counter[str]()
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        info = await (await session.get("/server_info")).json()
+        if connected:  # beforehand, as a router or a busy client is
+            await asyncio.gather(*(read(session, "/health") for _ in range(STREAMS)))
+        info = json.loads(await read(session, "/server_info"))
         victims = [info["workers"][0]["pid"]] if kill else []
 
         def on_event(event: Any) -> None:
@@ -97,20 +108,21 @@ async def streams(url: str, new_tokens: int, *, kill: bool = False) -> tuple[flo
 def compare(folder: str, lengths: list[int]) -> None:
     engine = sp.Engine(folder, load_format="dummy", max_total_tokens=CACHE_TOKENS)
     with serving(folder, 1) as url:
-        for new_tokens in lengths:
+        for new_tokens, connected in itertools.product(lengths, (True, False)):
             rounds = []
             for _ in range(WARM_UPS + REPEATS):
                 prompts, start = fresh_prompts(), time.perf_counter()
                 engine.generate(input_ids=prompts, sampling_params=greedy(new_tokens))
                 offline = time.perf_counter() - start
-                served, counts = asyncio.run(streams(url, new_tokens))
+                served, counts = asyncio.run(streams(url, new_tokens, connected=connected))
                 if counts["answered"] != STREAMS:
                     raise RuntimeError(f"not every stream was answered: {counts}")
                 rounds.append((offline, served, counts["events"] / STREAMS))
             offline, served, events = map(statistics.median, zip(*rounds[WARM_UPS:], strict=True))
             rates = [f"{STREAMS * new_tokens / seconds:.0f}" for seconds in (offline, served)]
             print(
-                f"{new_tokens} new tokens: {rates[0]} tok/s offline, {rates[1]} served, "
+                f"{new_tokens} new tokens, {'open' if connected else 'new'} connections: "
+                f"{rates[0]} tok/s offline, {rates[1]} served, "
                 f"{offline / served:.1%}; {events:.0f} events a stream"
             )
     engine.shutdown()
@@ -122,6 +134,7 @@ def main() -> None:
     parser.add_argument("--kill", action="store_true")
     args = parser.parse_args()
     print(torch.cuda.get_device_name())
+    gc.freeze()  # as the server does, or a collection's pause falls on either side by chance
     with tempfile.TemporaryDirectory() as folder:
         save_shape(SHAPES["llama-3.2-1b"], Path(folder))
         if args.kill:

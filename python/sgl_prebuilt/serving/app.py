@@ -1,18 +1,21 @@
 """The routes."""
 
 import hmac
+import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sgl_prebuilt.serving.errors import Refusal
 from sgl_prebuilt.serving.front_end import FrontEnd
 from sgl_prebuilt.serving.openai_api import Chat, Completion
 from sgl_prebuilt.serving.protocol import Exchange
-from sgl_prebuilt.serving.responses import GenerationResponse, json_response, refusal_response
+from sgl_prebuilt.serving.responses import GenerationEndpoint, json_response, refusal_response
 from sgl_prebuilt.serving.sglang_api import Generate
 
 _ROUTES: dict[str, type[Exchange]] = {
@@ -30,17 +33,14 @@ def make_app(
 ) -> FastAPI:
     app, created = FastAPI(openapi_url=None), int(time.time())
 
-    async def require_key(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        right = hmac.compare_digest(key.encode("latin-1"), (api_key or "").encode())
-        if scheme.lower() != "bearer" or not right:
-            raise Refusal(401, "send the API key as 'Authorization: Bearer KEY'")
-
-    routes = APIRouter(dependencies=[Depends(require_key)] if api_key else [])
     for path, route in _ROUTES.items():
-        routes.post(path)(_endpoint(front_end, route))
+        app.router.routes.append(
+            Route(path, GenerationEndpoint(front_end, route), methods=["POST"])
+        )
+    if api_key:
+        app.add_middleware(_KeyCheck, key=api_key)
 
-    @routes.get("/v1/models")
+    @app.get("/v1/models")
     async def models() -> Response:
         model = {
             "id": front_end.model,
@@ -52,13 +52,13 @@ def make_app(
         return json_response({"object": "list", "data": [model]})
 
     # SGLang's older clients use the get_ names.
-    @routes.get("/model_info")
-    @routes.get("/get_model_info")
+    @app.get("/model_info")
+    @app.get("/get_model_info")
     async def describe_model() -> Response:
         return json_response(model_info)
 
-    @routes.get("/server_info")
-    @routes.get("/get_server_info")
+    @app.get("/server_info")
+    @app.get("/get_server_info")
     async def describe_server() -> Response:
         return json_response(server_info())
 
@@ -79,12 +79,20 @@ def make_app(
             Refusal(error.status_code, message).body(), error.status_code, error.headers
         )
 
-    app.include_router(routes)
     return app
 
 
-def _endpoint(front_end: FrontEnd, route: type[Exchange]) -> Callable[[], Awaitable[Response]]:
-    async def generate() -> Response:
-        return GenerationResponse(front_end, route)
+class _KeyCheck:
+    """For every path but /health, which probes and routers call without one."""
 
-    return generate
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, os.fsencode(key)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        allowed = scheme.lower() == b"bearer" and hmac.compare_digest(key, self._key)
+        if allowed or scope["path"] == "/health":
+            await self._app(scope, receive, send)
+        else:
+            refusal = Refusal(401, "send the API key as 'Authorization: Bearer KEY'")
+            await refusal_response(refusal)(scope, receive, send)

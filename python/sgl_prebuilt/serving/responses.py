@@ -26,11 +26,10 @@ def refusal_response(refusal: Refusal) -> Response:
     return json_response(refusal.body(), refusal.status, headers.get(refusal.status))
 
 
-class GenerationResponse(Response):
-    """Does its work while it is sent, so that one `finally` covers every way of ending."""
+class GenerationEndpoint:
+    """Plain ASGI: one `finally` covers every way of ending, and a burst of requests costs less."""
 
     def __init__(self, front_end: FrontEnd, route: type[Exchange]) -> None:
-        super().__init__()
         self._front_end, self._route = front_end, route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -90,6 +90,8 @@ class Server:
             uvicorn.Config(
                 make_app(self._front_end, self._model_info, self._describe, settings.api_key),
                 lifespan="off",
+                ws="none",
+                proxy_headers=False,
                 log_config=None,
                 log_level="warning",
                 access_log=False,
