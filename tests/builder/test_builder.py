@@ -223,6 +223,12 @@ def test_wrong_triton_declarations(workspace, variants, message):
     workspace.assert_refused(rf"(?s)double_variants\.py: kernel 'double': .*{message}", "90a")
 
 
+def test_heuristics_are_refused_by_name(workspace):
+    heuristics = '@triton.heuristics({"BLOCK": lambda _: 8})\n@triton.jit'
+    workspace.triton(DOUBLE.replace("@triton.jit", heuristics))
+    workspace.assert_refused("uses @triton.heuristics, .* pass BLOCK at the launch", "90a")
+
+
 def test_a_kernel_that_needs_scratch_memory_is_refused_by_name(workspace):
     body = """
     rows = tl.make_tensor_descriptor(x, [BLOCK, BLOCK], [BLOCK, 1], [BLOCK, BLOCK])

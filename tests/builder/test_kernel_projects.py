@@ -126,6 +126,20 @@ def test_the_examples_run_without_triton_and_equal_its_jit(example, tmp_path):
     )
 
 
+@pytest.mark.gpu
+def test_a_launch_under_torch_compile_and_in_a_graph(example):
+    kernels = sp.load_kernels(example)
+
+    def function(x):
+        doubled, out = 2 * x, torch.zeros_like(x)
+        kernels.softmax[(len(x),)](out, doubled, 1024, BLOCK=1024)
+        return out + 1
+
+    for route in (torch.compile(function, backend="aot_eager"), sp.BreakableGraph(function)):
+        for x in torch.randn(3, 4, 1024, device="cuda"):
+            torch.testing.assert_close(route(x), (2 * x).softmax(1) + 1)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [

@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import pytest
@@ -93,6 +94,19 @@ def test_a_block_that_diffusers_has_changed_is_left_to_it(monkeypatch):
     sp.patch_sana(model)
     with pytest.warns(RuntimeWarning, match="Sana's patched block gave other bits"):
         assert torch.equal(step(model), expected)
+    assert torch.equal(step(model), expected)
+
+
+@torch.no_grad()
+def test_a_copy_runs_its_own_weights(device):
+    model = random_sana(device, **NARROW, num_layers=2)
+    sp.patch_sana(model)
+    expected = [step(model) for _ in range(3)][-1]
+    twin = copy.deepcopy(model)
+    twin.transformer_blocks[0].scale_shift_table += 1
+    changed = [step(twin) for _ in range(3)][-1]
+    sp.unpatch_sana(twin)
+    assert torch.equal(changed, step(twin)) and not torch.equal(changed, expected)
     assert torch.equal(step(model), expected)
 
 

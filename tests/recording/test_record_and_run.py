@@ -205,3 +205,27 @@ def test_a_feature_that_cannot_be_launched_is_refused_by_name(bench, tmp_path):
         ["copy"],
         ["strided"],
     ]
+
+
+def test_runs_whose_tunings_disagree_are_all_served(bench, tmp_path):
+    kept, apart = Path(shutil.copy(bench.lock, tmp_path)), tmp_path / "apart.lock"
+    tiles = [
+        report(bench.app("record", "-o", lock, steps="misaligned", env={"FIRST_WINS": "1"}))
+        for lock in (kept, apart)
+    ]
+    assert [result["jit"][0]["grid"][0] for result in tiles] == [128, 32]
+    wheel = commands.build(bench.lock, apart, output=tmp_path)
+    assert wheel.name != bench.wheel.name
+    for steps, tile in (("tuned", 128), ("misaligned", 32)):
+        result = report(bench.app("run", "--strict", "--pack", wheel, steps=steps))
+        assert result["served"][0]["grid"][0] == tile
+
+
+def test_a_closed_terminal_loses_nothing(bench, tmp_path):
+    bench.app("record", "-o", tmp_path / "lock", steps="fp8 hang_up", status=129)
+    assert lockfile.read(tmp_path / "lock").variant_count == 1
+
+
+def test_a_released_recording_still_has_the_names_that_launches_look_for(benches):
+    released = lockfile.read(commands.TESTS / "released/recording-1.lock")
+    assert lockfile.read(benches(released.triton).lock) == released

@@ -215,3 +215,33 @@ def test_threads_on_their_own_streams_share_one():
     for thread in threads:
         thread.join()
     assert wrong == [False] * 3
+
+
+@gpu
+def test_an_output_that_the_capture_left_as_it_was_is_still_written():
+    graphed = sp.BreakableGraph(lambda out, x: sp.silu_and_mul(x, out=out))
+    out = torch.zeros(1, 8, device="cuda")
+    for value in (1.0, 1.0, 5.0, 7.0):
+        x = torch.full((1, 16), value, device="cuda")
+        graphed(out, x)
+        assert torch.equal(out, sp.silu_and_mul(x))
+    assert graphed.graph_count == 1
+
+
+@gpu
+def test_arguments_that_share_memory_or_are_expanded():
+    graphed = sp.BreakableGraph(lambda a, b: (a.add_(1), b + 0)[1])
+    for _ in range(3):
+        x, one = torch.zeros(4, device="cuda"), torch.ones(1, device="cuda").expand(4)
+        assert graphed(x, x).tolist() == graphed(x.clone(), one).tolist() == [1] * 4
+    assert graphed.graph_count == 1
+
+
+@gpu
+def test_a_graph_within_anothers_break():
+    inner = sp.BreakableGraph(torch.sin)
+    middle = sp.eager_break(lambda x: inner(x))
+    outer = sp.BreakableGraph(lambda x: 2 * middle(x + 1))
+    for x in torch.randn(5, 8, device="cuda"):
+        assert torch.equal(outer(x), 2 * (x + 1).sin())
+    assert (outer.graph_count, inner.graph_count) == (1, 1)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import sgl_prebuilt as sp
 from sgl_prebuilt import _launcher
-from sgl_prebuilt.pack.locate import open_pack
 from sgl_prebuilt.pack.manifest import SCALAR_BITS
 from support import commands, fake_tensors
 from support.fake_tensors import on_gpu
@@ -30,7 +29,7 @@ def add(x, bias, count, amount=1.5, TWICE: tl.constexpr = False, BLOCK: tl.const
     tl.store(x + at, tl.load(x + at, at < count) + amount * (1 + TWICE), at < count)
 
 @triton.jit
-def cast(x, TO: tl.constexpr, SIGN: tl.constexpr):
+def cast(x, SIGN: tl.constexpr, TO: tl.constexpr = tl.float16):
     tl.store(x, SIGN * tl.load(x).to(TO))
 
 @triton.jit
@@ -50,8 +49,10 @@ add = [
             {{"TWICE": False, "BLOCK": 32}}, threads=1024),
 ]
 cast = [
-    Variant(name, "x: *fp32", {{"TO": Expression("tl.float16"), "SIGN": sign}})
-    for name, sign in (("plus", 1), ("minus", -1))
+    Variant(name, "x: *fp32", {{"TO": Expression(to), "SIGN": sign}}, threads=threads)
+    for name, sign, to, threads in (
+        ("plus", 1, "tl.float16", 32), ("minus", -1, "tl.float16", 64), ("a", 1, "tl.bfloat16", 128)
+    )
 ]
 scalars = [Variant("all", "out: *fp64, {", ".join(f"{name}: {name}" for name in SCALAR_BITS)}")]
 KERNELS = [
@@ -195,5 +196,10 @@ def test_wrong_calls_launch_nothing(driver, pack):
         with pytest.raises(error, match=message):
             call()
     assert len(driver.launches) == 1
-    kernels.cast[(1,)](x, SIGN=-1)
-    assert open_pack(pack).unit("cast", "sm_90a").variants["minus"].constants["TO"] == "tl.float16"
+
+
+def test_a_dtype_as_a_constant_and_as_a_default(driver, pack):
+    cast = sp.load_kernels(pack).cast[(1,)]
+    for arguments in ((1,), (-1, torch.float16), (1, torch.bfloat16), (1, "bf16")):
+        cast(floats(), *arguments)
+    assert [launch.threads for launch in driver.launches] == [32, 64, 128, 128]

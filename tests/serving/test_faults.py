@@ -73,19 +73,24 @@ def test_a_dead_worker_fails_its_own_requests_and_is_restarted(roomy):
 
 
 def test_sigterm_drains_and_leaves_no_process(model):
-    with Server(model, *ROOMY, "--drain-timeout", 8) as server, ThreadPoolExecutor() as pool:
+    with Server(model, *ROOMY, "--drain-timeout", 600) as server, ThreadPoolExecutor() as pool:
         children = server.children()
         os.kill(children[0].pid, signal.SIGSTOP)  # so that both are still running at the signal
         short = pool.submit(server.post, "/generate", BRIEF | {"sampling_params": greedy(100)})
         long = pool.submit(server.post, "/generate", ENDLESS, 503)
+        stalled = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
+        stalled.sendall(b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
         wait_for(lambda: server.worker(0)["requests"] == 2)
         server.process.terminate()
         wait_for(lambda: "shutting down" in server.log)
         os.kill(children[0].pid, signal.SIGCONT)
         assert len(short.result()["output_ids"]) == 100
+        assert not long.done()
+        server.process.terminate()  # a second signal ends the wait
         assert "shutting down" in long.result()["error"]["message"]
         assert server.process.wait(30) == 0
         assert not any(child.is_running() for child in children)
+        stalled.close()
 
 
 def test_an_api_key_and_a_front_end_that_is_killed(model):

@@ -122,9 +122,10 @@ def test_an_unknown_key_is_logged_once_and_as_text(server):
     ("route", "key", "inert", "active"),
     [
         ("/generate", "return_logprob", False, True),
+        ("/generate", "priority", 0, 1),
         ("/generate", "lora_path", None, "adapter"),
         ("/v1/completions", "n", 1, 2),
-        ("/v1/completions", "logprobs", None, 0),
+        ("/v1/completions", "logprobs", False, 0),
         ("/v1/completions", "echo", False, True),
         ("/v1/chat/completions", "frequency_penalty", 0.0, 0.5),
         ("/v1/chat/completions", "tools", [], [{"type": "function"}]),

@@ -1,5 +1,4 @@
 import itertools
-import os
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from sgl_prebuilt.serving.transport.choice import Machine, choose_transport, des
 from sgl_prebuilt.serving.transport.ledger import ALIGNMENT, Ledger
 from sgl_prebuilt.serving.transport.memory import FabricMemory, IpcMemory, VmmMemory, memory_for
 from sgl_prebuilt.serving.transport.parcels import Sender
-from support import commands
 from support.feature_consumer import HostMemory, consumers, fingerprint, holdings
 
 MIB = 2**20
@@ -92,10 +90,8 @@ def test_fewer_acknowledgements_may_be_asked_for():
 
 @pytest.fixture(scope="module")
 def processes():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(commands.TESTS), prepend=os.pathsep)
-        with consumers(4, "cpu") as started:
-            yield started
+    with consumers(4, "cpu") as started:
+        yield started
 
 
 @pytest.fixture(

@@ -35,11 +35,11 @@ def _load_binary(name, cubin, shared, device):
 
 
 def _benchmark(call, quantiles):
-    """The later a config comes, the faster it is. Its launches are not the program's."""
+    """The last config wins, or the first. Their launches are not the program's."""
     counts = len(jit_launches), len(driver.launches)
     timings.append(call())
     del jit_launches[counts[0] :], driver.launches[counts[1] :]
-    return [1 / len(timings)] * 3
+    return [len(timings) ** (1 if os.environ.get("FIRST_WINS") else -1)] * 3
 
 
 @atexit.register

@@ -13,8 +13,9 @@ from sgl_prebuilt.build.pack_wheel import Distribution, import_name
 from sgl_prebuilt.build.toolchain import cache_root
 from sgl_prebuilt.build.triton_lowering import unlaunchable
 from sgl_prebuilt.errors import BuildError
+from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.targets import Target
-from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Launch, Recording
+from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Launch, Recording, serialise
 
 
 def recorded_project(
@@ -25,8 +26,9 @@ def recorded_project(
         raise BuildError(f"{origin} has no kernels: record a program that launches some")
     if unknown := set(leave_out) - functions:
         raise BuildError(f"{origin} has no {min(unknown)}; it has {', '.join(sorted(functions))}")
-    # pip reinstalls only a new version, so the default one grows with the recording.
-    version = version or f"0.{recording.variant_count}"
+    # pip reinstalls only another version, so the default one changes with the recording.
+    content = int(digest(serialise(recording).encode())[:6], 16)
+    version = version or f"0.{recording.variant_count}.{content}"
     metadata = read_metadata({"project": {"name": name, "version": version}}, origin.parent)
 
     folder = _write_sources(recording, import_name(name))

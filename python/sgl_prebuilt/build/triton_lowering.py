@@ -40,7 +40,8 @@ def compile_triton(
         files[file] = (scratch / f"{variant.name}.cubin").read_bytes()
         function = parse_cubin(files[file]).functions[lowered["symbol"]]
         entries[variant.name] = make_entry(
-            replace(variant, threads=lowered["threads"]),  # warp specialisation adds warps
+            # Warp specialisation adds warps, and expressions now have their values.
+            replace(variant, threads=lowered["threads"], constants=lowered["constants"]),
             file,
             files[file],
             lowered["symbol"],

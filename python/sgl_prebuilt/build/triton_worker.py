@@ -68,6 +68,7 @@ def lower(function: Any, variant: dict[str, Any], target: Any) -> dict[str, Any]
     return {
         "unsupported": " and ".join(needs),
         "symbol": metadata.name,
+        "constants": {name: as_constant(value) for name, value in constants.items()},
         "shared": metadata.shared,
         "threads": metadata.num_warps * 32,
     }
@@ -95,8 +96,13 @@ def load_function(source: Path, name: str) -> Any:
     sys.modules.setdefault(source.stem, module)
     spec.loader.exec_module(module)
     function = getattr(module, name, None)
-    while isinstance(function, triton.runtime.Autotuner | triton.runtime.Heuristics):
-        function = function.fn
+    while isinstance(function, triton.runtime.Autotuner):
+        function = function.fn  # the variants stand for its configs
+    if isinstance(function, triton.runtime.Heuristics):
+        sys.exit(
+            f"{name} uses @triton.heuristics, which a pack cannot provide. Remove it, and pass "
+            f"{', '.join(function.values)} at the launch."
+        )
     if not isinstance(function, triton.JITFunction):
         found = [n for n, f in vars(module).items() if isinstance(f, triton.KernelInterface)]
         sys.exit(
@@ -107,21 +113,28 @@ def load_function(source: Path, name: str) -> Any:
     return function
 
 
+def as_constant(value: Any) -> Any:
+    """What is no plain value goes into the manifest as its text, such as fp16."""
+    value = value.value if isinstance(value, triton.language.constexpr) else value
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
+
+
 def describe(function: Any, source: Path) -> dict[str, Any]:
-    defaults = {p.name: getattr(p.default, "value", p.default) for p in function.params}
-    plain = (bool, int, float, str, type(None))
-    libraries = (Path(triton.__file__).parent, Path(sysconfig.get_path("stdlib")))
     files = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
-    imported = [
-        file
-        for file in files
-        if file and Path(file).is_file() and not any(map(Path(file).is_relative_to, libraries))
-    ]
+    imported = [file for file in files if file and Path(file).is_file() and may_change(Path(file))]
     return {
         "arguments": function.arg_names,
-        "defaults": {name: value for name, value in defaults.items() if type(value) in plain},
+        "defaults": {p.name: as_constant(p.default) for p in function.params if p.has_default},
         "inputs": [str(source), *imported],
     }
+
+
+def may_change(file: Path) -> bool:
+    # Outside a virtual environment, site-packages lies within the standard library's folder.
+    standard = (
+        file.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file.parts
+    )
+    return not standard and not file.is_relative_to(Path(triton.__file__).parent)
 
 
 def explain(error: BaseException) -> str:

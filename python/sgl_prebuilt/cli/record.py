@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     recordings = [lockfile.read(path) for path in args.merge]
     command = command_of(args) if args.command or not recordings else None
     session.check_output(args.output)
-    status, launched = session.record_command(command) if command else (0, [])
+    status, launched = session.record_command(command, args.output) if command else (0, [])
     if not recordings and not launched:
         print(
             f"sgl-prebuilt: the command launched no @triton.jit kernel, so {args.output} is as it "

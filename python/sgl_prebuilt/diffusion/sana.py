@@ -1,7 +1,8 @@
 """diffusers' Sana on the fused kernels, and under a graph."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from copy import deepcopy
+from functools import partial, update_wrapper
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ def patch_sana(transformer: nn.Module, *, graph: bool = True) -> None:
         forwards[module] = partial(block, module)
     forwards[model.norm_out] = partial(norm, model.norm_out)
     if graph:
-        forwards[model] = _graphed(model)
+        forwards[model] = _Graphed(model, model.forward)
     vars(model)[_MARK] = [(m, vars(m).get("forward"), new) for m, new in forwards.items()]
     for module, forward in forwards.items():
         module.forward = forward
@@ -97,21 +98,25 @@ def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     return function
 
 
-def _graphed(model: nn.Module) -> Callable[..., Any]:
-    eager = model.forward
-    graphs = BreakableGraph(eager, max_graphs=8)
-    modules: list[nn.Module] = []
-    known: list[int] = []
+class _Graphed:
+    """A model's forward, whose graphs are dropped when they no longer describe it."""
 
-    @wraps(eager)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if not modules or _addresses(modules) != known:
-            graphs.reset()
-            modules[:] = model.modules()
-            known[:] = _addresses(modules)
-        return graphs(*args, **kwargs)
+    def __init__(self, model: nn.Module, eager: Callable[..., Any]) -> None:
+        update_wrapper(self, eager, updated=())
+        self._model, self._eager = model, eager
+        self._graphs = BreakableGraph(eager, max_graphs=8, read_only=True)
+        self._modules: list[nn.Module] = []
+        self._known: list[int] = []
 
-    return forward
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._modules or _addresses(self._modules) != self._known:
+            self._graphs.reset()
+            self._modules = list(self._model.modules())
+            self._known = _addresses(self._modules)
+        return self._graphs(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Graphed":
+        return _Graphed(deepcopy(self._model, memo), deepcopy(self._eager, memo))
 
 
 def _addresses(modules: list[nn.Module]) -> list[int]:

@@ -39,7 +39,7 @@ class Intake:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._folder, self._config, self._dtype, self._device = folder, config, dtype, device
+        self._folder, self._config, self._dtype, self.device = folder, config, dtype, device
         self.context_length = context_length or config.rope.context_length
         if self.context_length > config.rope.context_length:
             raise ValueError(
@@ -60,7 +60,7 @@ class Intake:
 
     @cached_property
     def tower(self) -> SmolVlmTower:
-        return SmolVlmTower(self._folder, self._dtype, self._device)
+        return SmolVlmTower(self._folder, self._dtype, self.device)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         return self._require_tokenizer().render_chat(messages, **variables)

@@ -50,6 +50,7 @@ class PiecewiseLayers:
             partial(_run_layers, model, kv_cache, self._attention),
             max_graphs=len(set(map(token_bucket, range(1, self.max_tokens + 1)))),
             max_bytes=_MAX_BYTES,
+            read_only=True,
         )
 
     def __call__(self, x: Tensor, batch: Batch, tokens: int) -> Tensor:

@@ -11,6 +11,8 @@ from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.chat_template import ChatTemplate, read_chat_template
 from sgl_prebuilt.inference.checkpoint import read_json, read_text
 
+_LONG_TEXT = 16_000
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
@@ -44,6 +46,9 @@ class Tokenizer:
         """A text that starts with the BOS token, as a rendered chat does, gets no second one."""
         if (bos := self._special.get("bos_token")) and text.startswith(bos):
             add_special_tokens = False
+        if len(text) > _LONG_TEXT:  # only this form lets other threads run meanwhile
+            batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return list(batch[0].ids)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:

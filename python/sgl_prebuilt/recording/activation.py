@@ -59,7 +59,7 @@ def start_from_environment() -> None:
     def record() -> None:
         from sgl_prebuilt.recording import recorder
 
-        recorder.start(Path(settings["journals"]))
+        recorder.start(Path(settings["journals"]), settings["earlier"])
 
     if "journals" in settings:
         after_import("triton", record)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import triton
-from triton.runtime import Autotuner, JITFunction
+from triton.runtime import Autotuner, Heuristics, JITFunction
 
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.pack.manifest import Entry
@@ -16,7 +16,8 @@ from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.recording.lazy_driver import defer_compilation
 from sgl_prebuilt.recording.lockfile import Launch
 from sgl_prebuilt.recording.patching import check_triton, wrap
-from sgl_prebuilt.recording.specialiser import Specialiser, config_text, tuned_function, tuning_key
+from sgl_prebuilt.recording.specialiser import Specialiser
+from sgl_prebuilt.recording.tuning import chosen_configs, tuned_function, tuning_key
 from sgl_prebuilt.runtime.device import Device, Devices
 from sgl_prebuilt.runtime.grid_launch import Grid, GridLauncher, Selection, load
 
@@ -181,19 +182,32 @@ def _prune_to_recorded(original: Callable[..., Any], tuner: Any, kwargs: dict[st
     if function is None or "grid" not in kwargs:
         return configs
     launcher, given = _launcher_of(function), tuner.nargs | kwargs
-    key, candidates = tuning_key(tuner, given), {config_text(config): config for config in configs}
     try:
         units = [device.unit(launcher.specialiser.source) for device in launcher.devices(given)]
     except UnsupportedError as error:
         launcher.miss(f"cannot be served: {error}")
         return configs
-    for choice in (choice for unit in units for choice in unit.choices):
-        if choice.key == key and choice.config in candidates:
-            tuner._sgl_prebuilt_chosen = candidates[choice.config]
-            tuner.cache_results = False  # that would read and write the cache folder
-            return [tuner._sgl_prebuilt_chosen]
-    launcher.miss(f"has no autotuning recorded for this GPU and source with ({key}). {_RECORD}")
-    return configs
+    chosen = chosen_configs(tuner, kwargs, configs, (c for unit in units for c in unit.choices))
+    if not chosen:
+        key = tuning_key(tuner, given)
+        launcher.miss(f"has no autotuning recorded for this GPU and source with ({key}). {_RECORD}")
+        return configs
+    if len(chosen) > 1:  # runs disagreed, and each recorded its own launches with its own choice
+        shipped = {variant for unit in units for variant in unit.variants}
+        chosen.sort(key=lambda config: _variant_of(tuner, launcher, given, config) not in shipped)
+    tuner._sgl_prebuilt_chosen = chosen[0]
+    tuner.cache_results = False  # that would read and write the cache folder
+    return chosen[:1]
+
+
+def _variant_of(tuner: Any, launcher: _RecordedLauncher, given: dict[str, Any], config: Any) -> str:
+    arguments, layer = given | config.all_kwargs(), tuner.fn
+    while isinstance(layer, Heuristics):
+        for name, rule in layer.values.items():
+            arguments[name] = rule(arguments)
+        layer = layer.fn
+    del arguments["grid"], arguments["warmup"]
+    return launcher.specialiser.specialise(arguments).launch.name
 
 
 def _bench_unless_recorded(

@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from triton.runtime import Autotuner, JITFunction
 from sgl_prebuilt.pack.manifest import Choice
 from sgl_prebuilt.recording import lockfile
 from sgl_prebuilt.recording.patching import check_triton, wrap
-from sgl_prebuilt.recording.specialiser import Specialiser, config_text, tuned_function, tuning_key
+from sgl_prebuilt.recording.specialiser import Specialiser
+from sgl_prebuilt.recording.tuning import chosen_configs, config_text, tuned_function, tuning_key
 
 
 class _ThreadState(threading.local):
@@ -23,8 +25,8 @@ class _ThreadState(threading.local):
 
 
 class _Recorder:
-    def __init__(self, journals: Path) -> None:
-        self._journals = journals
+    def __init__(self, journals: Path, earlier: str | None) -> None:
+        self._journals, self._earlier_file = journals, earlier
         self._thread = _ThreadState()
         self._variants: dict[tuple[object, ...], str] = {}
 
@@ -56,6 +58,19 @@ class _Recorder:
             self._note(function, choice)
         return result
 
+    def prune(self, original: Callable[..., Any], tuner: Any, kwargs: dict[str, Any]) -> Any:
+        """Keeps an earlier run's choice, since only that one is recorded for its launches."""
+        configs, function = original(tuner, kwargs), tuned_function(tuner)
+        kernel = function and self._earlier and self._earlier.get(Specialiser(function).source)
+        if not kernel or "grid" not in kwargs:
+            return configs
+        choices = [choice for choice in kernel.choices if choice.gpu == _gpu()]
+        return chosen_configs(tuner, kwargs, configs, choices)[:1] or configs
+
+    @cached_property
+    def _earlier(self) -> dict[str, lockfile.Kernel]:
+        return lockfile.read(Path(self._earlier_file)).kernels if self._earlier_file else {}
+
     def _note(self, function: Any, seen: dict[str, Any] | Choice) -> str:
         """Writes at once, since workers are often killed. Returns the variant's name."""
         try:
@@ -78,11 +93,12 @@ class _Recorder:
             return ""
 
 
-def start(journals: Path) -> None:
+def start(journals: Path, earlier: str | None) -> None:
     check_triton()
-    recorder = _Recorder(journals)
+    recorder = _Recorder(journals, earlier)
     wrap(JITFunction, "run", recorder.run)
     wrap(Autotuner, "run", recorder.tune)
+    wrap(Autotuner, "prune_configs", recorder.prune)
     wrap(Autotuner, "_bench", recorder.bench)
 
 

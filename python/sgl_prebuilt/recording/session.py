@@ -15,14 +15,21 @@ from sgl_prebuilt.recording.activation import environment
 from sgl_prebuilt.recording.lockfile import Recording
 
 
-def record_command(command: Sequence[str]) -> tuple[int, list[Recording]]:
+def record_command(command: Sequence[str], output: Path) -> tuple[int, list[Recording]]:
     """The command's exit status, and what it launched until it ended, however it did."""
     with tempfile.TemporaryDirectory(prefix="sgl-prebuilt-") as journals:
-        with subprocess.Popen(command, env=environment(journals=journals)) as child:
+        earlier = str(output.absolute()) if _holds_data(output) else None
+        with subprocess.Popen(
+            command, env=environment(journals=journals, earlier=earlier)
+        ) as child:
             # Servers are stopped in these ways, and their launches must still be saved.
             before = {
                 signal.SIGINT: signal.signal(signal.SIGINT, _pass_on_unless_typed(child)),
-                signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
+                **{
+                    number: signal.signal(number, lambda sent, _: child.send_signal(sent))
+                    for number in (signal.SIGTERM, signal.SIGHUP)
+                    if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+                },
             }
             status = child.wait()
         try:

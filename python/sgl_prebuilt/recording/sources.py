@@ -106,7 +106,7 @@ class Sources:
         except Inexpressible:
             if use.evaluated:
                 raise
-            expression = "None"
+            expression = "object"
         return [] if expression == target else [f"{target} = {expression}"]
 
     def _watch(self, scope: dict[str, Any], name: str) -> None:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import create_function_from_signature
 
 from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS
 from sgl_prebuilt.recording.lockfile import Launch
@@ -92,31 +92,6 @@ class Specialiser:
             "allow_non_constexpr_globals": knobs.compilation.allow_non_constexpr_globals,
         }
         return options | {name: value for name, value in from_knobs.items() if value}
-
-
-def tuning_key(tuner: Any, given: dict[str, Any]) -> str:
-    """What an autotuner tells launches apart by: its key arguments, and every dtype."""
-    names = [name for name in tuner.arg_names if name in given]
-    keys = [f"{name}={_text(given[name])}" for name in names if name in tuner.keys]
-    dtypes = [f"{name}: {given[name].dtype}" for name in names if hasattr(given[name], "dtype")]
-    return ", ".join([*keys, *dtypes])
-
-
-def config_text(config: Any) -> str:
-    return ", ".join(f"{name}={_text(value)}" for name, value in config.all_kwargs().items())
-
-
-def tuned_function(tuner: Any) -> Any:
-    """The JITFunction under an autotuner, or None under the interpreter."""
-    function = tuner.fn
-    while not isinstance(function, JITFunction) and hasattr(function, "fn"):
-        function = function.fn
-    return function if isinstance(function, JITFunction) else None
-
-
-def _text(value: Any) -> str:
-    # A tensor's repr would synchronise, and as a key it counts by identity anyway.
-    return "tensor" if hasattr(value, "data_ptr") else repr(value)
 
 
 def _constant(value: Any, sources: Sources) -> Any:

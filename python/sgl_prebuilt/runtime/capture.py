@@ -27,7 +27,9 @@ class Diverged(Exception):
 
 
 class _ThreadState(threading.local):
+    #: The capture whose segment is open; and whether one is under way, open or at a break.
     capture: "Capture | None" = None
+    under_way = False
 
 
 _thread = _ThreadState()
@@ -43,6 +45,10 @@ def eager_break(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
         return _thread.capture.interrupt(function, args, kwargs)  # type: ignore[no-any-return]
 
     return marked
+
+
+def is_capturing() -> bool:
+    return _thread.under_way or torch.cuda.is_current_stream_capturing()
 
 
 def require_plain(leaves: list[Any], whose: str) -> None:
@@ -65,6 +71,7 @@ class Capture:
 
     def run(self, function: Callable[[], Result]) -> Result:
         with _one_capture, self._surroundings():
+            _thread.under_way = True
             try:
                 self._begin()
                 result = function()
@@ -72,6 +79,8 @@ class Capture:
             except BaseException:
                 self._abandon()
                 raise
+            finally:
+                _thread.under_way = False
         return result
 
     def interrupt(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

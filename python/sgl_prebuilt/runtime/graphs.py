@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from sgl_prebuilt.runtime.capture import Capture, Diverged, require_plain
-from sgl_prebuilt.runtime.guard import same_bits
+from sgl_prebuilt.runtime.capture import Capture, Diverged, is_capturing, require_plain
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -22,14 +21,20 @@ _MAX_REMEMBERED = 4096
 class _Graph(NamedTuple):
     capture: Capture
     inputs: list[Tensor]
-    #: The indices of the inputs that the function changes.
-    written: list[int]
     outputs: list[Any]
     structure: Any
 
-    def deliver(self, arguments: list[Tensor]) -> Any:
-        for index in self.written:
-            arguments[index].copy_(self.inputs[index])
+    def write_back(self, arguments: list[Tensor]) -> None:
+        # All of them: a raw kernel, such as this package's ops, leaves no sign of having written.
+        with torch.inference_mode():
+            for tensor, buffer in zip(arguments, self.inputs, strict=True):
+                expanded = any(
+                    n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+                )
+                if not expanded:
+                    tensor.data.copy_(buffer)  # through .data, which autograd takes for no change
+
+    def results(self) -> Any:
         # Copies, since any replay may overwrite the pool.
         leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.outputs]
         return pytree.tree_unflatten(leaves, self.structure)
@@ -39,6 +44,7 @@ class BreakableGraph(Generic[Arguments, Result]):
     """Calls `function` through CUDA graphs, which break at each `eager_break`. See docs/graphs.md.
 
     A signature runs eagerly at its first call, is captured at its second, and replays after that.
+    `read_only` promises that the function changes none of its arguments.
     `device` is needed only if no argument is a CUDA tensor.
     """
 
@@ -48,12 +54,14 @@ class BreakableGraph(Generic[Arguments, Result]):
         *,
         max_graphs: int = 16,
         max_bytes: int = 4 * 2**30,
+        read_only: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
         for name, limit in (("max_graphs", max_graphs), ("max_bytes", max_bytes)):
             if type(limit) is not int or limit < 0:
                 raise ValueError(f"{name} must be a whole number, 0 or more, got {limit!r}")
         self._function, self._max_graphs, self._max_bytes = function, max_graphs, max_bytes
+        self._read_only = read_only
         self._device = None if device is None else torch.device(device)
         self._graphs: dict[Hashable, _Graph] = {}
         # By thread, since cuBLAS and cuDNN set themselves up for each, and cannot while capturing.
@@ -88,13 +96,15 @@ class BreakableGraph(Generic[Arguments, Result]):
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         device = self._device_for(tensors)
         signature = None if device is None else _signature(leaves, structure, device)
-        if device is None or signature is None or torch.cuda.is_current_stream_capturing():
+        if device is None or signature is None or is_capturing():
             return self._function(*args, **kwargs)
 
         with self._lock:
             graph = None if self._busy else self._run_graph(signature, leaves, structure, device)
             if graph is not None:
-                return graph.deliver(tensors)  # type: ignore[no-any-return]
+                if not self._read_only:
+                    graph.write_back(tensors)
+                return graph.results()  # type: ignore[no-any-return]
         result = self._function(*args, **kwargs)
         if any(isinstance(r, Tensor) and r.requires_grad for r in pytree.tree_leaves(result)):
             _remember(self._refused, signature)  # a replay would have no gradient
@@ -110,7 +120,11 @@ class BreakableGraph(Generic[Arguments, Result]):
             device = torch.device("cuda", torch.cuda.current_device())
         wants_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         dense = all(t.device == device and t.layout is torch.strided for t in tensors)
-        return device if dense and not wants_gradient else None
+        if wants_gradient or not dense:
+            return None
+        # Each gets a buffer of its own, where a write to one would not show in another.
+        aliased = not self._read_only and _share_memory(tensors)
+        return None if aliased else device
 
     def _run_graph(
         self, signature: Hashable, leaves: list[Any], structure: Any, device: torch.device
@@ -147,9 +161,8 @@ class BreakableGraph(Generic[Arguments, Result]):
         self, signature: Hashable, leaves: list[Any], structure: Any, device: torch.device
     ) -> _Graph | None:
         given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        with torch.inference_mode(False):  # so that they count their changes
-            inputs = [torch.empty_like(tensor).copy_(tensor.detach()) for tensor in given]
-        versions, buffers = [buffer._version for buffer in inputs], iter(inputs)
+        inputs = [tensor.detach().clone() for tensor in given]
+        buffers = iter(inputs)
         static = [next(buffers) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         args, kwargs = pytree.tree_unflatten(static, structure)
         self._pool = self._pool or torch.cuda.graph_pool_handle()
@@ -168,13 +181,7 @@ class BreakableGraph(Generic[Arguments, Result]):
             self._refuse(signature, f"its capture failed: {_headline(error)}")
             return None
 
-        # This package's ops, like any raw kernel, write without counting it.
-        written = [
-            index
-            for index, (buffer, tensor) in enumerate(zip(inputs, given, strict=True))
-            if buffer._version != versions[index] or not same_bits(buffer, tensor)
-        ]
-        graph = self._graphs[signature] = _Graph(capture, inputs, written, outputs, shape)
+        graph = self._graphs[signature] = _Graph(capture, inputs, outputs, shape)
         if (size := self._measure()) > self._max_bytes:
             self._refuse(signature, f"its graphs would hold {size} bytes, more than max_bytes")
             self._drop_graphs()
@@ -217,6 +224,11 @@ def _signature(leaves: list[Any], structure: Any, device: torch.device) -> Hasha
     except TypeError:
         return None
     return signature  # type: ignore[no-any-return]
+
+
+def _share_memory(tensors: list[Tensor]) -> bool:
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()]
+    return len(set(storages)) < len(storages)
 
 
 def _headline(error: Exception) -> str:

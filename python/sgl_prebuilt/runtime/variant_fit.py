@@ -51,7 +51,10 @@ def _settings(entry: Entry) -> dict[str, Any]:
 def _equal(value: Any, constant: Any) -> bool:
     if isinstance(value, torch.dtype):
         value = TYPE_NAMES.get(value, value)
-    return not isinstance(value, torch.Tensor) and bool(value == constant)
+    if isinstance(value, torch.Tensor):
+        return False
+    # The manifest has the text of what is no plain value, such as a Triton dtype or a tuple.
+    return bool(str(value) == constant if isinstance(constant, str) else value == constant)
 
 
 def _wanted(param: Param, value: Any) -> str | None:

@@ -7,6 +7,12 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
+# Not `python -m`, which would import from whatever folder the server was started in.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "import runpy; runpy.run_module(sys.argv[2], run_name='__main__')"
+)
+
 
 class Channel:
     """Messages are pickled: both ends are this package, on a socket that has no address."""
@@ -32,12 +38,12 @@ class Channel:
 
 
 def spawn(module: str) -> tuple["subprocess.Popen[bytes]", Channel]:
-    """Runs `python -m module`, which finds its end with `parent_channel`."""
+    """Runs the module on this process's sys.path. It finds its end with `parent_channel`."""
     ours, theirs = socket.socketpair()
     with theirs:
         # In a session of its own, so that Ctrl-C reaches the parent alone, which then drains.
         process = subprocess.Popen(
-            [sys.executable, "-m", module, str(theirs.fileno())],
+            [sys.executable, "-c", _RUN_MODULE, str(theirs.fileno()), module, *sys.path],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             start_new_session=True,

@@ -16,7 +16,7 @@ _INERT: dict[str, tuple[Any, ...]] = {
         cache_salt conversation_id custom_labels custom_logit_processor decode_tp_size
         disagg_prefill_dp_rank extra_key function_call functions images_config input_embeds lora_id
         lora_path max_dynamic_patch max_thinking_tokens metadata min_dynamic_patch mm_hashes
-        positional_embed_overrides prediction priority reasoning_effort routing_key session_id
+        positional_embed_overrides prediction reasoning_effort routing_key session_id
         session_params suffix task token_ids_logprob tools video_data web_search_options""".split(),  # noqa: SIM905
         ("", [], {}),
     ),
@@ -28,10 +28,10 @@ _INERT: dict[str, tuple[Any, ...]] = {
         top_logprobs top_logprobs_num use_audio_in_video""".split(),  # noqa: SIM905
         (False,),
     ),
-    **dict.fromkeys(
-        ("log_metrics", "parallel_tool_calls", "separate_reasoning", "stream_reasoning"), (True,)
-    ),
+    **dict.fromkeys(("log_metrics", "separate_reasoning", "stream_reasoning"), (True,)),
     "best_of": (1,),
+    "parallel_tool_calls": (True, False),
+    "priority": (0,),
     "logprob_start_len": (-1, 0),
     "logprobs": (False,),
     "modalities": ([], ["text"], ["image"]),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from sgl_prebuilt.errors import CheckpointError
-from sgl_prebuilt.inference.intake import Intake
+from sgl_prebuilt.inference.intake import Checked, Intake
 from sgl_prebuilt.inference.prompts import Prompts, normalise
 from sgl_prebuilt.serving.errors import Refusal
 from sgl_prebuilt.serving.fields import Fields, log_unknown_key
@@ -51,6 +51,7 @@ class FrontEnd:
         self.closed = False
         # One at a time bounds the memory of decoded images, and of the tower.
         self._vision = ThreadPoolExecutor(1, "vision")
+        self._stream: torch.cuda.Stream | None = None
 
     def require_room(self, prompts: int = 1) -> None:
         if self.queued + prompts > self.limits.max_queued_requests:
@@ -70,7 +71,7 @@ class FrontEnd:
         try:
             has_images = any(item.images for item in items)
             checked = await _blaming_client(
-                partial(self.intake.check, asked.prompts),
+                partial(self._check_images if has_images else self.intake.check, asked.prompts),
                 inline and not has_images,
                 self._vision if has_images else None,
             )
@@ -105,6 +106,16 @@ class FrontEnd:
         )
         _check_prompts(prompts)
         return Asked(exchange, prompts, stream, _request_ids(rid, prompts))
+
+    def _check_images(self, prompts: Prompts) -> list[Checked]:
+        if self.intake.device.type != "cuda":
+            return self.intake.check(prompts)
+        # On a stream of its own, or the event loop's copy of features would wait behind the tower.
+        self._stream = self._stream or torch.cuda.Stream(self.intake.device)
+        with torch.cuda.stream(self._stream):
+            checked = self.intake.check(prompts)
+        self._stream.synchronize()
+        return checked
 
     def _check_batch(self, given: Any) -> None:
         limit = min(self.limits.max_batch_size, self.limits.max_queued_requests)

@@ -34,6 +34,8 @@ class _OpenAiExchange(Exchange):
             "max_new_tokens": next((limit for limit in limits if limit is not None), max_tokens),
             **{ours: fields.take(theirs) for theirs, ours in _SAMPLING_KEYS.items()},
         }
+        if self.sampling_params["stop"] == "":
+            self.sampling_params["stop"] = None
         options = Fields(fields.take("stream_options") or {}, "stream_options")
         self._include_usage = options.take_flag("include_usage")
         options.finish()
@@ -80,7 +82,8 @@ class Completion(_OpenAiExchange):
             self.prompt = prompt
         else:
             self.input_ids = prompt
-        if fields.take("logprobs") is not None:  # here 0 asks for the chosen token's
+        logprobs = fields.take("logprobs")
+        if logprobs is not None and logprobs is not False:  # here 0 asks for the chosen token's
             raise ValueError("logprobs is not supported")
 
     def _content(self, text: str) -> dict[str, Any]:

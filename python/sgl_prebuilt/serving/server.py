@@ -96,7 +96,6 @@ class Server:
                 log_level="warning",
                 access_log=False,
                 backlog=_BACKLOG,
-                timeout_graceful_shutdown=settings.drain_timeout + _GRACE_SECONDS,
             )
         )
 
@@ -109,7 +108,6 @@ class Server:
                 await starting
             if not self._http.should_exit:
                 gc.freeze()  # as in the workers
-                self._listener.listen(_BACKLOG)
                 host, port = self._listener.getsockname()[:2]
                 _log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
                 await self._http.serve([self._listener])
@@ -135,6 +133,11 @@ class Server:
     def _give_up(self) -> None:
         self._front_end.closed = True
         self._workers.fail_all("the server is shutting down")
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._cut_off_stalled_clients)
+
+    def _cut_off_stalled_clients(self) -> None:
+        for connection in list(self._http.server_state.connections):
+            connection.transport.abort()
 
     def _describe(self) -> dict[str, Any]:
         settings = self._settings
@@ -161,11 +164,9 @@ def _place_workers(device: str, count: int) -> list[torch.device]:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    """Clients that connect while the model loads are kept waiting."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener.bind((host, port))
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, OverflowError) as error:
-        listener.close()
         raise ValueError(f"cannot listen on {host} port {port}: {error}") from None
-    return listener

@@ -1,7 +1,6 @@
 """A worker process: one Engine, fed and drained through a channel. It ends when that closes."""
 
 import gc
-import os
 import signal
 import time
 from contextlib import suppress
@@ -102,7 +101,7 @@ def main() -> None:
     with suppress(EOFError, ConnectionError):
         start, _ = channel.receive()
         if start.engine_arguments["device"] == "cpu":
-            torch.set_num_threads(max(len(os.sched_getaffinity(0)) // start.sharers, 1))
+            torch.set_num_threads(max(torch.get_num_threads() // start.sharers, 1))
         else:
             torch.cuda.set_device(start.engine_arguments["device"])
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import queue
+import subprocess
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,8 @@ from sgl_prebuilt.serving.channel import spawn
 from sgl_prebuilt.serving.errors import Refusal
 from sgl_prebuilt.serving.generation import Output
 from sgl_prebuilt.serving.transport.parcels import Sender
+
+_EXIT_SECONDS = 2
 
 
 class WorkerLink:
@@ -55,10 +58,9 @@ class WorkerLink:
             output.generation.fail(Refusal(503, reason))
 
     def _write(self) -> None:
-        with suppress(OSError):
+        with suppress(OSError):  # it has died, which the reader reports
             while item := self._outbox.get():
                 self._channel.send(*item)
-        self.process.kill()  # if it lives, it has lost a message
 
     def _read(self) -> None:
         with suppress(EOFError, OSError):
@@ -67,6 +69,9 @@ class WorkerLink:
         self._outbox.put(None)
         self._writer.join()
         self._channel.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_EXIT_SECONDS)  # for its own status, if it is on its way out
+        self.process.kill()
         self.process.wait()  # only now is it sure to have stopped reading the pool
         self._loop.call_soon_threadsafe(self._end)
 

@@ -1,6 +1,7 @@
 """Runs the steps that its arguments name."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -21,9 +22,18 @@ def usual():
     )
 
 
-def tuned(steps=64):
+def tuned(steps=64, offset=0):
     for _ in range(2):
-        product[lambda meta: (meta["TILE"],)](tensor(dtype=torch.float16), steps)
+        product[lambda meta: (meta["TILE"],)](tensor(dtype=torch.float16, offset=offset), steps)
+
+
+def misaligned():
+    tuned(offset=1)
+
+
+def hang_up():
+    os.kill(os.getppid(), signal.SIGHUP)
+    signal.pause()
 
 
 def fp8():

@@ -15,7 +15,7 @@ x = torch.zeros(1)  # only shares its name with a parameter
 @triton.jit(do_not_specialize=["seed"])
 def mix(
     x: torch.Tensor,
-    bias,
+    bias: torch.Tensor | None,
     count,
     seed,
     scale,
