@@ -1,5 +1,6 @@
 """A 1-token request by prompt length and backend, with the prefill graph at auto, on and off."""
 
+import itertools
 import statistics
 import sys
 import tempfile
@@ -16,7 +17,8 @@ from sgl_prebuilt.inference.shapes import SHAPES
 #: Powers of two, and lengths just past a bucket, where padding costs most.
 LENGTHS = (16, 33, 65, 128, 129, 193, 256, 257, 512, 769, 1024, 1089, 2048, 4096, 8192)
 SETTINGS = ("auto", "on", "off")
-WARM_UPS, REPEATS = 2, 15
+ORDERS = list(itertools.permutations(range(len(SETTINGS))))
+WARM_UPS, REPEATS = 2, 3
 
 
 def request_ms(engine: sp.Engine, length: int) -> float:
@@ -41,9 +43,9 @@ def compare(folder: Path, backend: str) -> None:
     ]
     for length in LENGTHS:
         times: list[list[float]] = [[] for _ in engines]
-        for round_ in range(WARM_UPS + REPEATS):
-            for turn in range(len(engines)):  # each goes first in turn
-                which = (round_ + turn) % len(engines)
+        # In every order, since a request is slower after one that ran other code.
+        for order in ORDERS * (REPEATS if length > 1024 else 4 * REPEATS):
+            for which in order:
                 times[which].append(request_ms(engines[which], length))
         auto, on, off = (statistics.median(found[WARM_UPS:]) for found in times)
         print(f"{backend} {length}: {auto:.2f} {on:.2f} {off:.2f} | {auto / min(on, off):.3f}")
