@@ -1,5 +1,6 @@
 """Files as releases wrote them. They are never regenerated: every later release must open them."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,13 @@ import sgl_prebuilt as sp
 from sgl_prebuilt.pack.audit import audit_pack
 from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.pack.summary import summarise
+from sgl_prebuilt.pack.verify import verify_wheel
 from sgl_prebuilt.recording import lockfile
+from support import commands
 from support.fake_tensors import on_gpu
 
 HERE = Path(__file__).parent
+DEMO = HERE / "index-1/cu129/demo/demo-0.1.0+cu129-py3-none-any.whl"
 
 
 def test_pack_format_1_opens_whole():
@@ -33,3 +37,20 @@ def test_pack_format_1_launches(driver):
 def test_recording_format_1_opens_whole():
     path = HERE / "recording-1.lock"
     assert lockfile.serialise(lockfile.read(path), indent=1) + "\n" == path.read_text()
+
+
+@pytest.mark.fake_driver
+def test_pack_format_2_verifies_and_launches(driver):
+    assert verify_wheel(DEMO).problems == []
+    x = on_gpu(torch.zeros(8))
+    sp.load_kernels(DEMO).double[(1,)](x, 8)
+    assert driver.launches[0].params == [x.data_ptr(), 8, 0, 0]
+
+
+def test_index_format_1_keeps_its_wheels_when_it_grows(tmp_path, wheel):
+    released = HERE / "index-1"
+    index = shutil.copytree(released, tmp_path / "index")
+    commands.cli("index", wheel, DEMO, "-o", index)
+    for path in (released / "cu129/demo").iterdir():
+        assert (index / path.relative_to(released)).read_bytes() == path.read_bytes()
+    assert "demo/" in (index / "cu129/index.html").read_text()
