@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -40,8 +40,9 @@ class PagePool:
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._holders: dict[int, int] = {}
-        self._known: dict[_Content, tuple[int, int]] = {}  # (page, serial number)
-        self._content_of: dict[int, _Content] = {}
+        self._page_of: dict[_Content, int] = {}
+        #: By page, its content and that content's serial number.
+        self._entries: dict[int, tuple[_Content, int]] = {}
         self._serials = itertools.count(1)
 
     @property
@@ -49,10 +50,10 @@ class PagePool:
         return self.pages - len(self._holders)
 
     def take(self) -> int:
-        if not self.free:
-            raise RuntimeError("the KV cache has no free page")
         page = self._blank.pop() if self._blank else next(self._untouched, None)
         if page is None:
+            if not self._idle:
+                raise RuntimeError("the KV cache has no free page")
             page, _ = self._idle.popitem(last=False)
             self._forget(page)
         self._holders[page] = 1
@@ -63,13 +64,14 @@ class PagePool:
 
         None, with nothing taken, if that would leave fewer than `spare` pages free.
         """
-        pages, serial = [], 0
-        for chunk in self._full_chunks(tokens):
-            if (serial, chunk) not in self._known:
+        pages, serial, size = [], 0, self.page_size
+        for end in range(size, len(tokens) + 1, size):
+            page = self._page_of.get((serial, tuple(tokens[end - size : end])))
+            if page is None:
                 break
-            page, serial = self._known[serial, chunk]
             pages.append(page)
-        shared, total = len(pages), -(-len(tokens) // self.page_size)
+            serial = self._entries[page][1]
+        shared, total = len(pages), -(-len(tokens) // size)
         if total - sum(page in self._holders for page in pages) + spare > self.free:
             return None
         for page in pages:
@@ -77,35 +79,34 @@ class PagePool:
             self._holders[page] = self._holders.get(page, 0) + 1
         pages += [self.take() for _ in range(total - shared)]
         self._publish(pages, tokens)
-        return pages, shared * self.page_size
+        return pages, shared * size
 
     def release(self, pages: Sequence[int], written: Sequence[int] = ()) -> None:
         """`written` are the tokens whose keys and values are in the pages; the rest is not kept."""
         self._publish(pages, written)
+        kept = len(written) // self.page_size
         # From the end, so that a page is never evicted before one that follows it.
-        for index, page in reversed(list(enumerate(pages))):
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                del self._holders[page]
-                if index < len(written) // self.page_size and page in self._content_of:
-                    self._idle[page] = None
-                else:
-                    self._forget(page)
-                    self._blank.append(page)
+        for index in reversed(range(len(pages))):
+            page = pages[index]
+            if holders := self._holders.pop(page) - 1:
+                self._holders[page] = holders
+            elif index < kept and page in self._entries:
+                self._idle[page] = None
+            else:
+                self._forget(page)
+                self._blank.append(page)
 
     def _publish(self, pages: Sequence[int], tokens: Sequence[int]) -> None:
-        serial = 0
-        for page, chunk in zip(pages, self._full_chunks(tokens), strict=False):
-            content = serial, chunk
-            if content not in self._known:
-                self._forget(page)
-                self._known[content], self._content_of[page] = (page, next(self._serials)), content
-            serial = self._known[content][1]
+        size, serial = self.page_size, 0
+        for index, page in enumerate(pages[: len(tokens) // size]):
+            if page not in self._entries:
+                content = serial, tuple(tokens[index * size : (index + 1) * size])
+                twin = self._page_of.setdefault(content, page)
+                if twin == page:
+                    self._entries[page] = content, next(self._serials)
+                page = twin
+            serial = self._entries[page][1]
 
     def _forget(self, page: int) -> None:
-        if page in self._content_of:
-            del self._known[self._content_of.pop(page)]
-
-    def _full_chunks(self, tokens: Sequence[int]) -> Iterator[tuple[int, ...]]:
-        size = self.page_size
-        return (tuple(tokens[end - size : end]) for end in range(size, len(tokens) + 1, size))
+        if entry := self._entries.pop(page, None):
+            del self._page_of[entry[0]]
