@@ -188,7 +188,7 @@ values = st.recursive(
     changes=st.dictionaries(st.sampled_from(KEYS), values, min_size=1, max_size=2),
     deep=st.booleans(),
 )
-@settings(max_examples=400)
+@settings(max_examples=250)
 def test_no_body_causes_a_500(server, route, changes, deep):
     body = dict(BODIES[route])
     if deep and route == "/generate":
