@@ -47,7 +47,7 @@ def kill_the_worker_while_it_holds_a_slice(server):
 @pytest.mark.hub
 def test_the_real_smolvlm_answers_as_transformers_does():
     folder = locate("HuggingFaceTB/SmolVLM-256M-Instruct")
-    image, text = picture("red", (400, 100)), "Describe this image. What colour is the circle?"
+    image, text = picture("red", (400, 100)), "Can you describe this image?"
     prompt, expected = oracle_answer(folder, [image], text, 24)
     with Server(folder, "--device", "cpu", "--dtype", "float32") as server:
         params = {"temperature": 0, "max_new_tokens": 24}
