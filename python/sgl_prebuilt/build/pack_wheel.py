@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 from pyproject_metadata import StandardMetadata
 from wheel.wheelfile import WheelFile
@@ -22,6 +21,7 @@ from sgl_prebuilt.pack.flavours import load_matrix
 from sgl_prebuilt.pack.manifest import FIRST_READER
 from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
 from sgl_prebuilt.pack.verify import verify_wheel
+from sgl_prebuilt.pack.wheel_file import canonical_name
 
 _TAG = "py3-none-any"
 
@@ -38,7 +38,7 @@ class Distribution:
 
 
 def import_name(name: str) -> str:
-    return canonicalize_name(name).replace("-", "_")
+    return canonical_name(name).replace("-", "_")
 
 
 def build_wheel(distribution: Distribution, cuda: str | None, archs: str, output: Path) -> Path:

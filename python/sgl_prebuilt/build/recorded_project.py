@@ -1,7 +1,6 @@
 """A recording as a project: its sources as files, and its launches as variants."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +30,8 @@ def recorded_project(
     version = version or f"0.{recording.variant_count}.{content}"
     metadata = read_metadata({"project": {"name": name, "version": version}}, origin.parent)
 
-    folder = _write_sources(recording, import_name(name))
+    package = import_name(name)
+    folder = _write_sources(recording, package)
     kernels, refusals = [], []
     for stem, recorded in recording.kernels.items():
         left_out = recorded.function in leave_out
@@ -45,13 +45,11 @@ def recorded_project(
             gpus=recorded.gpus,
         )
         kernels.append(Declared(kernel, origin, folder))
-        features = {launch.unsupported for launch in recorded.variants.values()} - {""}
-        if features and not left_out:
+        if recorded.unsupported and not left_out:
             subject = f"{origin}: kernel {recorded.module}.{recorded.function}"
-            refusals.append(unlaunchable(subject, " and ".join(sorted(features)), kernel))
+            refusals.append(unlaunchable(subject, " and ".join(recorded.unsupported), kernel))
     if refusals:
         raise BuildError("\n".join(refusals))
-    package = import_name(name)
     return Distribution(
         metadata,
         kernels,
@@ -84,12 +82,12 @@ def _variants(
             for argument, value in launch.constants.items()
         }
         options = dict(launch.options)
-        variant = Variant(
+        yield Variant(
             name,
             launch.signature,
             constants,
             threads=32 * options.pop("num_warps"),
             stages=options.pop("num_stages"),
             pdl=options.pop("launch_pdl", False) and target.has_pdl,
+            options=options,  # what the three above have left
         )
-        yield replace(variant, options=options)

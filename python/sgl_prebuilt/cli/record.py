@@ -41,6 +41,6 @@ def run(args: argparse.Namespace) -> int:
     counts = f"{len(kernels)} kernels, {merged.variant_count} variants, {choices} tunings"
     print(f"{args.output}: {counts}, for Triton {merged.triton}", file=sys.stderr)
     for kernel in kernels:
-        for feature in sorted({launch.unsupported for launch in kernel.variants.values()} - {""}):
+        for feature in kernel.unsupported:
             print(f"{kernel.function} needs {feature}, so it cannot be built", file=sys.stderr)
     return status

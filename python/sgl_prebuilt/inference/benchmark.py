@@ -118,10 +118,11 @@ def _request_seconds(
 
 def _step_weights(config: ModelConfig, batch: int) -> float:
     """The elements of matrices that a step reads; of experts, as many as even routing reaches."""
-    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
     widths = [3.0 * config.intermediate] * config.layers
     if moe := config.moe:
         reached = moe.experts * (1 - (1 - moe.top_k / moe.experts) ** batch)
         for layer in moe.layers:
             widths[layer] = 3 * moe.intermediate * reached + moe.experts
-    return config.hidden * (config.vocabulary + config.layers * attention + sum(widths))
+    return (
+        config.hidden * (config.vocabulary + sum(widths)) + config.layers * config.attention_weights
+    )

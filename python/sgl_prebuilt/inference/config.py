@@ -72,6 +72,11 @@ class ModelConfig:
     #: The token that stands for an image feature, in a model that takes images.
     image_token: int | None
 
+    @property
+    def attention_weights(self) -> int:
+        """The elements of a layer's four attention matrices."""
+        return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
+
 
 def read_config(folder: Path) -> ModelConfig:
     config, image_token = _settings(folder / "config.json"), None

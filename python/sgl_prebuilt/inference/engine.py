@@ -206,7 +206,7 @@ class Engine:
             yield
         finally:
             for request in requests:
-                request.finish_reason = request.finish_reason or {"type": "abort"}
+                request.abort()
             # Garbage collection can close a stream in the middle of a step, even on its thread.
             # Then the next step retires the requests.
             if self._lock.acquire(blocking=False):

@@ -7,6 +7,7 @@ from torch import Tensor
 from sgl_prebuilt.inference.attention import Attention
 from sgl_prebuilt.inference.config import ModelConfig
 from sgl_prebuilt.inference.model import Batch, KvCache, Model
+from sgl_prebuilt.inference.step_inputs import bucket
 from sgl_prebuilt.runtime.capture import eager_break
 from sgl_prebuilt.runtime.graphs import BreakableGraph
 
@@ -20,8 +21,7 @@ _MAX_BYTES = 2 * 2**30
 
 
 def token_bucket(tokens: int) -> int:
-    """A power of two up to 64, and then a multiple of 64."""
-    return 1 << (tokens - 1).bit_length() if tokens <= _STEP else tokens + -tokens % _STEP
+    return bucket(tokens, _STEP)
 
 
 class _StepAttention:
@@ -72,6 +72,6 @@ def _run_layers(
 
 def _most_tokens(config: ModelConfig, attention_host_us: float) -> int:
     mlp = config.moe.top_k * config.moe.intermediate if config.moe else config.intermediate
-    per_token = config.hidden * (2 * (config.heads + config.kv_heads) * config.head_dim + 3 * mlp)
+    per_token = config.attention_weights + 3 * config.hidden * mlp
     tokens = int((_HOST_LEAD_US + attention_host_us) * _MULTIPLY_ADDS_PER_US / per_token)
     return min(max(tokens - tokens % _STEP, _STEP), _MAX_TOKENS)

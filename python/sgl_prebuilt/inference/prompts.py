@@ -2,13 +2,12 @@
 
 import functools
 import logging
-import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sgl_prebuilt.inference.images import inline_images
-from sgl_prebuilt.inference.sampling_params import SamplingParams
+from sgl_prebuilt.inference.sampling_params import SamplingParams, is_number
 
 
 class Prompt(NamedTuple):
@@ -65,7 +64,7 @@ def _rank(header: int | None, routed: Any, alias: Any, dp_size: int) -> int | No
     for name, rank in zip(names, (header, routed, alias), strict=True):
         if rank is None:
             continue
-        if isinstance(rank, bool) or not isinstance(rank, numbers.Integral):
+        if not is_number(rank, int):
             raise ValueError(f"{name} must be a whole number, got {rank!r}")
         if not 0 <= int(rank) < dp_size:
             raise ValueError(f"{name} must be from 0 to {dp_size - 1}, got {rank}")

@@ -91,6 +91,10 @@ class Request:
         if self._text:
             self._text.finish()
 
+    def abort(self) -> None:
+        """Leaves its text alone, so any thread may call this in the middle of a step."""
+        self.finish_reason = self.finish_reason or {"type": "abort"}
+
     def result(self) -> dict[str, Any]:
         return {
             "text": self.text,

@@ -14,13 +14,14 @@ from sgl_prebuilt.inference.model import Batch, KvCache, Model
 from sgl_prebuilt.inference.piecewise import PiecewiseLayers, token_bucket
 from sgl_prebuilt.inference.request import ImageFeatures
 from sgl_prebuilt.inference.scheduler import Step
-from sgl_prebuilt.inference.step_inputs import PackedInputs, fill_sampling, step_fields
+from sgl_prebuilt.inference.step_inputs import PackedInputs, bucket, fill_sampling, step_fields
 from sgl_prebuilt.ops import sample
 from sgl_prebuilt.runtime.graphs import BreakableGraph
 
 #: The shortest context that gets a decode graph of its own.
 _MIN_GRAPH_TOKENS = 256
 _MAX_DECODE_GRAPHS = 512
+_BATCH_STEP = 32
 
 
 class Runner:
@@ -43,7 +44,7 @@ class Runner:
         if prefill_graphs:
             self._piecewise = PiecewiseLayers(model, kv_cache, prefill_backend.host_us)
         self._decoders: dict[tuple[int, int], _Decoder] = {}
-        rows = _batch_bucket(max_requests)
+        rows = bucket(max_requests, _BATCH_STEP)
         self.logits = model.embedding.new_empty((rows, model.config.vocabulary))
         #: Also where decode steps read their tokens, so that one can follow another unaided.
         self.sampled = model.embedding.new_zeros(rows, dtype=torch.int32)
@@ -120,9 +121,8 @@ class Runner:
         _sample(model, x.index_select(0, given["outputs"]), given, self.logits, self.sampled)
 
     def _decode(self, step: Step) -> None:
-        # Sizes are rounded up, so that few graphs serve every batch and context.
         requests = step.requests
-        rows = _batch_bucket(len(requests)) if self._decode_graphs else len(requests)
+        rows = bucket(len(requests), _BATCH_STEP) if self._decode_graphs else len(requests)
         longest = max(_MIN_GRAPH_TOKENS // self._page_size, *(len(r.pages) for r in requests))
         key = rows, 1 << (longest - 1).bit_length()
         if key not in self._decoders:
@@ -195,8 +195,3 @@ class _Decoder:
         inputs.fill("slots", slots, padding=-1)
         inputs.fill("seq_lens", [end for _, end in step.spans])
         inputs.upload()
-
-
-def _batch_bucket(size: int) -> int:
-    """A power of two up to 32, and then a multiple of 32."""
-    return 1 << (size - 1).bit_length() if size <= 32 else size + -size % 32

@@ -79,7 +79,7 @@ def _parse_value(key: str, value: Any) -> Any:
     collections = (list, tuple, set, frozenset)
     if key in _NUMBERS:
         type_, low, high, expected = _NUMBERS[key]
-        if _is_number(value, type_) and low <= value <= high:
+        if is_number(value, type_) and low <= value <= high:
             return type_(value)
     elif key == "stop":
         expected = "a non-empty string, or a list of them"
@@ -88,7 +88,7 @@ def _parse_value(key: str, value: Any) -> Any:
             return tuple(items)
     elif key == "stop_token_ids":
         expected = "a list of token ids"
-        if isinstance(value, collections) and all(_is_number(item, int) for item in value):
+        if isinstance(value, collections) and all(is_number(item, int) for item in value):
             return frozenset(map(int, value))
     else:
         expected = "True or False"
@@ -97,6 +97,6 @@ def _parse_value(key: str, value: Any) -> Any:
     raise ValueError(f"sampling_params: {key} must be {expected}, got {value!r}")
 
 
-def _is_number(value: object, type_: type) -> bool:
+def is_number(value: object, type_: type) -> bool:
     family = numbers.Integral if type_ is int else numbers.Real
     return isinstance(value, family) and not isinstance(value, bool)

@@ -44,6 +44,11 @@ class PackedInputs:
         self._target.copy_(self._source, non_blocking=True)
 
 
+def bucket(size: int, step: int) -> int:
+    """Rounds up, so that few graphs serve: to a power of two up to `step`, then to its multiple."""
+    return 1 << (size - 1).bit_length() if size <= step else size + -size % step
+
+
 def step_fields(tokens: int, requests: int, max_pages: int) -> dict[str, Field]:
     return {
         "positions": (torch.int32, tokens),

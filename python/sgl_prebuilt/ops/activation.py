@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sgl_prebuilt.ops.rows import ceil_div, empty_like, paired_rows
+from sgl_prebuilt.ops.rows import ceil_div, empty_like, fits_vectors, paired_rows
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
@@ -74,7 +74,7 @@ def plan_activation(
     if 0 in out.shape:
         return ()
     width = out.shape[-1]
-    aligned = input.alignment == out.alignment == 16 and width * input.dtype.itemsize % 16 == 0
+    aligned = fits_vectors(width, input, out)
     types = f"{TYPE_NAMES[input.dtype]}_{TYPE_NAMES[out.dtype]}"
     kernel = device.function(
         "gated_activation", f"{types}_{form}_{'vector' if aligned else 'general'}"

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sgl_prebuilt.ops.rows import ceil_div
+from sgl_prebuilt.ops.rows import ceil_div, fits_vectors
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
@@ -18,7 +18,7 @@ def plan_sum(device: Device, input: Layout, out: Layout) -> Plan:
     if 0 in out.shape:
         return ()
     tokens, top_k, width = input.shape
-    aligned = input.alignment == out.alignment == 16 and width * out.dtype.itemsize % 16 == 0
+    aligned = fits_vectors(width, out, input)
     kernel = device.function(
         "moe_sum", f"{TYPE_NAMES[out.dtype]}_{'vector' if aligned else 'general'}"
     )

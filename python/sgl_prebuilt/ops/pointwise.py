@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sgl_prebuilt.ops.adaln import check_modulation, per_batch
-from sgl_prebuilt.ops.rows import ceil_div, empty_like
+from sgl_prebuilt.ops.rows import ceil_div, empty_like, fits_vectors
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
 from sgl_prebuilt.runtime.device import Device, Function, Plan
 from sgl_prebuilt.runtime.op import declare
@@ -28,8 +28,7 @@ def bias_silu(x: Tensor, bias: Tensor, gated: bool = False) -> Tensor:
 
 
 def _shape(out: Layout, *inputs: Layout) -> str:
-    aligned = all(layout.alignment == 16 for layout in (out, *inputs))
-    return "vector" if aligned and out.shape[-1] * out.dtype.itemsize % 16 == 0 else "general"
+    return "vector" if fits_vectors(out.shape[-1], out, *inputs) else "general"
 
 
 def _grid(kernel: Function, out: Layout) -> tuple[int]:

@@ -37,6 +37,12 @@ def paired_rows(first: Layout, second: Layout) -> tuple[int, int, int, int, int,
     return rows, inner, a_outer, a_inner, b_outer, b_inner
 
 
+def fits_vectors(width: int, *layouts: Layout) -> bool:
+    """Whether rows of `width` of the first's elements can all be moved 16 bytes at a time."""
+    aligned = all(layout.alignment == 16 for layout in layouts)
+    return aligned and width * layouts[0].dtype.itemsize % 16 == 0
+
+
 def has_rows(value: object) -> bool:
     """If not, a public function allocates nothing, and lets the op refuse the value by name."""
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dim() > 0

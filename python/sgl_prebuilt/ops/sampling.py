@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sgl_prebuilt.ops.rows import has_rows
+from sgl_prebuilt.ops.rows import fits_vectors, has_rows
 from sgl_prebuilt.ops.thresholds import check_vocabulary, to_masses, top_k_mask, top_p_mask
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INDICES, INT32, INT64, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
@@ -54,7 +54,7 @@ def _plan(
     batch, vocabulary = logits.shape
     if not batch:
         return ()
-    aligned = logits.alignment == 16 and vocabulary * logits.dtype.itemsize % 16 == 0
+    aligned = fits_vectors(vocabulary, logits)
     variant = f"{TYPE_NAMES[logits.dtype]}_{'vector' if aligned else 'general'}"
     return (
         device.function("sampling", variant).launch(

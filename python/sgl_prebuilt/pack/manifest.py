@@ -64,6 +64,11 @@ class Entry:
     stack: int
     pdl: bool
 
+    @property
+    def visible_params(self) -> list[Param]:
+        """Those that a caller passes."""
+        return [param for param in self.params if param.type != HIDDEN]
+
 
 class Choice(NamedTuple):
     """The config that an autotuner chose for some arguments, as a recording has it."""

@@ -45,6 +45,11 @@ class Kernel:
     #: The newest first.
     choices: list[Choice] = field(default_factory=list)
 
+    @property
+    def unsupported(self) -> list[str]:
+        """The features that keep it out of a pack."""
+        return sorted({launch.unsupported for launch in self.variants.values()} - {""})
+
 
 @dataclass
 class Recording:

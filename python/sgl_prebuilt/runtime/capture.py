@@ -66,7 +66,6 @@ class Capture:
         #: Empty ones too: a pool cannot be used again once all its graphs are gone.
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self._stream, self._pool = stream, pool
-        self._open = False
         self._undelivered: list[tuple[Tensor, Tensor]] = []
 
     def run(self, function: Callable[[], Result]) -> Result:
@@ -125,7 +124,7 @@ class Capture:
         with torch.inference_mode(False):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
         self.graphs.append(graph)
-        self._open, _thread.capture = True, self
+        _thread.capture = self
 
     def _end(self) -> None:
         """Also runs the segment, since the eager call after it may depend on the data."""
@@ -143,13 +142,13 @@ class Capture:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             self.graphs[-1].capture_end()
-        self._open, _thread.capture = False, None
+        _thread.capture = None
         return not any("Graph is empty" in str(warning.message) for warning in caught)
 
     def _abandon(self) -> None:
         # torch releases its allocators and generators only at the end of a capture that succeeds.
         # So the spoilt one is swapped for an empty one behind its back.
-        if self._open:
+        if _thread.capture is self:
             _thread.capture = None
             _restart_capture(self._stream)
             self._close()

@@ -103,14 +103,14 @@ class Devices(dict[int, Device]):
         return self.setdefault(ordinal, Device(self.pack, ordinal))
 
 
-_installed: dict[int, Device] = {}
+_installed: list[Devices] = []
 
 
 def installed_device(ordinal: int) -> Device:
     """This wheel's own pack on a GPU."""
-    return _installed.get(ordinal) or _installed.setdefault(
-        ordinal, Device(installed_pack(), ordinal)
-    )
+    if not _installed:
+        _installed.append(Devices(installed_pack()))  # threads that race all use the first
+    return _installed[0][ordinal]
 
 
 def _native_param(param: Param) -> tuple[str, str, int, int, object]:

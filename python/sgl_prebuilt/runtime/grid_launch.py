@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from sgl_prebuilt._launcher import classify, launch
-from sgl_prebuilt.pack.manifest import HIDDEN, Entry
+from sgl_prebuilt.pack.manifest import Entry
 from sgl_prebuilt.runtime.device import Device
 
 Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
@@ -85,7 +85,7 @@ class GridLauncher(ABC):
 def load(device: Device, kernel: str, variant: str, given: Mapping[str, Any]) -> Selection:
     entry = device.unit(kernel).variants[variant]
     places = {name: position for position, name in enumerate(given)}
-    positions = tuple(places[param.name] for param in entry.params if param.type != HIDDEN)
+    positions = tuple(places[param.name] for param in entry.visible_params)
     return Selection(device.function(kernel, variant).handle, positions, entry)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.pack.locate import open_pack
-from sgl_prebuilt.pack.manifest import HIDDEN, Unit
+from sgl_prebuilt.pack.manifest import Unit
 from sgl_prebuilt.runtime import variant_fit
 from sgl_prebuilt.runtime.device import Devices
 from sgl_prebuilt.runtime.grid_launch import Grid, GridLauncher, Selection, load
@@ -118,5 +118,5 @@ class _DeclaredLauncher(GridLauncher):
 def _arguments(unit: Unit) -> list[str]:
     """As the Triton function has them, or else the parameters: constants then go by name."""
     entries = unit.variants.values()
-    params = [param.name for entry in entries for param in entry.params if param.type != HIDDEN]
+    params = [param.name for entry in entries for param in entry.visible_params]
     return unit.arguments or list(dict.fromkeys(params))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sgl_prebuilt.pack.manifest import HIDDEN, Entry, Param
+from sgl_prebuilt.pack.manifest import Entry, Param
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages")
@@ -20,7 +20,7 @@ def misfit(entry: Entry, given: Mapping[str, Any]) -> str | None:
     for name, value in _settings(entry).items():
         if name in given and not _equal(given[name], value):
             return f"{name} is {_show(given[name])}, not {value!r}"
-    for param in _params(entry):
+    for param in entry.visible_params:
         if param.name not in given:
             return f"{param.name} is missing"
         if wanted := _wanted(param, given[param.name]):
@@ -37,10 +37,6 @@ def best(fitting: Mapping[str, Entry], given: Mapping[str, Any]) -> str:
             if name not in given and fitting[other].constants.get(name, value) != value:
                 raise TypeError(f"the variants {first} and {other} both fit; pass {name} to choose")
     return first
-
-
-def _params(entry: Entry) -> list[Param]:
-    return [param for param in entry.params if param.type != HIDDEN]
 
 
 def _settings(entry: Entry) -> dict[str, Any]:
@@ -78,7 +74,7 @@ def _wanted(param: Param, value: Any) -> str | None:
 
 
 def _rank(entry: Entry, given: Mapping[str, Any]) -> tuple[int, ...]:
-    params = _params(entry)
+    params = entry.visible_params
     return (
         sum(name in given for name in entry.constants),
         math.prod(param.divisor for param in params),

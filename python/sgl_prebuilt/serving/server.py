@@ -20,7 +20,7 @@ from sgl_prebuilt.inference.placement import choose_device, choose_dtype
 from sgl_prebuilt.inference.vision import SmolVlmTower
 from sgl_prebuilt.serving.app import make_app
 from sgl_prebuilt.serving.front_end import FrontEnd, Limits
-from sgl_prebuilt.serving.transport.choice import choose_transport, describe_machine
+from sgl_prebuilt.serving.transport.choice import Machine, choose_transport, describe_machine
 from sgl_prebuilt.serving.transport.memory import memory_for
 from sgl_prebuilt.serving.transport.parcels import Sender
 from sgl_prebuilt.serving.workers import Workers
@@ -67,7 +67,7 @@ class Server:
         self._transport = choose_transport(
             settings.feature_transport,
             SmolVlmTower if intake.takes_images else None,
-            describe_machine(devices[0], devices),
+            describe_machine(devices[0], devices) if intake.takes_images else Machine(),
         )
         memory = memory_for(self._transport.transport, self._transport.fabric)
         self._sender = Sender(memory, settings.feature_pool_bytes)

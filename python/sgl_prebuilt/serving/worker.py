@@ -57,7 +57,7 @@ class _Worker(Engine):
             self._receiver.leave(message)
             self._channel.send(messages.Acknowledge(message.name))
         elif live := self._live.get(message.key):
-            live.request.finish_reason = live.request.finish_reason or {"type": "abort"}
+            live.request.abort()
 
     def _submit(self, message: messages.Submit, descriptor: int | None) -> None:
         features = None
