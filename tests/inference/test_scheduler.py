@@ -27,29 +27,54 @@ def test_every_request_finishes_and_reads_only_its_own_history(
     pool = PagePool(-(-24 // page_size) + spare, page_size)
     scheduler = Scheduler(pool, max_running, chunk)
     requests = [Request(prompt, SamplingParams(), new, frozenset(), None) for prompt, new in jobs]
-    for request in requests:
+    late = requests[1::2]  # these arrive while steps are running
+    for request in requests[::2]:
         scheduler.add(request)
 
     cache = {}  # what a slot's key depends on: all the tokens up to it
-    ahead, steps, aborted = None, itertools.count(), []
-    while step := ahead or scheduler.next_step():
+
+    def launch(step):
+        if step is None:
+            return None
         assert len(step.requests) <= max_running
         assert not step.prefill or sum(end - start for start, end in step.spans) <= chunk
-        ahead = scheduler.step_after(step)
         for request, (start, end) in zip(step.requests, step.spans, strict=True):
+            tokens = request.tokens + [sum(request.tokens) % 2] * step.chained
             slots = [(request.pages[i // page_size], i % page_size) for i in range(end)]
             for i in range(max(start, request.shared_tokens), end):
-                cache[slots[i]] = request.tokens[: i + 1]
-            assert [cache[slot] for slot in slots] == [request.tokens[: i + 1] for i in range(end)]
-            if end == len(request.tokens):
+                cache[slots[i]] = tokens[: i + 1]
+            assert [cache[slot] for slot in slots] == [tokens[: i + 1] for i in range(end)]
+        return step
+
+    ahead, steps, aborted = None, itertools.count(), []
+    while step := ahead or launch(scheduler.next_step()):
+        ahead = launch(scheduler.step_after(step))
+        for request, (_, end) in zip(step.requests, step.spans, strict=True):
+            if end == len(request.tokens) and not request.finish_reason:
                 request.append(sum(request.tokens) % 2)
-        if next(steps) in aborts and ahead is None:  # perhaps part-way through its prompt
-            aborted.append(step.requests[-1])
-            aborted[-1].finish({"type": "abort"})
+        if (number := next(steps)) in aborts:  # perhaps part-way through its prompt
+            aborted.append((ahead or step).requests[-1])
+            aborted[-1].abort()
+        if late and number % 2:
+            scheduler.add(late.pop())
     assert all(
-        r.generated == new or r in aborted for r, (_, new) in zip(requests, jobs, strict=True)
+        r.generated == new or r in aborted + late
+        for r, (_, new) in zip(requests, jobs, strict=True)
     )
     assert pool.free == pool.pages
+
+
+def test_a_prefill_is_ready_before_the_step_ahead_of_it_has_its_results():
+    scheduler = Scheduler(PagePool(16, 2), 4, 4)
+    first, second = (Request([n] * 6, SamplingParams(), 9, frozenset(), None) for n in (1, 2))
+    scheduler.add(first)
+    step = scheduler.step_after(scheduler.next_step())
+    assert step.spans == [(4, 6)] and scheduler.step_after(step) is None
+    first.append(1)
+    decoding = scheduler.next_step()
+    scheduler.add(second)
+    step = scheduler.step_after(decoding)
+    assert step.prefill and step.requests == [second]
 
 
 def test_a_shared_page_lives_until_its_last_holder_leaves():

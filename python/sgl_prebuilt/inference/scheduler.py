@@ -37,7 +37,6 @@ class Scheduler:
         self._may_admit = True
 
     def next_step(self) -> Step | None:
-        self.retire()
         if prefill := self._prefill_step():
             return prefill
         self._may_admit = False
@@ -50,8 +49,10 @@ class Scheduler:
         return self._decode_step(chained=False) if self._running else None
 
     def step_after(self, step: Step) -> Step | None:
-        """The same requests one token on, if that can be known before `step` has its results."""
-        if step.prefill or self._may_admit or step.requests != self._running:
+        """The next step, if that can be known before `step` has its results."""
+        if step.prefill or self._may_admit:
+            return self._prefill_step()
+        if step.requests != self._running:
             return None
         if any(request.finish_reason or request.remaining <= 1 for request in step.requests):
             return None
@@ -73,6 +74,7 @@ class Scheduler:
             self._preempt_newest()
 
     def _prefill_step(self) -> Step | None:
+        self.retire()
         # Only the newest can be part-way through its prompt. So by the time a request is admitted,
         # any page that it shares is filled, or is being filled by the same step.
         step, budget = Step([], [], prefill=True), self._chunk_tokens
