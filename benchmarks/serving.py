@@ -31,6 +31,9 @@ from sgl_prebuilt.inference.shapes import SHAPES
 
 STREAMS, PROMPT, WARM_UPS, REPEATS = 256, 128, 2, 5
 CACHE_TOKENS = STREAMS * 1024
+#: Open beforehand, as a router has them; or opened within the time. Started together, asyncio makes
+#: every connection before it sends on any. Started in turn, each is used as soon as it is made.
+CONNECTIONS = OPEN, TOGETHER, IN_TURN = "open", "opened together", "opened in turn"
 
 
 def fresh_prompts() -> list[list[int]]:
@@ -86,11 +89,11 @@ async def stream(
 
 
 async def streams(
-    url: str, new_tokens: int, *, connected: bool = True, kill: bool = False
+    url: str, new_tokens: int, connections: str = OPEN, *, kill: bool = False
 ) -> tuple[float, Counter[str]]:
     prompts, events = fresh_prompts(), Counter[str]()
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        if connected:  # beforehand, as a router or a busy client is
+        if connections == OPEN:
             await asyncio.gather(*(read(session, "/health") for _ in range(STREAMS)))
         info = json.loads(await read(session, "/server_info"))
         victims = [info["workers"][0]["pid"]] if kill else []
@@ -100,28 +103,32 @@ async def streams(
             if victims and len(event.get("output_ids", ())) >= new_tokens // 2:
                 os.kill(victims.pop(), signal.SIGKILL)
 
-        start = time.perf_counter()
-        endings = await asyncio.gather(*(stream(session, p, new_tokens, on_event) for p in prompts))
+        start, tasks = time.perf_counter(), []
+        for ids in prompts:
+            tasks.append(asyncio.create_task(stream(session, ids, new_tokens, on_event)))
+            if connections == IN_TURN:
+                await asyncio.sleep(0)
+        endings = await asyncio.gather(*tasks)
         return time.perf_counter() - start, events + Counter(endings)
 
 
 def compare(folder: str, lengths: list[int]) -> None:
     engine = sp.Engine(folder, load_format="dummy", max_total_tokens=CACHE_TOKENS)
     with serving(folder, 1) as url:
-        for new_tokens, connected in itertools.product(lengths, (True, False)):
+        for new_tokens, connections in itertools.product(lengths, CONNECTIONS):
             rounds = []
             for _ in range(WARM_UPS + REPEATS):
                 prompts, start = fresh_prompts(), time.perf_counter()
                 engine.generate(input_ids=prompts, sampling_params=greedy(new_tokens))
                 offline = time.perf_counter() - start
-                served, counts = asyncio.run(streams(url, new_tokens, connected=connected))
+                served, counts = asyncio.run(streams(url, new_tokens, connections))
                 if counts["answered"] != STREAMS:
                     raise RuntimeError(f"not every stream was answered: {counts}")
                 rounds.append((offline, served, counts["events"] / STREAMS))
             offline, served, events = map(statistics.median, zip(*rounds[WARM_UPS:], strict=True))
             rates = [f"{STREAMS * new_tokens / seconds:.0f}" for seconds in (offline, served)]
             print(
-                f"{new_tokens} new tokens, {'open' if connected else 'new'} connections: "
+                f"{new_tokens} new tokens, connections {connections}: "
                 f"{rates[0]} tok/s offline, {rates[1]} served, "
                 f"{offline / served:.1%}; {events:.0f} events a stream"
             )

@@ -30,15 +30,12 @@ def make_app(
     model_info: dict[str, Any],
     server_info: Callable[[], dict[str, Any]],
     api_key: str | None,
-) -> FastAPI:
+) -> ASGIApp:
     app, created = FastAPI(openapi_url=None), int(time.time())
 
-    for path, route in _ROUTES.items():
-        app.router.routes.append(
-            Route(path, GenerationEndpoint(front_end, route), methods=["POST"])
-        )
-    if api_key:
-        app.add_middleware(_KeyCheck, key=api_key)
+    endpoints = {path: GenerationEndpoint(front_end, route) for path, route in _ROUTES.items()}
+    for path, endpoint in endpoints.items():
+        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -79,7 +76,12 @@ def make_app(
             Refusal(error.status_code, message).body(), error.status_code, error.headers
         )
 
-    return app
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        # Generation needs none of FastAPI's layers, which every request and event would pass.
+        direct = endpoints.get(scope["path"]) if scope["method"] == "POST" else None
+        await (direct or app)(scope, receive, send)
+
+    return _KeyCheck(dispatch, api_key) if api_key else dispatch
 
 
 class _KeyCheck:

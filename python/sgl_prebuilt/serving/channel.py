@@ -3,6 +3,8 @@
 import socket
 import subprocess
 import sys
+from collections import deque
+from collections.abc import Sequence
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
@@ -19,19 +21,27 @@ class Channel:
 
     def __init__(self, descriptor: int) -> None:
         self._connection = Connection(descriptor)
+        self._received: deque[tuple[Any, bool]] = deque()
 
     def send(self, message: Any, descriptor: int | None = None) -> None:
-        self._connection.send((message, descriptor is not None))
-        if descriptor is not None:
-            reduction.send_handle(self._connection, descriptor, None)
+        self.send_all([(message, descriptor)])
+
+    def send_all(self, items: Sequence[tuple[Any, int | None]]) -> None:
+        """In one write, but for the descriptors. They are received one by one."""
+        self._connection.send([(message, descriptor is not None) for message, descriptor in items])
+        for _, descriptor in items:
+            if descriptor is not None:
+                reduction.send_handle(self._connection, descriptor, None)
 
     def receive(self) -> tuple[Any, int | None]:
         """Raises EOFError or OSError once the other end is gone."""
-        message, has_descriptor = self._connection.recv()
+        if not self._received:
+            self._received.extend(self._connection.recv())
+        message, has_descriptor = self._received.popleft()
         return message, reduction.recv_handle(self._connection) if has_descriptor else None
 
     def poll(self, seconds: float = 0) -> bool:
-        return self._connection.poll(seconds)
+        return bool(self._received) or self._connection.poll(seconds)
 
     def close(self) -> None:
         self._connection.close()

@@ -36,6 +36,8 @@ class Generation:
     def __init__(self) -> None:
         self.started = time.perf_counter()
         self.outputs: list[Output] = []
+        #: Those whose end `changes` has yet to give.
+        self.unfinished: set[Output] = set()
         self._changed: dict[Output, None] = {}
         self._failure: Refusal | None = None
         self._wake = asyncio.Event()
@@ -50,7 +52,7 @@ class Generation:
 
     async def changes(self) -> AsyncIterator[list[Output]]:
         """The outputs that have grown. For a slow reader changes merge, so nothing piles up."""
-        unfinished = set(self.outputs)
+        unfinished = self.unfinished = set(self.outputs)
         while unfinished:
             await self._wake.wait()
             self._wake.clear()

@@ -38,19 +38,27 @@ class GenerationEndpoint:
             self._front_end.require_room()
             body = await _read_body(request, self._front_end.limits.max_body_bytes)
         except Refusal as refusal:
-            return await refusal_response(refusal)(scope, receive, send)
+            await refusal_response(refusal)(scope, receive, send)
+            return
         except ClientDisconnect:
-            return None
+            return
 
-        answering = asyncio.create_task(self._answer(request, body, send))
-        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
-        leaving.add_done_callback(lambda _: answering.cancel())
-        try:
-            await asyncio.wait([answering])
-        finally:
-            leaving.cancel()
+        answering = asyncio.current_task()
+        assert answering
+
+        def stop(_: object) -> None:
             answering.cancel()
-        return None if answering.cancelled() else answering.result()
+
+        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+        leaving.add_done_callback(stop)
+        try:
+            await self._answer(request, body, send)
+        except asyncio.CancelledError:
+            if not leaving.done():
+                raise
+        finally:
+            leaving.remove_done_callback(stop)
+            leaving.cancel()
 
     async def _answer(self, request: Request, body: bytes, send: Send) -> None:
         header = request.headers.get("x-data-parallel-rank")
@@ -68,7 +76,7 @@ class GenerationEndpoint:
 
 async def _stream(asked: Asked, generation: Generation, send: Send) -> None:
     """The status waits for the first token, so a failure until then gets its own."""
-    exchange, started = asked.exchange, False
+    exchange, started, body = asked.exchange, False, b""
     try:
         async for changed in generation.changes():
             events = [
@@ -80,14 +88,14 @@ async def _stream(asked: Asked, generation: Generation, send: Send) -> None:
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
                 )
-            if body:
+            if body and generation.unfinished:  # the last events go in one write with the end
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-        events = exchange.last_events(generation.outputs)
+        body += _encode(exchange.last_events(generation.outputs))
     except Refusal as refusal:
         if not started:
             raise
-        events = [refusal.body()]
-    await send({"type": "http.response.body", "body": _encode(events) + b"data: [DONE]\n\n"})
+        body = _encode([refusal.body()])
+    await send({"type": "http.response.body", "body": body + b"data: [DONE]\n\n"})
 
 
 def _encode(events: list[Any]) -> bytes:

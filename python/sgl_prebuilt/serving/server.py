@@ -30,6 +30,8 @@ _log = logging.getLogger("sgl_prebuilt")
 #: For the last errors to reach their clients, once the time to drain is up.
 _GRACE_SECONDS = 2
 _BACKLOG = 4096
+#: uvloop accepts one connection on each at a turn of the loop, and a turn is long under load.
+_LISTENING_DESCRIPTORS = 32
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ class Server:
                 gc.freeze()  # as in the workers
                 host, port = self._listener.getsockname()[:2]
                 _log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-                await self._http.serve([self._listener])
+                copies = [self._listener.dup() for _ in range(_LISTENING_DESCRIPTORS - 1)]
+                await self._http.serve([self._listener, *copies])
         finally:
             await self._workers.stop()
 

@@ -17,9 +17,9 @@ from sgl_prebuilt.serving import messages
 from sgl_prebuilt.serving.channel import Channel, parent_channel
 from sgl_prebuilt.serving.transport.parcels import Farewell, Receiver
 
-#: About what an event costs the front end. Reports are spaced so that it keeps up: a few streams
-#: get every token as it comes, and hundreds get several at a time.
-_SECONDS_PER_EVENT = 50e-6
+#: About twice what an event costs the front end on a slow host, so that no backlog delays new
+#: requests or last tokens. A few streams get every token as it comes, and hundreds several at once.
+_SECONDS_PER_EVENT = 150e-6
 _IDLE_SECONDS = 0.2
 
 

@@ -59,8 +59,12 @@ class WorkerLink:
 
     def _write(self) -> None:
         with suppress(OSError):  # it has died, which the reader reports
-            while item := self._outbox.get():
-                self._channel.send(*item)
+            while True:
+                # All that has gathered, since after each write a busy loop keeps the GIL for 5 ms.
+                items = [self._outbox.get() for _ in range(self._outbox.qsize() or 1)]
+                if None in items:
+                    return
+                self._channel.send_all(list(filter(None, items)))
 
     def _read(self) -> None:
         with suppress(EOFError, OSError):
