@@ -25,7 +25,8 @@ class PackedInputs:
         for name, (dtype, count) in fields.items():
             spans[name] = slice(size, size + count * dtype.itemsize)
             size = spans[name].stop + -spans[name].stop % _ALIGNMENT
-        self._source = torch.zeros(size, dtype=torch.uint8)
+        # torch.zeros would wake a thread on every core for a large step, and leave them spinning.
+        self._source = torch.from_numpy(np.zeros(size, np.uint8))
         self._target = torch.empty(size, dtype=torch.uint8, device=device)
         self.host: dict[str, np.ndarray[Any, Any]] = {
             name: self._source[spans[name]].view(dtype).numpy()

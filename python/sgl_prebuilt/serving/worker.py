@@ -77,7 +77,7 @@ class _Worker(Engine):
 
     def _report(self) -> None:
         now = time.monotonic()
-        due, deltas = now >= self._next_report, []
+        due, deltas, live_before = now >= self._next_report, [], len(self._live)
         for key, live in list(self._live.items()):
             request = live.request
             fresh = len(request.tokens) - live.reported_tokens
@@ -92,8 +92,13 @@ class _Worker(Engine):
         if due:
             self._next_report = now + _SECONDS_PER_EVENT * len(deltas)
         if deltas:
+            self._send_progress(deltas)
+        if len(self._live) < live_before:  # afterwards, since a crowd's pages take milliseconds
             self._scheduler.retire()
-            self._channel.send(messages.Progress(deltas, self._pool.pages - self._pool.free))
+            self._send_progress([])
+
+    def _send_progress(self, deltas: list[messages.Delta]) -> None:
+        self._channel.send(messages.Progress(deltas, self._pool.pages - self._pool.free))
 
 
 def main() -> None:
