@@ -37,6 +37,7 @@ class Scheduler:
         self._may_admit = True
 
     def next_step(self) -> Step | None:
+        self.retire()
         if prefill := self._prefill_step():
             return prefill
         self._may_admit = False
@@ -51,6 +52,7 @@ class Scheduler:
     def step_after(self, step: Step) -> Step | None:
         """The next step, if that can be known before `step` has its results."""
         if step.prefill or self._may_admit:
+            self.retire()
             return self._prefill_step()
         if step.requests != self._running:
             return None
@@ -74,7 +76,6 @@ class Scheduler:
             self._preempt_newest()
 
     def _prefill_step(self) -> Step | None:
-        self.retire()
         # Only the newest can be part-way through its prompt. So by the time a request is admitted,
         # any page that it shares is filled, or is being filled by the same step.
         step, budget = Step([], [], prefill=True), self._chunk_tokens
