@@ -18,8 +18,8 @@ from benchmarks.timing import (
     allocating_us,
     copies_past_l2,
     device_us,
-    host_us,
     print_machine,
+    repeated_host_us,
     wall_us,
 )
 from sgl_prebuilt.ops import moe_alignment
@@ -84,14 +84,9 @@ def activation() -> None:
             line = f"activation {rows:5} x {width}, interleaved={interleaved!s:5}: "
             line += f"{ours:6.2f} us  SGLang {peer:6.2f}"
             if rows == 8:
-                ours, peer = (host_us(partial(_repeat, op, inputs[0]), 400) for op in ops)
+                ours, peer = (repeated_host_us(400, op, inputs[0]) for op in ops)
                 line += f"; host {ours:.2f} us  SGLang {peer:.2f} ({peer / ours:.1f}x)"
             print(line, flush=True)
-
-
-def _repeat(op: Callable[[Tensor], Tensor], x: Tensor) -> None:
-    for _ in range(400):
-        op(x)
 
 
 def layer() -> None:

@@ -1,11 +1,9 @@
 """The host's cost of launching liger-kernel's kernels. Run plain and under `sgl-prebuilt run`."""
 
-from collections.abc import Callable
-
 import torch
 from liger_kernel.ops import dyt, utils
 
-from benchmarks.timing import Checked, host_us
+from benchmarks.timing import Checked, repeated_host_us
 
 CALLS, ROWS, WIDTH = 400, 8, 2048
 
@@ -23,16 +21,9 @@ def main() -> None:
     def autotuned() -> None:
         dyt._dyt_fwd_kernel[grid](x, out, one, ones, ones, True, WIDTH)
 
-    def repeated(call: Callable[[], None]) -> Callable[[], None]:
-        def loop() -> None:
-            for _ in range(CALLS):
-                call()
-
-        return loop
-
     with Checked(out, x.tanh() + 1):
-        print(f"autotuned kernel: {host_us(repeated(autotuned), CALLS):.2f} us a launch")
-        print(f"plain kernel: {host_us(repeated(plain), CALLS):.2f} us a launch")
+        print(f"autotuned kernel: {repeated_host_us(CALLS, autotuned):.2f} us a launch")
+        print(f"plain kernel: {repeated_host_us(CALLS, plain):.2f} us a launch")
     one.fill_(2)
     doubled = out * 2
     plain()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import sgl_prebuilt as sp
-from benchmarks.timing import device_us, host_us, print_machine
+from benchmarks.timing import device_us, print_machine, repeated_host_us
 from examples.sana_denoise import random_inputs, random_sana
 from sgl_prebuilt.diffusion import fusions
 
@@ -32,7 +32,7 @@ def step_ms(step: Callable[[], torch.Tensor], expected: torch.Tensor) -> tuple[f
 
 
 def compare_steps() -> Any:
-    plain, fused, graphed = models = [random_sana("cuda") for _ in range(3)]
+    plain, fused, graphed = [random_sana("cuda") for _ in range(3)]
     sp.patch_sana(fused, graph=False)
     sp.patch_sana(graphed)
     noise, captions, mask = random_inputs(plain)
@@ -50,7 +50,7 @@ def compare_steps() -> Any:
     print("route: host ms, step ms")
     for name, times in zip(routes, zip(*rounds[1:], strict=True), strict=True):
         print(name, *(f"{statistics.median(column):.2f}" for column in zip(*times, strict=True)))
-    return models[0]
+    return plain
 
 
 def compare_sites(block: Any) -> None:
@@ -68,15 +68,10 @@ def compare_sites(block: Any) -> None:
     for name, arguments in sites.items():
         guard = getattr(guards, name)
         calls = [partial(route, *arguments) for route in (getattr(fusions, f"_{name}"), guard)]
-        hosts = [host_us(partial(repeat, call), 20) for call in calls]
+        hosts = [repeated_host_us(20, call) for call in calls]
         print(name, *(f"{us:.1f}" for us in (*hosts, *(device_us([call]) for call in calls))))
         if guard.disabled:
             raise RuntimeError(f"{name} was not fused")
-
-
-def repeat(call: Callable[[], object]) -> None:
-    for _ in range(20):
-        call()
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ import example_kernels
 import torch
 
 from benchmarks.launch import ROOT, triton_source
-from benchmarks.timing import Checked, copies_past_l2, device_us, host_us, print_machine
+from benchmarks.timing import Checked, copies_past_l2, device_us, print_machine, repeated_host_us
 
 CALLS, ROUNDS = 400, 3
 SOURCES = ROOT / "examples/kernel_project/kernels"
@@ -41,11 +41,6 @@ def cases() -> Iterator[tuple[str, tuple[int, ...], Callable[[], tuple[torch.Ten
         yield "matmul", shape[:3], partial(matmul_case, *shape)
 
 
-def repeat(launch: Launch, kernel: Any) -> None:
-    for _ in range(CALLS):
-        launch(kernel)
-
-
 def main() -> None:
     print_machine()
     print(example_kernels.kernels)
@@ -63,7 +58,7 @@ def main() -> None:
         ours, jit = map(statistics.median, times)
         line = f"{name} {shape}: equal bits | {ours:.2f}, {jit:.2f}, {ours / jit:.3f}"
         if jit < 4:  # a longer kernel would fill the queue, and the host would wait for it
-            hosts = (host_us(partial(repeat, launch, kernel), CALLS) for kernel in kernels)
+            hosts = (repeated_host_us(CALLS, launch, kernel) for kernel in kernels)
             line += " | " + ", ".join(f"{host:.2f}" for host in hosts)
         print(line)
 

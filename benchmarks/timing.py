@@ -48,6 +48,16 @@ def host_us(loop: Call, calls: int, repeats: int = 25) -> float:
     return statistics.median(times[1:])
 
 
+def repeated_host_us(calls: int, function: Callable[..., object], *arguments: object) -> float:
+    """`host_us` of one call, made so many times in a row."""
+
+    def loop() -> None:
+        for _ in range(calls):
+            function(*arguments)
+
+    return host_us(loop, calls)
+
+
 def device_us(calls: Sequence[Call], launches: int = 20, repeats: int = 15) -> float:
     """The median time of a call under graph replay. The calls take turns, to rotate inputs."""
     launches = max(launches, len(calls))
