@@ -47,7 +47,10 @@ def test_every_request_finishes_and_reads_only_its_own_history(
         return step
 
     ahead, steps, aborted = None, itertools.count(), []
-    while step := ahead or launch(scheduler.next_step()):
+    while (step := ahead or launch(scheduler.next_step())) or late:
+        if step is None:
+            scheduler.add(late.pop())
+            continue
         ahead = launch(scheduler.step_after(step))
         for request, (_, end) in zip(step.requests, step.spans, strict=True):
             if end == len(request.tokens) and not request.finish_reason:
@@ -58,8 +61,7 @@ def test_every_request_finishes_and_reads_only_its_own_history(
         if late and number % 2:
             scheduler.add(late.pop())
     assert all(
-        r.generated == new or r in aborted + late
-        for r, (_, new) in zip(requests, jobs, strict=True)
+        r.generated == new or r in aborted for r, (_, new) in zip(requests, jobs, strict=True)
     )
     assert pool.free == pool.pages
 

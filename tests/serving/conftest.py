@@ -1,9 +1,10 @@
 import pytest
 
+import sgl_prebuilt as sp
 from support.checkpoints import save_byte_tokenizer, save_tiny
 from support.server import Server
 
-#: Holds four of test_routing's conversations, and not all eight.
+#: Holds four of test_clients' conversations, and not all eight.
 CACHE_TOKENS = 1792
 
 
@@ -11,6 +12,11 @@ CACHE_TOKENS = 1792
 def model(tmp_path_factory):
     folder = save_tiny(tmp_path_factory.mktemp("served"), max_position_embeddings=100_000)
     return save_byte_tokenizer(folder)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    return sp.Engine(model, device="cpu")
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,6 @@ from contextlib import suppress
 import httpx
 import pytest
 
-import sgl_prebuilt as sp
 from support.checkpoints import greedy, random_prompts
 from support.server import events_of, wait_for
 
@@ -52,11 +51,6 @@ def router(server, model, tmp_path_factory):
 def client(request, server):
     url = server.url if request.param == "direct" else request.getfixturevalue("router")
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-
-
-@pytest.fixture(scope="module")
-def engine(model):
-    return sp.Engine(model, device="cpu")
 
 
 def test_chat(client, engine):

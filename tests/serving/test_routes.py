@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import sgl_prebuilt as sp
 from sgl_prebuilt.serving.fields import _INERT
 from support.checkpoints import greedy
 
@@ -15,11 +14,6 @@ BODIES = {
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 2},
 }
 routes = pytest.mark.parametrize("route", BODIES)
-
-
-@pytest.fixture(scope="module")
-def engine(model):
-    return sp.Engine(model, device="cpu")
 
 
 def essence(result):
