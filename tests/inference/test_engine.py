@@ -81,7 +81,7 @@ def test_each_request_gets_in_a_crowd_what_it_gets_alone(tiny, backend, device):
         attention_backend=backend,
     )
     assert ids_of(tight.generate(input_ids=prompts, sampling_params=params)) == ids_of(alone)
-    assert tight._pool.free == 40
+    assert tight._core.pages_in_use == 0
 
 
 def test_a_hundred_requests_through_a_small_cache(tiny, engine):
@@ -98,7 +98,7 @@ def test_a_hundred_requests_through_a_small_cache(tiny, engine):
         tiny, device="cpu", max_total_tokens=256, page_size=4, chunked_prefill_size=50
     )
     assert ids_of(tight.generate(input_ids=prompts, sampling_params=params)) == ids_of(alone)
-    assert tight._pool.free == 64
+    assert tight._core.pages_in_use == 0
 
 
 @pytest.mark.gpu
@@ -133,10 +133,10 @@ def test_threads_share_an_engine(engine):
 def test_an_abandoned_stream_returns_its_pages(engine):
     stream = engine.generate(["a" * 50, "b"], greedy(100), stream=True)
     next(stream)
-    assert engine._pool.free < engine._pool.pages
+    assert engine._core.pages_in_use > 0
     del stream
     gc.collect()
-    assert engine._pool.free == engine._pool.pages
+    assert engine._core.pages_in_use == 0
 
 
 def test_a_failed_step_loses_no_other_request(tiny, monkeypatch):
@@ -145,7 +145,7 @@ def test_a_failed_step_loses_no_other_request(tiny, monkeypatch):
     stream = engine.generate("a", greedy(9), stream=True)
     next(stream)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(engine._runner, "launch", lambda _: 1 / 0)
+        patch.setattr(engine._core._runner, "launch", lambda _: 1 / 0)
         engine.generate("b")
     assert list(stream)[-1]["output_ids"] == expected
 

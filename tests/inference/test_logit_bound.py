@@ -53,7 +53,7 @@ class Trial:
         """Runs Engine as it is, but replaces each sampled token by the sequence's own."""
         options = {"max_total_tokens": 4096, **options}
         engine = sp.Engine(self.folder, "bfloat16", device=self.device, **options)
-        runner, logits = engine._runner, [[] for _ in self.prompts]
+        runner, logits = engine._core._runner, [[] for _ in self.prompts]
         launch, self.preempted = runner.launch, set()
 
         def forcing(step):
@@ -75,7 +75,7 @@ class Trial:
             ],
             sampling_params=[greedy(n, sampling_seed=i) for i, n in enumerate(self.forced)],
         )
-        assert engine._pool.free == engine._pool.pages
+        assert engine._core.pages_in_use == 0
         if self.device == "cuda":
             assert runner._decode_graphs.graph_count > 0
         return [torch.stack(rows) for rows in logits]

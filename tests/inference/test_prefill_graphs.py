@@ -114,7 +114,7 @@ def test_a_bucket_holds_its_tokens_with_little_to_spare(tokens):
 
 def prefill_logits(engine, prompts):
     engine.generate(input_ids=prompts, sampling_params=greedy(1))
-    return engine._runner.logits[: len(prompts)].float().clone()
+    return engine._core._runner.logits[: len(prompts)].float().clone()
 
 
 @pytest.mark.parametrize("backend", ["triton", "sdpa"])
@@ -128,9 +128,9 @@ def test_piecewise_prefill_equals_eager_across_buckets(tmp_path, family, backend
         sp.Engine(tmp_path, "float32", prefill_graph="off", **options) for _ in range(3)
     )
     for engine in (padded, graphed):
-        runner = engine._runner
+        runner = engine._core._runner
         runner._piecewise = PiecewiseLayers(runner._model, runner._kv_cache, 20)
-    padded._runner._piecewise.graphs._max_graphs = 0
+    padded._core._runner._piecewise.graphs._max_graphs = 0
 
     # Each bucket is met with other lengths and batches than it was captured with.
     for lengths in [(3,), (70,), (20,), (4,), (100,), (32,), (1, 2), (9, 50, 30), (17, 1), (128,)]:
@@ -138,13 +138,13 @@ def test_piecewise_prefill_equals_eager_across_buckets(tmp_path, family, backend
         logits = prefill_logits(graphed, prompts)
         assert torch.equal(logits, prefill_logits(padded, prompts))
         torch.testing.assert_close(logits, prefill_logits(plain, prompts), atol=1e-3, rtol=1e-3)
-    assert graphed._runner._piecewise.graphs.graph_count == (3 if device == "cuda" else 0)
+    assert graphed._core._runner._piecewise.graphs.graph_count == (3 if device == "cuda" else 0)
 
 
 @pytest.mark.gpu
 def test_an_engine_captures_nothing_until_a_bucket_comes_again(tiny):
     engine = sp.Engine(tiny, max_total_tokens=256)
-    graphs = engine._runner._piecewise.graphs
+    graphs = engine._core._runner._piecewise.graphs
     counts, outputs = [], []
     for _ in range(3):
         counts.append(graphs.graph_count)

@@ -32,12 +32,11 @@ def normalise(
     image_data: Any = None,
     routed_dp_rank: Any = None,
     data_parallel_rank: Any = None,
-    header_rank: int | None = None,
     dp_size: int = 1,
     on_unknown_key: Callable[[str], None] | None = None,
 ) -> Prompts:
     """An unknown sampling key raises, unless `on_unknown_key` takes it."""
-    rank = _rank(header_rank, routed_dp_rank, data_parallel_rank, dp_size)
+    rank = _rank(routed_dp_rank, data_parallel_rank, dp_size)
     contents, batched = _contents(prompt, input_ids)
     count = len(contents)
     if sampling_params is None or isinstance(sampling_params, Mapping):
@@ -57,19 +56,20 @@ def normalise(
     return Prompts(items, batched)
 
 
-def _rank(header: int | None, routed: Any, alias: Any, dp_size: int) -> int | None:
+def check_rank(name: str, rank: Any, dp_size: int) -> int:
+    if not is_number(rank, int):
+        raise ValueError(f"{name} must be a whole number, got {rank!r}")
+    if not 0 <= int(rank) < dp_size:
+        raise ValueError(f"{name} must be from 0 to {dp_size - 1}, got {rank}")
+    return int(rank)
+
+
+def _rank(routed: Any, alias: Any, dp_size: int) -> int | None:
     if alias is not None:
         _warn_of_alias()
-    names = ("X-Data-Parallel-Rank", "routed_dp_rank", "data_parallel_rank")
-    for name, rank in zip(names, (header, routed, alias), strict=True):
-        if rank is None:
-            continue
-        if not is_number(rank, int):
-            raise ValueError(f"{name} must be a whole number, got {rank!r}")
-        if not 0 <= int(rank) < dp_size:
-            raise ValueError(f"{name} must be from 0 to {dp_size - 1}, got {rank}")
-        return int(rank)
-    return None
+    if routed is not None:
+        return check_rank("routed_dp_rank", routed, dp_size)
+    return None if alias is None else check_rank("data_parallel_rank", alias, dp_size)
 
 
 @functools.cache

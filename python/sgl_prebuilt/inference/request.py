@@ -42,6 +42,8 @@ class Request:
         #: The prompt tokens that the prefix cache spared it, once it has been admitted.
         self.cached_tokens: int | None = None
         self.finish_reason: dict[str, Any] | None = None
+        #: Why it has no result, if it finished by failing.
+        self.error: str | None = None
 
         self._id = uuid.uuid4().hex
         self._prompt_length = len(prompt)

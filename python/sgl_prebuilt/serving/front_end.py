@@ -14,7 +14,7 @@ import torch
 
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.intake import Checked, Intake
-from sgl_prebuilt.inference.prompts import Prompts, normalise
+from sgl_prebuilt.inference.prompts import Prompts, check_rank, normalise
 from sgl_prebuilt.serving.errors import Refusal
 from sgl_prebuilt.serving.fields import Fields, log_unknown_key
 from sgl_prebuilt.serving.generation import Generation, Output
@@ -92,6 +92,8 @@ class FrontEnd:
         exchange = route(fields, self.intake, self.model)
         stream, rid = fields.take_flag("stream"), fields.take("rid")
         ranks = {key: fields.take(key) for key in ("routed_dp_rank", "data_parallel_rank")}
+        if header is not None:
+            ranks["routed_dp_rank"] = _header_rank(header, len(self.workers))
         fields.finish()
         self._check_batch(exchange.input_ids if exchange.prompt is None else exchange.prompt)
         prompts = normalise(
@@ -99,7 +101,6 @@ class FrontEnd:
             exchange.input_ids,
             exchange.sampling_params,
             image_data=exchange.image_data,
-            header_rank=_header_rank(header),
             dp_size=len(self.workers),
             on_unknown_key=log_unknown_key,
             **ranks,
@@ -150,10 +151,9 @@ def _check_prompts(prompts: Prompts) -> None:
             )
 
 
-def _header_rank(header: str | None) -> int | None:
-    if header is not None and not re.fullmatch(r"-?[0-9]{1,9}", header):
-        raise ValueError(f"X-Data-Parallel-Rank must be a whole number, got {header!r}")
-    return None if header is None else int(header)
+def _header_rank(header: str, dp_size: int) -> int:
+    rank = int(header) if re.fullmatch(r"-?[0-9]{1,9}", header) else header
+    return check_rank("X-Data-Parallel-Rank", rank, dp_size)
 
 
 def _request_ids(rid: Any, prompts: Prompts) -> list[str]:

@@ -1,4 +1,4 @@
-"""A worker process: one Engine, fed and drained through a channel. It ends when that closes."""
+"""A worker process: one Core, fed and drained through a channel. It ends when that closes."""
 
 import gc
 import signal
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sgl_prebuilt.errors import Error
-from sgl_prebuilt.inference.engine import Engine
+from sgl_prebuilt.inference.core import Core, CoreOptions
 from sgl_prebuilt.inference.intake import Checked
 from sgl_prebuilt.inference.request import ImageFeatures, Request
 from sgl_prebuilt.serving import messages
@@ -30,24 +30,24 @@ class _Live:
     reported_characters: int = 0
 
 
-class _Worker(Engine):
+class _Worker:
     def __init__(self, channel: Channel, start: messages.Start) -> None:
-        self._sharers = start.sharers
-        super().__init__(**start.engine_arguments)
-        self._channel, self._receiver = channel, Receiver(self.device)
+        self._core = Core(CoreOptions(**start.engine_arguments), start.sharers)
+        self._channel, self._receiver = channel, Receiver(self._core.device)
         self._live: dict[int, _Live] = {}
         self._next_report, self._draining = 0.0, False
 
     def serve(self) -> None:
         # An init system signals every process at once, and the front end still awaits results.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_draining", True))
-        self._channel.send(messages.Ready(self._intake.cache_tokens, str(self.prefill_policy)))
+        core = self._core
+        self._channel.send(messages.Ready(core.intake.cache_tokens, str(core.prefill_policy)))
         while self._live or not self._draining:
             if not self._live and not self._channel.poll(_IDLE_SECONDS):
                 continue
             while self._channel.poll():
                 self._handle(*self._channel.receive())
-            self._step()
+            core.step()
             self._report()
 
     def _handle(self, message: Any, descriptor: int | None) -> None:
@@ -57,7 +57,7 @@ class _Worker(Engine):
             self._receiver.leave(message)
             self._channel.send(messages.Acknowledge(message.name))
         elif live := self._live.get(message.key):
-            live.request.abort()
+            self._core.abort(live.request)
 
     def _submit(self, message: messages.Submit, descriptor: int | None) -> None:
         features = None
@@ -71,9 +71,9 @@ class _Worker(Engine):
                 self._channel.send(messages.Acknowledge(images.parcel.name))
             features = ImageFeatures(rows, images.positions, images.digest)
         checked = Checked(message.ids, message.params, message.max_new_tokens, features)
-        request = self._intake.make_request(checked)
+        request = self._core.intake.make_request(checked)
         self._live[message.key] = _Live(request, len(request.tokens))
-        self._scheduler.add(request)
+        self._core.add(request)
 
     def _report(self) -> None:
         now = time.monotonic()
@@ -81,8 +81,11 @@ class _Worker(Engine):
         for key, live in list(self._live.items()):
             request = live.request
             fresh = len(request.tokens) - live.reported_tokens
+            if request.finish_reason and request.error:
+                self._channel.send(messages.Rejected(key, request.error))
+                del self._live[key]
             # A request's first token and its last never wait.
-            if request.finish_reason or (fresh and (due or fresh == request.generated)):
+            elif request.finish_reason or (fresh and (due or fresh == request.generated)):
                 text = request.text
                 news = request.tokens[live.reported_tokens :], text[live.reported_characters :]
                 deltas.append((key, *news, request.finish_reason, request.cached_tokens or 0))
@@ -94,11 +97,11 @@ class _Worker(Engine):
         if deltas:
             self._send_progress(deltas)
         if len(self._live) < live_before:  # afterwards, since a crowd's pages take milliseconds
-            self._scheduler.retire()
+            self._core.retire()
             self._send_progress([])
 
     def _send_progress(self, deltas: list[messages.Delta]) -> None:
-        self._channel.send(messages.Progress(deltas, self._pool.pages - self._pool.free))
+        self._channel.send(messages.Progress(deltas, self._core.pages_in_use))
 
 
 def main() -> None:
