@@ -5,10 +5,14 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support import isolation
+from support import isolation, process_state
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    process_state.reset()
 
 
 def pytest_addoption(parser):
