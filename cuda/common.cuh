@@ -22,6 +22,11 @@ __device__ __forceinline__ void await_predecessor() {
 #endif
 }
 
+// A grid has at most 65,535 blocks in y, so a longer axis goes on in z. Its last few may be spare.
+__device__ __forceinline__ unsigned block_in_y_and_z() {
+  return blockIdx.z * gridDim.y + blockIdx.y;
+}
+
 template <typename T>
 __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   uint32_t pair;

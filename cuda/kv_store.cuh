@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads)
   using Word =
       std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>;
   const int64_t token = blockIdx.x;
-  const int item = blockIdx.y * kThreads + threadIdx.x;
+  const int item = block_in_y_and_z() * kThreads + threadIdx.x;
   const int head = item / head_words, word = item % head_words;
 
   await_predecessor();

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ float sums[kWarps][kLinearRows + 1][kTokens];  // the last row has the sums of squares
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const int first_output = blockIdx.x * (gated ? kLinearRows / 2 : kLinearRows);
-  const int first_token = blockIdx.y * kTokens;
+  const int first_token = block_in_y_and_z() * kTokens;
   const int64_t upper_row = min(first_output + g, outputs - 1);
   const int64_t lower_row = gated ? upper_row + outputs : min(first_output + g + 8, outputs - 1);
   const T *upper = weight + upper_row * weight_stride, *lower = weight + lower_row * weight_stride;

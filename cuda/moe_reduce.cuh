@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(kThreads)
     moe_sum(T* out, const T* input, int64_t out_stride, int64_t token_stride, int64_t slot_stride,
             int top_k, int width) {
   const int64_t token = blockIdx.x;
-  const int column = (blockIdx.y * kThreads + threadIdx.x) * kVec;
+  const int column = (block_in_y_and_z() * kThreads + threadIdx.x) * kVec;
   input += token * token_stride + column;
 
   await_predecessor();

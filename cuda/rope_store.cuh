@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(kThreads)
                int query_heads, int kv_heads, int head_dim, float eps) {
   using V = Vec<T, kVec>;
   const int64_t token = blockIdx.x;
-  const int head = blockIdx.y * (kThreads / kWarp) + threadIdx.x / kWarp, half = head_dim / 2;
+  const int head = block_in_y_and_z() * (kThreads / kWarp) + threadIdx.x / kWarp,
+            half = head_dim / 2;
   const bool is_query = head < query_heads, is_value = head >= query_heads + kv_heads;
   const T* gains = is_query ? query_gains : is_value ? nullptr : key_gains;
   T* row = qkv + token * qkv_token_stride + head * qkv_head_stride;

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreads)
            int64_t key_head_stride, int64_t cos_sin_stride, int64_t cached_positions,
            int query_heads, int key_heads, int pairs) {
   const int64_t token = blockIdx.x;
-  const int item = blockIdx.y * kThreads + threadIdx.x;
+  const int item = block_in_y_and_z() * kThreads + threadIdx.x;
   const int head = item / (pairs / kVec), pair = item % (pairs / kVec) * kVec;
   T* row = head < query_heads
                ? query + token * query_token_stride + head * query_head_stride

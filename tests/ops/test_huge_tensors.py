@@ -102,3 +102,33 @@ def test_sampling():
     logits, zeros = zeros_then_random(rows, 131_072), torch.zeros(rows, device="cuda")
     tokens = sp.sample(logits, zeros, zeros.long(), zeros.long())
     assert tokens[-3:].tolist() == logits[-3:].cpu().argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_more_tokens_than_a_grid_has_blocks_in_y(dtype):
+    x, weight = (
+        torch.randn(528_008, 64, device="cuda").to(dtype),
+        torch.randn(24, 64).cuda().to(dtype),
+    )
+    parts = [sp.fused_linear(part, weight, norm_weight=weight[0]) for part in x.split(200_000)]
+    assert torch.equal(sp.fused_linear(x, weight, norm_weight=weight[0]), torch.cat(parts))
+
+
+def test_a_token_that_is_wider_than_a_grid_has_blocks_in_y():
+    x = torch.randn(1, 2, 2**25 + 1, device="cuda")
+    sums = torch.empty_like(x[:, 0])
+    sp.moe_sum(x, sums)
+    assert torch.equal(sums, x.sum(1))
+
+    heads, first = 2**25 + 1, torch.zeros(1, dtype=torch.int64, device="cuda")
+    tokens, pool = torch.randn(2, 1, heads, 2).cuda(), torch.zeros(2, 1, 1, heads, 2).cuda()
+    sp.store_kv(*tokens, *pool, first)
+    assert torch.equal(pool[:, 0], tokens)
+
+    quarter_turn = torch.tensor([[0.0, 1.0]], device="cuda")
+    turned = torch.stack([-tokens[0, ..., 1], tokens[0, ..., 0]], -1)
+    qkv = torch.cat([tokens[0], tokens[1, :, :2]], 1)
+    sp.rope_and_store_kv(qkv, first, quarter_turn, *torch.zeros(2, 1, 1, 1, 2).cuda(), first)
+    assert torch.equal(qkv[:, :heads], turned)
+    sp.rotary_embedding(first, tokens[0], None, 2, quarter_turn)
+    assert torch.equal(tokens[0], turned)

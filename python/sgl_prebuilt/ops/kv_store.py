@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sgl_prebuilt.ops.rows import ceil_div
+from sgl_prebuilt.ops.rows import blocks_in_y_and_z
 from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
@@ -60,7 +60,7 @@ def _plan(
     head_words = head_dim * itemsize // word
     return (
         kernel.launch(
-            (tokens, ceil_div(heads * head_words, kernel.threads)),
+            (tokens, *blocks_in_y_and_z(heads * head_words, kernel.threads, "words in a key")),
             *(key, value, key_cache, value_cache, slots, slots.dtype is torch.int64),
             *[stride * itemsize // word for stride in strides],
             *(*key_cache.shape[:2], heads, head_words),

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sgl_prebuilt.ops.norm import normalise, plan_norm
-from sgl_prebuilt.ops.rows import ceil_div, empty_beside, has_rows
+from sgl_prebuilt.ops.rows import blocks_in_y_and_z, ceil_div, empty_beside, has_rows
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
@@ -92,8 +92,9 @@ def _plan(
         before = plan_norm("plain", 0.0, device, input, gains, eps, normed, None)
         input, gains = normed, None
     kernel = device.function("linear", f"{TYPE_NAMES[input.dtype]}_{shape}")
+    token_blocks = blocks_in_y_and_z(tokens, kernel.constants["kTokens"], "rows of input")
     product = kernel.launch(
-        (ceil_div(outputs, 8 if gated else 16), ceil_div(tokens, kernel.constants["kTokens"])),
+        (ceil_div(outputs, 8 if gated else 16), *token_blocks),
         *(out, input, weight, bias, gains, residual),
         *(out.strides[0], input.strides[0], weight.strides[0], (residual or out).strides[0]),
         *(tokens, outputs, width, gated, constant_weight, eps, scale),

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sgl_prebuilt.ops.rows import ceil_div, fits_vectors
+from sgl_prebuilt.ops.rows import blocks_in_y_and_z, fits_vectors
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
@@ -22,7 +22,7 @@ def plan_sum(device: Device, input: Layout, out: Layout) -> Plan:
     kernel = device.function(
         "moe_sum", f"{TYPE_NAMES[out.dtype]}_{'vector' if aligned else 'general'}"
     )
-    grid = tokens, ceil_div(width, kernel.threads * kernel.constants["kVec"])
+    grid = tokens, *blocks_in_y_and_z(width, kernel.threads * kernel.constants["kVec"], "columns")
     return (kernel.launch(grid, out, input, out.strides[0], *input.strides[:2], top_k, width),)
 
 

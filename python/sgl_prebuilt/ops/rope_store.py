@@ -7,7 +7,7 @@ from sgl_prebuilt.ops.decode_attention import MAX_HEAD_DIM
 from sgl_prebuilt.ops.kv_store import CACHE_SHAPE, check_caches, store_reference
 from sgl_prebuilt.ops.norm import normalise
 from sgl_prebuilt.ops.rotary import rotary_reference
-from sgl_prebuilt.ops.rows import ceil_div
+from sgl_prebuilt.ops.rows import blocks_in_y_and_z
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INDICES, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
@@ -79,7 +79,7 @@ def _plan(
     kernel = device.function("rope_store", f"{TYPE_NAMES[qkv.dtype]}_{shape}")
     return (
         kernel.launch(
-            (tokens, ceil_div(heads, kernel.threads // 32)),
+            (tokens, *blocks_in_y_and_z(heads, kernel.threads // 32, "heads")),
             *(qkv, positions, angles, keys, values, slots, query_gains, key_gains),
             *(positions.dtype is torch.int64, slots.dtype is torch.int64),
             *(*qkv.strides[:2], angles.strides[0], *keys.strides[:3], angles.shape[0]),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sgl_prebuilt.ops.rows import ceil_div
+from sgl_prebuilt.ops.rows import blocks_in_y_and_z
 from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
 from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
@@ -80,7 +80,7 @@ def _plan(
     items = (query_heads + key_heads) * pairs // kernel.constants["kVec"]
     return (
         kernel.launch(
-            (tokens, ceil_div(items, kernel.threads)),
+            (tokens, *blocks_in_y_and_z(items, kernel.threads, "pairs in a token")),
             *(positions, query, key, cache, positions.dtype is torch.int64),
             *(*query_strides, *key_strides, cache.strides[0], cache.shape[0]),
             *(query_heads, key_heads, pairs),

@@ -8,6 +8,9 @@ import torch
 
 from sgl_prebuilt.runtime.tensors import Layout
 
+_MAX_BLOCKS_IN_Y = 65_535  # CUDA's limit
+_MAX_COUNT = 2**30  # leaves room in the kernels' 32-bit arithmetic
+
 
 def paired_rows(first: Layout, second: Layout) -> tuple[int, int, int, int, int, int]:
     """Collapses the leading dimensions, which both tensors share, into an outer and an inner one.
@@ -70,3 +73,12 @@ def is_count(value: Any) -> bool:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def blocks_in_y_and_z(count: int, per_block: int, what: str) -> tuple[int, int]:
+    """A grid's y and z for a kernel that calls `block_in_y_and_z`; a few blocks may be spare."""
+    if count > _MAX_COUNT:
+        raise ValueError(f"there may be at most {_MAX_COUNT} {what}, got {count}")
+    blocks = ceil_div(count, per_block)
+    layers = max(ceil_div(blocks, _MAX_BLOCKS_IN_Y), 1)
+    return ceil_div(blocks, layers), layers
