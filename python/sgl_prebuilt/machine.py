@@ -48,6 +48,22 @@ def fitting_flavour(driver: str, capabilities: list[int]) -> Flavour | None:
     return max(fitting, key=lambda f: (f.name == matrix.default, f.name), default=None)
 
 
+def torch_advice(driver: str | None, capabilities: list[int]) -> str:
+    """How to get a torch for this driver. PyPI's is built for the newest major version of CUDA."""
+    install = "pip install --force-reinstall 'torch>=2.8'"
+    newest = max(load_matrix().flavours.values(), key=lambda flavour: flavour.name).cuda
+    if driver is None or driver_runs(newest, driver):
+        return f"Run `{install}`."
+    current = f"{_newer_driver(newest)} and run `{install}`"
+    flavour = fitting_flavour(driver, capabilities) or fitting_flavour(driver, [])
+    if flavour is None:
+        return f"{current}."
+    return (
+        f"{current}; or keep this driver and add `--index-url {flavour.torch_index}`, which has "
+        "older releases of torch and gets no new ones."
+    )
+
+
 def require_driver(manifest: Manifest) -> None:
     needed = cuda_release(manifest.flavour)
     needs = f"{manifest.name} {manifest.version} needs a driver for CUDA {cuda_major(needed)}.0+"

@@ -59,6 +59,19 @@ def test_a_torch_that_does_not_fit(driver, torch, complaint):
     assert "pip install" in problem and "download.pytorch.org/whl/cu129" in problem
 
 
+@pytest.mark.parametrize("torch", [None, ("2.7.1", "12.6"), ("2.13.0+cpu", None)])
+def test_a_current_driver_gets_a_current_torch(driver, torch):
+    report = consult(torch=torch)
+    (advice,) = report["problems"] + report["notes"]
+    assert advice.endswith("Run `pip install --force-reinstall 'torch>=2.8'`.")
+
+
+def test_an_older_driver_is_told_that_its_index_is_frozen(driver):
+    driver.version = 12080
+    (advice,) = consult(torch=None)["notes"]
+    assert "Install NVIDIA driver 580" in advice and "gets no new ones" in advice
+
+
 def test_a_cpu_torch_beside_a_gpu(driver):
     assert "built without CUDA" in consult(torch=("2.13.0+cpu", None))["problems"][0]
 

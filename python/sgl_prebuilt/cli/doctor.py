@@ -1,4 +1,4 @@
-"""Show what is installed, what this machine has, whether they fit, and how to mend it."""
+"""Show what is installed, what this machine has, whether they fit, and how to fix it."""
 
 import argparse
 import contextlib
@@ -13,7 +13,6 @@ from typing import Any
 from sgl_prebuilt import machine
 from sgl_prebuilt._version import __version__
 from sgl_prebuilt.errors import DriverError, Error, PackError
-from sgl_prebuilt.pack.flavours import load_matrix
 from sgl_prebuilt.pack.manifest import Manifest
 from sgl_prebuilt.pack.reader import installed_pack
 
@@ -65,7 +64,7 @@ def _examine_pack(report: dict[str, Any]) -> Manifest | None:
 
 
 def _examine_gpus(report: dict[str, Any], manifest: Manifest, if_absent: list[str]) -> None:
-    with contextlib.suppress(DriverError):  # require_driver says the same, with its mend
+    with contextlib.suppress(DriverError):  # require_driver says the same, with advice
         report["driver_cuda"] = machine.driver_cuda()
     try:
         machine.require_driver(manifest)
@@ -99,21 +98,17 @@ def _installed_torch() -> dict[str, str | None] | None:
 
 def _examine_torch(report: dict[str, Any]) -> None:
     torch, driver = report["torch"], report["driver_cuda"]
-    matrix = load_matrix()
-    capabilities = [gpu["capability"] for gpu in report["gpus"]]
-    fitting = machine.fitting_flavour(driver, capabilities) if driver else None
-    index = (fitting or matrix.flavours[__version__.partition("+")[2]]).torch_index
-    mend = f"Run `pip install --force-reinstall 'torch>=2.8' --index-url {index}`."
+    fix = machine.torch_advice(driver, [gpu["capability"] for gpu in report["gpus"]])
     if torch is None:
-        report["notes"].append(f"torch is not installed, and the ops need it. {mend}")
+        report["notes"].append(f"torch is not installed, and the ops need it. {fix}")
     elif tuple(map(int, re.findall(r"\d+", torch["version"])[:2])) < (2, 8):
-        report["problems"].append(f"torch {torch['version']} is older than 2.8. {mend}")
+        report["problems"].append(f"torch {torch['version']} is older than 2.8. {fix}")
     elif report["gpus"] and not torch["cuda"]:
-        report["problems"].append(f"torch {torch['version']} was built without CUDA. {mend}")
+        report["problems"].append(f"torch {torch['version']} was built without CUDA. {fix}")
     elif driver and torch["cuda"] and not machine.driver_runs(torch["cuda"], driver):
         report["problems"].append(
             f"torch {torch['version']} needs a driver for CUDA {torch['cuda']}, but this one "
-            f"supports CUDA {driver}. {mend}"
+            f"supports CUDA {driver}. {fix}"
         )
 
 
