@@ -4,7 +4,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from sgl_prebuilt._messages import shorten
 from sgl_prebuilt._version import __version__
 from sgl_prebuilt.cli import (
     bench,
@@ -36,8 +38,13 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(shorten(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="sgl-prebuilt", description="Prebuilt CUDA and Triton kernels for LLM inference."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -49,13 +56,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         status: int = args.run(args)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
+        _finish_output()
         return 141
-    except (Error, ValueError, OSError, ModuleNotFoundError) as error:
-        print(f"sgl-prebuilt: error: {error}", file=sys.stderr)
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        _finish_output()
+        print(f"sgl-prebuilt: error: {shorten(_describe(error))}", file=sys.stderr)
         return 1
     return status
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, Error | ValueError | OSError | ModuleNotFoundError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    return f"{type(error).__name__}: {error}\nSet PYTHONDEVMODE=1 to see where it was raised."
+
+
+def _finish_output() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again

@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from sgl_prebuilt._messages import shorten
 from sgl_prebuilt.errors import PackError
 from sgl_prebuilt.pack.verify import Verdict, verify_installed, verify_wheel
 
@@ -18,11 +19,11 @@ def run(args: argparse.Namespace) -> int:
     try:
         verdict = verify_wheel(args.wheel) if args.wheel else verify_installed()
     except PackError as error:
-        verdict = Verdict(str(args.wheel or "sgl-prebuilt"), 0, [str(error)])
+        verdict = Verdict(str(args.wheel or "sgl-prebuilt"), 0, [shorten(str(error))])
     if args.json:
         print(json.dumps({"ok": not verdict.problems, **asdict(verdict)}, indent=2))
     elif verdict.problems:
-        print(f"{verdict.subject}: FAILED", *verdict.problems, sep="\n  ")
+        print(shorten("\n  ".join([f"{verdict.subject}: FAILED", *verdict.problems])))
     else:
         print(f"{verdict.subject}: ok; {verdict.variants} compiled variants match the manifest")
     return 1 if verdict.problems else 0

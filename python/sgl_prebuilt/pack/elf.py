@@ -32,6 +32,8 @@ class Elf:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
+        # Names may overlap, so a small file could otherwise stand for gigabytes of them.
+        self._name_bytes_left = 16 * len(data)
         try:
             magic, bits, order, _, _, self.abi_version, _, self.machine, *rest = (
                 _HEADER.unpack_from(data)
@@ -78,4 +80,8 @@ class Elf:
 
     def _string(self, table: Section, offset: int) -> str:
         start = table.offset + offset
-        return self._data[start : self._data.index(b"\0", start)].decode()
+        end = self._data.index(b"\0", start)
+        self._name_bytes_left -= end - start
+        if self._name_bytes_left < 0:
+            raise ValueError("its names are far longer than the file itself")
+        return self._data[start:end].decode()

@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sgl_prebuilt._messages import shorten
 from sgl_prebuilt.errors import PackError
+from sgl_prebuilt.pack.files import MAX_BINARY_BYTES, MAX_TEXT_BYTES, read_at_most
 from sgl_prebuilt.pack.manifest import MANIFEST_FILE, Entry, Manifest, Unit, digest, unit_file
 
 Record = TypeVar("Record")
 
 #: Where a pack lies in its Python package.
 PACK_FOLDER = "_pack"
+#: For all of a pack's units together.
+MAX_UNITS_BYTES = 64 * 2**20
 
 
 class Pack:
@@ -20,14 +24,26 @@ class Pack:
 
     def __init__(self, root: Path | zipfile.Path) -> None:
         self.root = root
-        self.manifest = self._parse(MANIFEST_FILE, self._read(MANIFEST_FILE), Manifest.from_json)
+        data = self._read(MANIFEST_FILE, MAX_TEXT_BYTES)
+        self.manifest = self._parse(MANIFEST_FILE, data, Manifest.from_json)
+        if len(set(self.manifest.targets)) != len(self.manifest.targets):
+            raise self._damaged(MANIFEST_FILE, "it names a target twice")
+        self._counted: set[str] = set()
+        self._units_bytes = 0
 
     def __str__(self) -> str:
         return f"{self.manifest.name} {self.manifest.version}"
 
     def unit(self, kernel: str, target: str) -> Unit:
         file = unit_file(kernel, target)
-        data = self._read_checked(file, self.manifest.kernels[kernel][target])
+        data = self._read_checked(file, self.manifest.kernels[kernel][target], MAX_TEXT_BYTES)
+        if file not in self._counted:
+            self._counted.add(file)
+            self._units_bytes += len(data)
+        if self._units_bytes > MAX_UNITS_BYTES:
+            raise self._damaged(
+                file, f"the units are too large: the limit is {MAX_UNITS_BYTES} bytes"
+            )
         return self._parse(file, data, Unit.from_json)
 
     def units(self) -> Iterator[tuple[str, str, Unit]]:
@@ -39,18 +55,20 @@ class Pack:
                 yield kernel, target, self.unit(kernel, target)
 
     def cubin(self, entry: Entry) -> bytes:
-        return self._read_checked(entry.cubin, entry.sha256)
+        return self._read_checked(entry.cubin, entry.sha256, MAX_BINARY_BYTES)
 
-    def _read(self, file: str) -> bytes:
-        if file.startswith("/") or ".." in file.split("/"):
-            raise self._damaged(file, "it lies outside the pack")
+    def _read(self, file: str, limit: int) -> bytes:
+        if not isinstance(file, str) or file.startswith("/") or ".." in file.split("/"):
+            raise self._damaged(str(file), "it lies outside the pack")
         try:
-            return (self.root / file).read_bytes()
-        except (OSError, KeyError) as error:
-            raise self._damaged(file, getattr(error, "strerror", "") or "it is missing") from error
+            if not (self.root / file).is_file():
+                raise self._damaged(file, "it is missing")
+            return read_at_most(self.root / file, limit)
+        except OSError as error:
+            raise self._damaged(file, error.strerror or "it cannot be read") from error
 
-    def _read_checked(self, file: str, expected: str) -> bytes:
-        data = self._read(file)
+    def _read_checked(self, file: str, expected: str, limit: int) -> bytes:
+        data = self._read(file, limit)
         if digest(data) != expected:
             raise self._damaged(file, "its SHA-256 is not the one recorded when it was built")
         return data
@@ -59,12 +77,16 @@ class Pack:
         try:
             return build(json.loads(data))
         except PackError as error:
-            raise PackError(f"cannot use {self.root / file}: {error}") from None
+            raise PackError(shorten(f"cannot use {self.root / file}: {error}")) from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise self._damaged(file, f"it is malformed ({error!r})") from error
+            raise self._damaged(
+                file, f"it is malformed ({type(error).__name__}: {error})"
+            ) from None
 
     def _damaged(self, file: str, cause: str) -> PackError:
-        return PackError(f"damaged pack: {self.root / file}: {cause}. Reinstall its wheel.")
+        return PackError(
+            shorten(f"damaged pack: {self.root / file}: {cause}. Reinstall its wheel.")
+        )
 
 
 def installed_pack() -> Pack:

@@ -3,21 +3,26 @@
 import base64
 import csv
 import hashlib
+import io
 import re
 import zipfile
 from dataclasses import dataclass
 from email.parser import BytesHeaderParser
+from itertools import islice
 from pathlib import Path
 
+from sgl_prebuilt._messages import shorten
 from sgl_prebuilt.errors import PackError
 from sgl_prebuilt.pack.audit import audit_pack
 from sgl_prebuilt.pack.elf import Elf
+from sgl_prebuilt.pack.files import MAX_BINARY_BYTES, MAX_TEXT_BYTES, File, chunks, read_at_most
 from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
-from sgl_prebuilt.pack.wheel_file import canonical_name, open_wheel
+from sgl_prebuilt.pack.wheel_file import MAX_MEMBERS, canonical_name, open_wheel
 
 _GLIBC = re.compile(r"(lib(c|m|dl|pthread|rt)|ld-linux-[\w-]+)\.so\.\d")
-
-Folder = Path | zipfile.Path
+_VERSION_FILE = "sgl_prebuilt/_version.py"
+_MAX_METADATA_BYTES = 4 * 2**20
+_MAX_PROBLEMS = 20
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ def verify_installed() -> Verdict:
 
 def _verify(
     subject: str,
-    root: Folder,
+    root: File,
     dist_info: str,
     pack: Pack,
     claims: dict[str, tuple[str, str]],
@@ -66,32 +71,39 @@ def _verify(
         variants = sum(len(unit.variants) for _, _, unit in pack.units())
     except PackError as error:
         problems.append(str(error))
-    return Verdict(subject, variants, problems)
+    more = len(problems) - _MAX_PROBLEMS
+    shown = [*map(shorten, problems[:_MAX_PROBLEMS]), *([f"and {more} more"] if more > 0 else [])]
+    return Verdict(subject, variants, shown)
 
 
-def _read(root: Folder, name: str) -> bytes:
+def _read(root: File, name: str, limit: int) -> bytes:
     if not (root / name).is_file():
         raise PackError(f"{root / name} is missing")
-    return (root / name).read_bytes()
+    return read_at_most(root / name, limit)
 
 
-def _read_record(root: Folder, dist_info: str) -> dict[str, str]:
-    lines = _read(root, f"{dist_info}/RECORD").decode(errors="replace").splitlines()
+def _read_record(root: File, dist_info: str) -> dict[str, str]:
+    text = _read(root, f"{dist_info}/RECORD", MAX_TEXT_BYTES).decode(errors="replace")
     try:
-        return {name: recorded for name, recorded, _ in filter(None, csv.reader(lines))}
+        rows = list(islice(filter(None, csv.reader(io.StringIO(text))), MAX_MEMBERS + 1))
+        if len(rows) > MAX_MEMBERS:
+            raise PackError(f"{root / dist_info}: RECORD is too large: over {MAX_MEMBERS} files")
+        return {name: recorded for name, recorded, _ in rows}
     except (ValueError, csv.Error) as error:
         raise PackError(f"{root / dist_info}: RECORD is malformed ({error})") from error
 
 
-def _file_problems(root: Folder, name: str, recorded: str) -> list[str]:
+def _file_problems(root: File, name: str, recorded: str) -> list[str]:
     if not (root / name).is_file():
         return [f"{name} is missing"]
-    data = (root / name).read_bytes()
-    actual = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+    sha256 = hashlib.sha256()
+    for chunk in chunks(root / name):
+        sha256.update(chunk)
+    actual = base64.urlsafe_b64encode(sha256.digest()).rstrip(b"=").decode()
     problems = [] if recorded == f"sha256={actual}" else [f"{name} differs from its RECORD entry"]
     if re.search(r"\.so(\.\d+)*$", name):
         try:
-            elf = Elf(data)
+            elf = Elf(_read(root, name, MAX_BINARY_BYTES))
             problems += [f"{name} needs {n}" for n in elf.needed() if not _GLIBC.fullmatch(n)]
             problems += [f"{name} has the RPATH {path}" for path in elf.search_paths()]
         except ValueError as error:
@@ -100,20 +112,22 @@ def _file_problems(root: Folder, name: str, recorded: str) -> list[str]:
 
 
 def _identity_problems(
-    root: Folder, dist_info: str, pack: Pack, claims: dict[str, tuple[str, str]], files: list[str]
+    root: File, dist_info: str, pack: Pack, claims: dict[str, tuple[str, str]], files: list[str]
 ) -> list[str]:
     manifest = pack.manifest
-    metadata = BytesHeaderParser().parsebytes(_read(root, f"{dist_info}/METADATA"))
+    metadata = BytesHeaderParser().parsebytes(
+        _read(root, f"{dist_info}/METADATA", _MAX_METADATA_BYTES)
+    )
     name, _, version = dist_info.removesuffix(".dist-info").partition("-")
     claims = {
         **claims,
         "the .dist-info folder": (name, version),
         "METADATA": (str(metadata["Name"]), str(metadata["Version"])),
     }
-    for file in files:
-        if re.fullmatch(r"\w+/_version\.py", file):
-            stated = re.search(r'__version__ = "(.*)"', _read(root, file).decode(errors="replace"))
-            claims["__version__"] = (manifest.name, stated[1] if stated else "nothing")
+    if _VERSION_FILE in files:
+        source = _read(root, _VERSION_FILE, 2**12).decode(errors="replace")
+        stated = re.search(r'__version__ = "(.*)"', source)
+        claims["__version__"] = (manifest.name, stated[1] if stated else "nothing")
     problems = [
         f"{where} says {name} {version}, but the manifest says {pack}"
         for where, (name, version) in claims.items()

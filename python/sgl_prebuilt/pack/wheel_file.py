@@ -1,5 +1,6 @@
 """Opens a wheel that may be damaged or hostile."""
 
+import io
 import re
 import zipfile
 import zlib
@@ -8,13 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from sgl_prebuilt._messages import shorten
 from sgl_prebuilt.errors import PackError
+from sgl_prebuilt.pack.files import MAX_TEXT_BYTES
 from sgl_prebuilt.pack.manifest import MANIFEST_FILE
 from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
 
 MAX_ARCHIVE_BYTES = 512 * 2**20
 MAX_UNPACKED_BYTES = 1024 * 2**20
 MAX_MEMBERS = 50_000
+_MAX_NAME, _MAX_DEPTH = 1024, 32
 
 _FILE_NAME = re.compile(r"(?P<name>\w[\w.]*)-(?P<version>\d[\w.!+]*)(-[\w.]+){3,4}\.whl", re.ASCII)
 
@@ -34,11 +38,19 @@ class Wheel(NamedTuple):
         return found[0]
 
     def pack(self) -> Pack:
-        suffix = f"/{PACK_FOLDER}/{MANIFEST_FILE}"
-        found = [name for name in self.archive.namelist() if name.endswith(suffix)]
+        in_package = f"{PACK_FOLDER}/{MANIFEST_FILE}"
+        found = [name for name in self.archive.namelist() if name.partition("/")[2] == in_package]
         if len(found) != 1:
             raise PackError(f"{self.archive.filename} holds {len(found)} packs, not one")
         return Pack(zipfile.Path(self.archive, found[0].removesuffix(MANIFEST_FILE)))
+
+
+class _ArchiveFile(io.FileIO):
+    """zipfile reads and parses the whole list of members before anyone can count them."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        _require_at_most(Path(self.name), size or 0, MAX_TEXT_BYTES, "bytes in its list of files")
+        return super().read(size)
 
 
 @contextmanager
@@ -51,11 +63,12 @@ def open_wheel(path: Path) -> Iterator[Wheel]:
         raise PackError(f"{path} does not exist, or is not a file")
     _require_at_most(path, path.stat().st_size, MAX_ARCHIVE_BYTES, "bytes")
     try:
-        with zipfile.ZipFile(path) as archive:
+        with _ArchiveFile(str(path)) as file, zipfile.ZipFile(file) as archive:
             _check_members(path, archive.infolist())
             yield Wheel(match["name"], match["version"], archive)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
-        raise PackError(f"{path} is damaged or truncated: {error}. Download it again.") from error
+        message = f"{path} is damaged or truncated: {error}. Download it again."
+        raise PackError(shorten(message)) from error
     except OSError as error:
         raise PackError(f"cannot read {path}: {error}") from error
 
@@ -68,10 +81,14 @@ def _check_members(path: Path, members: list[zipfile.ZipInfo]) -> None:
     _require_at_most(path, len(members), MAX_MEMBERS, "files")
     unpacked = sum(member.file_size for member in members)
     _require_at_most(path, unpacked, MAX_UNPACKED_BYTES, "bytes when unpacked")
+    if sum(member.compress_size for member in members) > path.stat().st_size:
+        raise PackError(f"{path} is damaged or truncated: its files overlap. Download it again.")
     seen = set()
     for member in members:
         name = member.filename
-        if name in seen or name.startswith("/") or ".." in name.split("/"):
+        _require_at_most(path, len(name), _MAX_NAME, "characters in a file's name")
+        _require_at_most(path, name.count("/"), _MAX_DEPTH, "folders inside one another")
+        if name in seen or {"", ".", ".."} & set(name.removesuffix("/").split("/")):
             raise PackError(f"{path} is damaged: {name!r} is repeated, or lies outside the wheel")
         if member.flag_bits & 1 or member.compress_type not in (0, zipfile.ZIP_DEFLATED):
             raise PackError(f"{path} is damaged: {name!r} is encrypted, or oddly compressed")
