@@ -3,7 +3,8 @@ PYTHON ?= python3
 CUDA ?= $(shell $(PYTHON) wheels/matrix.py default)
 ARCHS ?=
 TRITON ?=
-TORCH ?= torch==2.13.0
+# That release has no wheel for Python 3.15.
+TORCH ?= $(shell .venv/bin/python -c 'import sys; print("torch==2.13.0" if sys.version_info < (3, 15) else "torch")')
 TORCH_INDEX ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
@@ -17,7 +18,7 @@ export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 
 PIP := .venv/bin/python -m pip install --quiet
 WHEEL := dist/sgl_prebuilt-*+$(CUDA)-*.whl
 
-.PHONY: run test test-gpu lint lint-workflows format wheel wheels cibuildwheel sdist image install clean
+.PHONY: run test test-gpu lint lint-workflows format wheel wheels cibuildwheel sdist image install clean fit-python
 
 run: install
 	.venv/bin/sgl-prebuilt generate --model "$$MODEL" --prompt "$$PROMPT" --temperature 0
@@ -70,7 +71,12 @@ install: wheel .venv/.torch
 clean:
 	rm -rf build dist
 
-.venv/.created:
+# Before anything is downloaded. Once .venv exists, its Python is the one that builds.
+fit-python:
+	@SGL_PREBUILT_TRITON="$(TRITON)" $(if $(wildcard .venv/.created),.venv/bin/python,$(PYTHON)) wheels/backend.py \
+	  || { echo "Run: $(if $(wildcard .venv),rm -rf .venv && )make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+
+.venv/.created: | fit-python
 	$(PYTHON) -m venv .venv
 	$(PIP) "pip>=25.1"
 	touch $@

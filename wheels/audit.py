@@ -1,6 +1,7 @@
 """Audits a freshly built wheel, and writes it to a folder under its manylinux tag."""
 
 import argparse
+import os
 import platform
 import shutil
 import subprocess
@@ -62,6 +63,7 @@ if __name__ == "__main__":
     parser.add_argument("wheel", type=Path)
     parser.add_argument("output", type=Path)
     args = parser.parse_args()
+    os.umask(0o022)  # auditwheel unpacks the wheel, and packs its folders with the modes they got
     try:
         audited = audit(args.wheel, args.output)
     except Error as error:

@@ -28,7 +28,7 @@ def main() -> None:
     run("zizmor", "--offline", "--quiet", *workflows)
     run("shellcheck", *ROOT.glob(".ci/*"), *ROOT.glob("wheels/*.sh"))
     builds = run("cibuildwheel", "--platform", "linux", "--print-build-identifiers").split()
-    if builds != [f"cp310-manylinux_{platform.machine()}"]:
+    if len(builds) != 1 or not builds[0].endswith(f"-manylinux_{platform.machine()}"):
         sys.exit(f"cibuildwheel should build one abi3 wheel, but would build {builds}")
     print(f"actionlint, zizmor, shellcheck and cibuildwheel accept {len(workflows)} workflows")
 

@@ -13,6 +13,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import sgl_prebuilt as sp
+from support.wheel_copy import WheelCopy
 from wheels.audit import MAX_WHEEL_BYTES, ROOT, leaked_paths
 
 # No torch here: any object with these attributes is a tensor to the launcher.
@@ -57,6 +58,22 @@ def test_the_name_and_size(wheel):
     tags = f"cp310-abi3-manylinux_2_28_{platform.machine()}"
     assert wheel.name == f"sgl_prebuilt-{sp.__version__}-{tags}.whl"
     assert wheel.stat().st_size < MAX_WHEEL_BYTES == 20_000_000
+
+
+def test_the_builders_umask_does_not_reach_the_wheel(wheel, tmp_path):
+    # As the build backend writes it: with no entries for folders.
+    unaudited = WheelCopy(wheel).save(tmp_path)
+    environment = {**os.environ, "SOURCE_DATE_EPOCH": "315532800"}
+    command = [sys.executable, ROOT / "wheels/audit.py", unaudited, tmp_path / "out"]
+    subprocess.run(command, env=environment, umask=0o077, check=True)
+    with zipfile.ZipFile(tmp_path / "out" / wheel.name) as archive:
+        folders = [member for member in archive.infolist() if member.is_dir()]
+    assert {member.external_attr >> 16 & 0o777 for member in folders} == {0o755}
+    with zipfile.ZipFile(wheel) as archive:
+        assert {member.external_attr >> 16 & 0o777 for member in archive.infolist()} <= {
+            0o644,
+            0o755,
+        }
 
 
 def test_the_launcher_needs_glibc_alone(wheel):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from sgl_prebuilt._extras import require_extra
 from sgl_prebuilt._locking import locked
+from sgl_prebuilt.build.pythons import why_unfit
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import Flavour, Matrix
 
@@ -100,18 +101,15 @@ def triton_toolchain(version: str) -> TritonToolchain:
     for installed in importlib.metadata.distributions(name="triton"):
         if installed.version == version:
             return TritonToolchain(Path(str(installed.locate_file(""))), version)
+    if reason := why_unfit(version):
+        raise BuildError(reason)
 
     def install(path: Path) -> None:
-        pip = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-deps",
-            "--only-binary=:all:",
-        ]
-        run_tool([*pip, "--target", path, f"triton=={version}"], f"fetching Triton {version}")
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-user"]
+        run_tool(
+            [*pip, "--only-binary=:all:", "--target", path, f"triton=={version}"],
+            f"fetching Triton {version} for Python {platform.python_version()}",
+        )
 
     name = f"triton-{version}-{sys.implementation.cache_tag}"
     return TritonToolchain(_fetch_once(name, install), version)
@@ -135,14 +133,19 @@ def run_tool(
 
 
 def _fetch_once(name: str, install: Callable[[Path], None]) -> Path:
-    # A conda prefix cannot be renamed into place, so a marker tells a finished one from a stump.
+    # A conda prefix cannot be renamed into place, so a file marks a download as complete.
     path = cache_root() / name
     with locked(path.parent):
         if not (path / ".complete").exists():
             print(f"Fetching {name} into {path.parent}", file=sys.stderr, flush=True)
-            shutil.rmtree(path, ignore_errors=True)
-            install(path)
-            (path / ".complete").touch()
+            if path.exists():
+                shutil.rmtree(path)
+            try:
+                install(path)
+                (path / ".complete").touch()
+            except BaseException:
+                shutil.rmtree(path, ignore_errors=True)  # it may be what filled the disk
+                raise
     return path
 
 
