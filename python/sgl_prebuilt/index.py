@@ -4,7 +4,9 @@ A project's page is the record of what has been published. Its links are only ev
 """
 
 import html
+import zipfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from email.parser import BytesHeaderParser
 from html.parser import HTMLParser
@@ -12,7 +14,9 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from sgl_prebuilt._locking import locked
+from sgl_prebuilt._publishing import write_whole
 from sgl_prebuilt.errors import Error, PackError
+from sgl_prebuilt.pack.files import chunks
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.verify import verify_wheel
 from sgl_prebuilt.pack.wheel_file import canonical_name, open_wheel
@@ -47,7 +51,10 @@ class _Release:
 def publish(wheels: Sequence[Path], root: Path) -> list[Path]:
     """Adds the wheels under `root`, and returns the new ones. If one is refused, none is added."""
     releases = [_examine(wheel) for wheel in wheels]
+    _make_folder(root)
     with locked(root):
+        for partial in (*root.glob("cu*/.*.partial"), *root.glob("cu*/*/.*.partial")):
+            partial.unlink()  # from a run that was killed
         pages = {release.folder: _read_links(root / release.folder) for release in releases}
         added = []
         for release in releases:
@@ -66,10 +73,16 @@ def publish(wheels: Sequence[Path], root: Path) -> list[Path]:
             links.setdefault(name, release.link)
 
         # Files first, then the pages that lead to them, so that no link ever dangles.
-        for release in added:
-            target = root / release.folder / release.source.name
-            _write(target.with_name(f"{target.name}.metadata"), release.metadata)
-            _write(target, release.source.read_bytes())
+        with ExitStack() as undo:
+            for release in added:
+                target = root / release.folder / release.source.name
+                metadata = target.with_name(f"{target.name}.metadata")
+                for path in (metadata, target):
+                    if not path.exists():
+                        undo.callback(path.unlink, missing_ok=True)
+                _write(metadata, release.metadata)
+                _write(target, release.source.read_bytes())
+            undo.pop_all()
         for folder, links in pages.items():
             _write_page(root / folder, links)
         for flavour in {(root / folder).parent for folder in pages}:
@@ -83,7 +96,7 @@ def _examine(path: Path) -> _Release:
         raise PackError("\n  ".join([f"{path} does not pass `sgl-prebuilt verify`:", *problems]))
     with open_wheel(path) as wheel:
         folder = Path(wheel.pack().manifest.flavour, canonical_name(wheel.name))
-        metadata = wheel.archive.read(f"{wheel.dist_info}/METADATA")
+        metadata = b"".join(chunks(zipfile.Path(wheel.archive, f"{wheel.dist_info}/METADATA")))
     return _Release(path, folder, digest(path.read_bytes()), metadata)
 
 
@@ -135,7 +148,13 @@ def _write_page(folder: Path, links: Links) -> None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+    """Readable by all, whatever the umask, since a web server runs as another user."""
+    _make_folder(path.parent)
+    write_whole(path, data, mode=0o644)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        folder.chmod(folder.stat().st_mode | 0o755)

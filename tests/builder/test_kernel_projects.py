@@ -149,6 +149,15 @@ def test_a_launch_under_torch_compile_and_in_a_graph(example):
         ("[project]", "[project", "pyproject.toml: .*line 1"),
         ("kernels =", "kernel =", "the settings are kernels and triton"),
         ('= "kernels"', '= "other"', r"no \*_variants\.py declares a kernel in .*other"),
+        ("tool.sgl-prebuilt", "tool.sgl_prebuilt", r"\[tool.sgl_prebuilt\] would be ignored"),
+        ("tool.sgl-prebuilt", "tool.SGL-Prebuild", "would be ignored"),
+        ("tool.sgl-prebuilt", "tool.sgl.prebuilt", "would be ignored"),
+        ("tool.sgl-prebuilt", "tools.sgl-prebuilt", "would be ignored"),
+        ("tool.sgl-prebuilt", "sgl-prebuilt", "would be ignored"),
+        ("[tool.sgl-prebuilt]", "[[tool.sgl-prebuilt]]", "must be a table"),
+        ("[tool.sgl-prebuilt]", "", "project.kernels is no key"),
+        ("requires-python", "requires_python", "project.requires_python is no key"),
+        ("[tool", '[project.scripts]\n"a\\n[b]" = "c:d"\n[tool', "is no entry point"),
         ('name = "demo"', 'name = "renamed"', r"renamed/__init__\.py is missing"),
     ],
 )
@@ -158,6 +167,13 @@ def test_a_wrong_project(tmp_path, old, new, complaint):
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(sp.BuildError, match=complaint):
         read_project(tmp_path)
+
+
+def test_other_tools_settings_are_left_alone(tmp_path):
+    write_project(tmp_path, "demo", "triton")
+    with (tmp_path / "pyproject.toml").open("a") as file:
+        file.write('[tool.uv.sources]\nsgl-prebuilt = { index = "a" }\n[tool.scikit-build]\n')
+    assert read_project(tmp_path).triton is None
 
 
 @pytest.mark.parametrize("name", ['a"b', "1st", "class", "json", "x\ny", "größe", ""])

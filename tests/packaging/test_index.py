@@ -15,6 +15,7 @@ import pytest
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.cli import main
+from support import commands
 from support.wheel_copy import WheelCopy
 from wheels.audit import ROOT
 
@@ -132,6 +133,26 @@ def test_a_damaged_wheel_or_page_is_refused(wheel, tmp_path, capsys):
     assert publish(tmp_path / "site", wheel) == 1
     errors = capsys.readouterr().err
     assert "does not pass `sgl-prebuilt verify`" in errors and "index.html is truncated" in errors
+
+
+def test_a_web_server_can_read_the_index_under_any_umask(wheel, tmp_path):
+    before = os.umask(0o077)
+    try:
+        assert publish(tmp_path / "site", wheel) == 0
+    finally:
+        os.umask(before)
+    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*")}
+    assert modes == {(True, 0o755), (False, 0o644)}
+
+
+def test_a_full_disk_or_a_kill_leaves_no_stray_file(wheel, tmp_path):
+    command = ["prlimit", "--fsize=100000", sys.executable, "-m", "sgl_prebuilt", "index", wheel]
+    failed = commands.run(*command, "-o", tmp_path, status=1)
+    assert f"{wheel.name}: File too large" in failed.stderr and not snapshot(tmp_path)
+    left_by_a_kill = tmp_path / FLAVOUR / "sgl-prebuilt/.sgl-prebuilt.partial"
+    left_by_a_kill.touch()
+    assert publish(tmp_path, another_flavour(wheel, tmp_path)) == 0
+    assert not left_by_a_kill.exists()
 
 
 def test_metadata_stays_text(wheel, tmp_path):

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sgl_prebuilt.build.declarations import IDENTIFIER, CudaKernel, Excluded, Kernel, Variant
+from sgl_prebuilt.build.source_tree import report_left_out, walk
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.audit import holes
 from sgl_prebuilt.pack.manifest import NAME, Constant
 from sgl_prebuilt.pack.targets import Target
 
 _MAX_NAME = 120  # two of them make one file name
+_SETS_KERNELS = re.compile(rb"^KERNELS\s*[:=]", re.M)
 _OPTIONS_WITH_FIELDS = {"num_warps": "threads", "num_stages": "stages", "launch_pdl": "pdl"}
 
 
@@ -50,7 +52,7 @@ class Job:
 
 def read_variant_lists(folders: Sequence[Path]) -> list[Declared]:
     found = []
-    for path in sorted(path for folder in folders for path in folder.rglob("*_variants.py")):
+    for path in sorted(path for folder in folders for path in _variant_lists(folder)):
         with _blaming(path, str(path)):
             kernels = runpy.run_path(str(path)).get("KERNELS")
         if not isinstance(kernels, list) or not all(isinstance(k, Kernel) for k in kernels):
@@ -59,6 +61,18 @@ def read_variant_lists(folders: Sequence[Path]) -> list[Declared]:
     if not found:
         raise BuildError(f"no *_variants.py declares a kernel in {', '.join(map(str, folders))}")
     return found
+
+
+def _variant_lists(folder: Path) -> Iterator[Path]:
+    for path in walk(folder, each_folder_once=True) if folder.is_dir() else ():
+        if path.name.endswith("_variants.py"):
+            if not path.is_file():
+                raise BuildError(f"{path} is not a file, or is a link to one that is missing")
+            yield path
+        elif not path.exists():
+            report_left_out(path, f"it is a link to {path.readlink()}, which is missing")
+        elif path.suffix == ".py" and path.is_file() and _SETS_KERNELS.search(path.read_bytes()):
+            report_left_out(path, "it sets KERNELS, but its name does not end in _variants.py")
 
 
 def collect_jobs(kernels: Sequence[Declared], targets: Sequence[Target]) -> list[Job]:
@@ -79,7 +93,7 @@ def _blaming(path: Path, subject: str) -> Iterator[None]:
     """A variant list is its author's code, and may raise anything."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         cause = f"line {lines[-1]}: {type(error).__name__}: {error}" if lines else str(error)

@@ -1,10 +1,11 @@
 """Someone else's kernels as a wheel: a pack and Python, to run on this package's launcher."""
 
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,9 +14,13 @@ from packaging.version import Version
 from pyproject_metadata import StandardMetadata
 from wheel.wheelfile import WheelFile
 
+from sgl_prebuilt._locking import locked
+from sgl_prebuilt._publishing import write_whole
 from sgl_prebuilt.build.builder import Builder, Project, select_targets
+from sgl_prebuilt.build.declarations import TritonKernel
 from sgl_prebuilt.build.jobs import Declared
-from sgl_prebuilt.build.toolchain import cache_root
+from sgl_prebuilt.build.toolchain import cache_root, triton_toolchain
+from sgl_prebuilt.build.workspace import workspace
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import load_matrix
 from sgl_prebuilt.pack.manifest import FIRST_READER
@@ -35,6 +40,8 @@ class Distribution:
     #: For the .dist-info folder, beside those that every wheel has.
     dist_info: Mapping[str, bytes]
     triton: str | None
+    #: Those of the package's files that are programs.
+    executables: Collection[str] = ()
 
 
 def import_name(name: str) -> str:
@@ -56,24 +63,49 @@ def build_wheel(distribution: Distribution, cuda: str | None, archs: str, output
     project = Project(metadata.name, str(metadata.version), distribution.kernels)
     package = import_name(metadata.name)
     output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".building-", dir=output) as staging:
-        root = Path(staging, "root")
-        pack = root / package / PACK_FOLDER
-        pack.parent.mkdir(parents=True)
-        builder = Builder(matrix, matrix.flavours[cuda], distribution.triton)
-        builder.build(project, targets, cache_root() / "units" / f"{package}-{cuda}", pack)
-        _report_exclusions(Pack(pack))
+    if not os.access(output, os.W_OK):
+        raise BuildError(f"cannot write to {output}")
+    stem = f"{package}-{metadata.version}"
+    published = output / f"{stem}-{_TAG}.whl"
+    try:
+        with workspace() as staging:
+            if any(isinstance(declared.kernel, TritonKernel) for declared in project.kernels):
+                # Before CUDA is fetched, since this Python may be unable to have that Triton.
+                triton_toolchain(distribution.triton or matrix.triton)
+            root, wheel = staging / "root", staging / published.name
+            pack = root / package / PACK_FOLDER
+            pack.parent.mkdir(parents=True)
+            builder = Builder(matrix, matrix.flavours[cuda], distribution.triton)
+            builder.build(project, targets, cache_root() / "units" / f"{package}-{cuda}", pack)
+            _report_exclusions(Pack(pack))
 
-        stem = f"{package}-{metadata.version}"
-        _write_files(root / package, distribution.package)
-        _write_files(root / f"{stem}.dist-info", {**distribution.dist_info, **_standard(metadata)})
-        wheel = Path(staging, f"{stem}-{_TAG}.whl")
-        os.environ.setdefault("SOURCE_DATE_EPOCH", "315532800")  # equal inputs, equal bytes
-        with WheelFile(wheel, "w") as archive:
-            archive.write_files(str(root))
-        if problems := verify_wheel(wheel).problems:
-            raise BuildError("\n".join([f"{wheel.name} failed verification:", *problems]))
-        return Path(shutil.move(wheel, output / wheel.name))
+            _write_files(root / package, distribution.package)
+            dist_info = {**distribution.dist_info, **_standard(metadata)}
+            _write_files(root / f"{stem}.dist-info", dist_info)
+            _archive(root, wheel, {root / package / name for name in distribution.executables})
+            if problems := verify_wheel(wheel).problems:
+                raise BuildError("\n".join([f"{wheel.name} failed verification:", *problems]))
+            with locked(output):
+                write_whole(published, wheel.read_bytes())
+    except OSError as error:
+        folders = f"{tempfile.gettempdir()} (TMPDIR) and {cache_root()} (SGL_PREBUILT_CACHE)"
+        raise BuildError(f"cannot build {published}: {error}. It works in {folders}.") from error
+    return published
+
+
+def _archive(root: Path, wheel: Path, executables: Collection[Path]) -> None:
+    """Equal inputs give equal bytes, whatever the clock and the umask."""
+    os.environ["SOURCE_DATE_EPOCH"] = os.environ.get("SOURCE_DATE_EPOCH") or "315532800"
+    for path in root.rglob("*"):
+        path.chmod(0o755 if path in executables or path.is_dir() else 0o644)
+    archive = WheelFile(wheel, "w")
+    try:
+        archive.write_files(str(root))
+        archive.close()
+    finally:
+        # After a failed write, WheelFile would try its RECORD again when it is collected.
+        with suppress(OSError):
+            zipfile.ZipFile.close(archive)
 
 
 def _standard(metadata: StandardMetadata) -> dict[str, bytes]:

@@ -1,0 +1,30 @@
+"""Puts a file where others will read it, whole or not at all."""
+
+import os
+import signal
+from pathlib import Path
+
+from sgl_prebuilt.errors import Error
+
+#: One name for a whole folder, so that the next write replaces what a killed one left.
+PARTIAL = ".sgl-prebuilt.partial"
+
+
+def write_whole(path: Path, data: bytes, mode: int | None = None) -> None:
+    """The caller holds a lock that covers the folder. Without `mode`, the umask decides."""
+    partial = path.with_name(PARTIAL)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])
+    try:
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if mode is not None:
+            partial.chmod(mode)
+        partial.replace(path)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,80 @@
+"""A build's temporary folder. It and the build's compilers go, however the build ends.
+
+A process cannot tidy up after its own SIGKILL, so this file also runs as a small watcher that
+outlives the build. If the watcher is killed too, the next build does its work.
+"""
+
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+_PREFIX = "sgl-prebuilt-build-"
+_LOCK = "lock"
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """Inside this block, the folder is the temporary one of this process and of all it starts."""
+    _clear_abandoned()
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        lock = stack.enter_context((folder / "locking").open("w"))
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (folder / "locking").rename(folder / _LOCK)  # other builds never see it unlocked
+        # In a session of its own, so that a signal to the build's whole group spares it.
+        watcher = [sys.executable, "-I", "-S", __file__, str(folder)]
+        stack.enter_context(
+            subprocess.Popen(watcher, stdin=subprocess.PIPE, start_new_session=True)
+        )
+        stack.callback(_set_temporary_folder, tempfile.tempdir, os.environ.get("TMPDIR"))
+        _set_temporary_folder(str(folder), str(folder))
+        yield folder
+
+
+def _set_temporary_folder(own: str | None, inherited: str | None) -> None:
+    tempfile.tempdir = own
+    os.environ.pop("TMPDIR", None)
+    if inherited is not None:
+        os.environ["TMPDIR"] = inherited
+
+
+def _clear_abandoned() -> None:
+    for folder in Path(tempfile.gettempdir()).absolute().glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # it is in use, or already gone
+            if folder.lstat().st_uid == os.getuid():
+                with (folder / _LOCK).open("r+") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _clear(folder)
+
+
+def _clear(folder: Path) -> None:
+    killed: set[int] = set()
+    while running := _descendants(folder) - killed:  # one may have started another meanwhile
+        for process in running:
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
+        killed |= running
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _descendants(folder: Path) -> set[int]:
+    """What the build started: the processes that inherited its folder as TMPDIR."""
+    mark, found = b"TMPDIR=" + bytes(folder), set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # someone else's, or already gone
+            if mark in (process / "environ").read_bytes().split(b"\0"):
+                found.add(int(process.name))
+    return found
+
+
+if __name__ == "__main__":
+    sys.stdin.read()  # returns when the build closes the pipe, or dies
+    _clear(Path(sys.argv[1]))
