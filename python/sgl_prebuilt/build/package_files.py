@@ -41,8 +41,12 @@ def licence_files(project: Path, declared: list[Path] | None) -> dict[str, Path]
     """Those that `project.license-files` declares, or else those with the customary names."""
     found = []
     for path in sorted(project.iterdir()):
-        if _LICENCE.fullmatch(path.name) and not clutter(path.name):
-            found += [p for p in walk(path) if not p.is_dir()] if path.is_dir() else [path]
+        if not _LICENCE.fullmatch(path.name) or clutter(path.name) or path.suffix == ".py":
+            continue
+        if not path.is_dir():
+            found.append(path)
+        elif not (path / "__init__.py").exists():
+            found += [inner for inner in walk(path) if not inner.is_dir()]
     chosen = found if declared is None else [project / path for path in declared]
     for path in found:
         if path not in chosen:

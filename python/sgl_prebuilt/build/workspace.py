@@ -66,11 +66,11 @@ def _clear(folder: Path) -> None:
 
 
 def _descendants(folder: Path) -> set[int]:
-    """What the build started: the processes that inherited its folder as TMPDIR."""
-    mark, found = b"TMPDIR=" + bytes(folder), set()
+    """What the build started: the processes whose TMPDIR is its folder, or lies in it."""
+    mark, found = b"\0TMPDIR=" + bytes(folder), set()
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # someone else's, or already gone
-            if mark in (process / "environ").read_bytes().split(b"\0"):
+            if mark in b"\0" + (process / "environ").read_bytes():
                 found.add(int(process.name))
     return found
 
