@@ -23,6 +23,7 @@ namespace sglang::launcher {
   X(cuLibraryLoadData)             \
   X(cuLibraryGetKernel)            \
   X(cuKernelGetFunction)           \
+  X(cuFuncGetAttribute)            \
   X(cuFuncSetAttribute)            \
   X(cuLaunchKernelEx)              \
   X(cuThreadExchangeStreamCaptureMode)

@@ -22,6 +22,18 @@ std::vector<Param> read_params(PyObject* tuple, const char* label) {
   return params;
 }
 
+// The limit belongs to the CUDA function, which several variants may share, so it only ever rises.
+void allow_shared_memory(const Function& function) {
+  constexpr auto kLimit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+  const char* label = function.label.c_str();
+  int allowed;
+  check(driver().cuFuncGetAttribute(&allowed, kLimit, function.handle), "cuFuncGetAttribute",
+        label);
+  if (function.dynamic_shared <= static_cast<unsigned>(allowed)) return;
+  check(driver().cuFuncSetAttribute(function.handle, kLimit, function.dynamic_shared),
+        "cuFuncSetAttribute", label);
+}
+
 }  // namespace
 
 // Code stays loaded until the process ends: a captured graph may hold on to it.
@@ -63,12 +75,7 @@ PyObject* load_function(PyObject*, PyObject* args) {
     check(cuda.cuLibraryGetKernel(&kernel, from_capsule<Library>(library).handle, symbol),
           "cuLibraryGetKernel", label);
     check(cuda.cuKernelGetFunction(&function->handle, kernel), "cuKernelGetFunction", label);
-    if (function->dynamic_shared > 0) {
-      check(
-          cuda.cuFuncSetAttribute(function->handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                  function->dynamic_shared),
-          "cuFuncSetAttribute", label);
-    }
+    allow_shared_memory(*function);
     return to_capsule(std::move(function));
   });
 }

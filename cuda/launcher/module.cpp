@@ -24,7 +24,8 @@ Ref describe_device(int ordinal) {
   };
   const int capability = 10 * get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                          get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  return own(Py_BuildValue("sii", name, capability, get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)));
+  return own(Py_BuildValue("siii", name, capability, get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                           get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)));
 }
 
 PyObject* py_devices(PyObject*, PyObject*) {

@@ -8,8 +8,8 @@ MAX_DIMS: int
 def driver_version() -> int:
     """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
 
-def devices() -> tuple[tuple[str, int, int], ...]:
-    """Each device's name, compute capability (90 for 9.0) and number of multiprocessors."""
+def devices() -> tuple[tuple[str, int, int, int], ...]:
+    """Each device's name, capability (90 for 9.0), multiprocessors, and shared bytes a block."""
 
 def configure(
     layout_type: type,

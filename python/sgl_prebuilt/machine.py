@@ -15,6 +15,8 @@ class Gpu(NamedTuple):
     name: str
     capability: int
     multiprocessors: int
+    #: Bytes of shared memory that a block may use.
+    max_shared: int
 
     def __str__(self) -> str:
         return f"cuda:{self.ordinal} ({self.name}, sm_{self.capability})"

@@ -158,15 +158,15 @@ def test_an_undeclared_hole_and_a_declared_one(workspace):
 
 
 def test_too_much_shared_memory_for_one_target(workspace):
-    workspace.cuda(variants=f"[{FILL_VARIANT[:-1]}, dynamic_shared=101_000)]")
+    workspace.cuda(variants=f"[{FILL_VARIANT[:-1]}, dynamic_shared=166_500)]")
     workspace.assert_refused(
-        r"fill_variants\.py: fill/small for sm_80: it needs 101512 bytes .* has 101376: use smaller"
+        r"fill_variants\.py: fill/small for sm_80: it needs 167012 bytes .* has 166912: use smaller"
     )
 
 
 def test_a_manifest_that_disagrees_with_its_cubin(workspace, monkeypatch):
     workspace.cuda(variants=f"[{FILL_VARIANT[:-1]}, threads=256)]")
-    workspace.assert_refused("threads: the manifest says 256, the cubin has 128", "90a")
+    workspace.assert_refused("threads: the manifest says 256, the cubin allows at most 128", "90a")
 
     workspace.cuda()
     to_json = builder_module.to_json
@@ -249,7 +249,7 @@ def test_a_triton_kernel_past_its_targets_shared_memory(workspace):
 """
     source = DOUBLE[: DOUBLE.index("\n    at =")] + body
     workspace.triton(source, '[Variant("all", "x: *fp16 % 16", {"BLOCK": 128}, threads=256)]')
-    workspace.assert_refused(r"double/all for sm_80: it needs \d+ bytes of shared memory")
+    workspace.assert_refused(r"double/all for sm_86: it needs \d+ bytes of shared memory", "86")
     workspace.build("90a")
     assert Pack(workspace.output).unit("double", "sm_90a").variants["all"].dynamic_shared > 2**16
 
@@ -271,8 +271,23 @@ def test_a_users_cuda_must_be_the_flavours(workspace, monkeypatch):
 
 
 def test_an_unknown_target():
-    with pytest.raises(sp.BuildError, match="has no target sm_90; it has sm_80, sm_90a"):
+    with pytest.raises(sp.BuildError, match="has no target sm_90; it has sm_75, sm_80, "):
         select_targets(FLAVOUR, "80 90")
+
+
+def test_any_target_from_any_host():
+    flavour = MATRIX.flavours["cu129"]
+    assert [t.name for t in select_targets(flavour, "89,121a,sm_87")] == [
+        "sm_87",
+        "sm_89",
+        "sm_121a",
+    ]
+
+
+def test_a_recorded_gpu_that_the_flavour_cannot_serve_is_named(capsys):
+    assert select_targets(MATRIX.flavours["cu126"], gpus=[86, 100])
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "sm_100, because it needs a flavour of CUDA 12.8 or later" in warning
 
 
 def pack_files(folder):

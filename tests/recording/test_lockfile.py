@@ -1,7 +1,8 @@
 import json
+import subprocess
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sgl_prebuilt as sp
@@ -64,9 +65,11 @@ def test_a_bom_and_crlf(tmp_path):
     [
         (TEXT[:-20], "no recording, or a damaged one"),
         ("[]", "no recording, or a damaged one"),
-        (TEXT.replace('"format": 1', '"format": 2'), "recording format 2.*upgrade"),
+        (TEXT.replace('"format": 2', '"format": 3'), "recording format 3.*upgrade"),
         (TEXT.replace('"pass"', '"fail"'), "the source 'f_.* was edited"),
         (TEXT.replace("128", "256"), "the variant 'v.* was edited"),
+        (TEXT.replace('"sources"', '"kernels": {}, "sources"'), "'kernels' twice"),
+        ("<<<<<<< ours\n[\n=======\n{\n>>>>>>> theirs\n", "merge conflict.*git show :3:./bad.lock"),
         (json.dumps({**json.loads(TEXT), "sources": {}}), "the source of 'f_.* is missing"),
     ],
 )
@@ -74,6 +77,40 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, complaint):
     (tmp_path / "bad.lock").write_text(text)
     with pytest.raises(sp.RecordingError, match=rf"bad\.lock: .*{complaint}"):
         lockfile.read(tmp_path / "bad.lock")
+
+
+@settings(max_examples=25)
+@given(
+    *[st.sets(st.tuples(st.sampled_from("fg"), st.integers(0, 9)), min_size=1)] * 3, st.booleans()
+)
+def test_what_git_merged_is_read_whole_or_refused_with_the_way_out(
+    tmp_path_factory, base, ours, theirs, diff3
+):
+    def recording(launched):
+        return lockfile.merge(
+            recording_of(name, launches=[Launch("", {"N": n}, {}, gpus=(90,))])
+            for name, n in launched
+        )
+
+    folder = tmp_path_factory.mktemp("merge")
+    for name, launched in (("base", base), ("ours", base | ours), ("theirs", base | theirs)):
+        lockfile.write(recording(launched), folder / name)
+    style = ["--diff3"] if diff3 else []
+    subprocess.run(["git", "merge-file", *style, "ours", "base", "theirs"], cwd=folder)
+    try:
+        merged = lockfile.read(folder / "ours")
+    except sp.RecordingError as error:
+        assert "record" in str(error) and "--merge" in str(error)
+    else:
+        assert merged == recording(base | ours | theirs)
+
+
+def test_a_conflict_between_added_variants_is_resolved(tmp_path):
+    sides = [recording_of(launches=[Launch("", {"N": n}, {})]) for n in (1, 2)]
+    for name, recording in (("base", recording_of()), ("ours", sides[0]), ("theirs", sides[1])):
+        lockfile.write(recording, tmp_path / name)
+    commands.run("git", "merge-file", "ours", "base", "theirs", cwd=tmp_path, status=1)
+    assert lockfile.read(tmp_path / "ours") == lockfile.merge(sides)
 
 
 def test_a_file_past_the_limit(tmp_path):

@@ -1,56 +1,30 @@
 """Record, build and run, with real Tritons and compilers and a fake GPU."""
 
-import json
 import shutil
 import struct
-import sys
 from pathlib import Path
 
 import pytest
 
-from sgl_prebuilt.build.toolchain import cuda_toolchain, triton_toolchain
-from sgl_prebuilt.pack.flavours import load_matrix
 from sgl_prebuilt.pack.locate import open_pack
 from sgl_prebuilt.recording import lockfile
 from support import commands
+from support.triton_programs import MATRIX, Machine, each_release, report
 
 pytestmark = pytest.mark.toolchain
-MATRIX = load_matrix()
 PROGRAMS = Path(__file__).with_name("programs")
 
 
-class Bench:
+class Bench(Machine):
     """One Triton, a recording made with it, and its wheel."""
 
     def __init__(self, version, folder, driver):
-        self.version, self.folder = version, folder
-        self.lock = folder / "kernels.lock"
-        self.path = [triton_toolchain(version).path, commands.TESTS]
-        ptxas = str(cuda_toolchain(MATRIX, MATRIX.flavours[MATRIX.default]).ptxas)
-        # The JIT gets the builder's assembler, so that equal inputs give equal cubins.
-        self.env = {
-            "LIBCUDA": str(driver),
-            "TRITON_CACHE_DIR": str(folder / "cache"),
-            "TRITON_PTXAS_PATH": ptxas,
-            "TRITON_PTXAS_BLACKWELL_PATH": ptxas,
-            "TRITON_DISABLE_LINE_INFO": "1",
-            "PYTHONDONTWRITEBYTECODE": "1",
-        }
-        self.recorded = report(self.app("record", "-o", self.lock, steps="usual tuned in_a_child"))
-        self.wheel = commands.build(self.lock, output=folder, archs="80,90a")
+        super().__init__(folder, driver, version)
+        self.recorded = report(self.record("usual tuned in_a_child"))
+        self.build(archs="80,90a")
 
-    def app(self, *prefix, steps, programs=PROGRAMS, env=None, path=(), status=0):
-        program = [sys.executable, programs / "app.py", *steps.split()]
-        start = [sys.executable, "-m", "sgl_prebuilt", *prefix, "--"] if prefix else []
-        options = {"path": [*path, *self.path], "env": self.env | (env or {}), "status": status}
-        return commands.run(*start, *program, **options)
-
-    def serve(self, steps, *flags, **options):
-        return self.app("run", "--pack", self.wheel, *flags, steps=steps, **options)
-
-
-def report(result):
-    return json.loads(result.stdout.splitlines()[-1])
+    def app(self, *prefix, programs=PROGRAMS, **options):
+        return super().app(*prefix, programs=programs, **options)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +39,7 @@ def benches(tmp_path_factory, driver):
     return bench_of
 
 
-@pytest.fixture(params=["3.6.0", MATRIX.triton])
+@pytest.fixture(params=each_release())
 def each_triton(request, benches):
     return benches(request.param)
 
@@ -93,8 +67,10 @@ def test_an_installed_wheel_serves_every_launch(each_triton, tmp_path):
     site = commands.unpack(each_triton.wheel, tmp_path / "site")
     env = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "PATH": ""}
     steps = "usual tuned in_a_child"
-    result = report(each_triton.app("run", "--strict", steps=steps, path=[site], env=env))
+    run = each_triton.app("run", "--strict", steps=steps, path=[site], env=env)
+    result = report(run)
     assert (result["jit"], result["timings"]) == ([], 0)
+    assert "sgl-prebuilt" not in run.stderr
     assert not (tmp_path / "cache").exists()
     launches = [(launch["symbol"], launch["grid"]) for launch in result["served"]]
     assert launches == [(x["symbol"], x["grid"]) for x in each_triton.recorded["jit"]]
@@ -165,12 +141,14 @@ def test_what_does_not_fit_a_target_is_excluded_with_its_reason(bench):
         for kernel, target, unit in pack.units()
         for reason in unit.excluded.values()
     }
-    assert excluded.keys() == {("product", "sm_80"), ("copy", "sm_80")}
-    assert "shared memory, and sm_80 has 101376" in excluded["product", "sm_80"]
+    assert excluded.keys() == {("copy", "sm_80")}
     assert "fp8e4nv" in excluded["copy", "sm_80"]
 
-    result = bench.serve("usual tuned", env={"CAPABILITY": "80"})
-    assert (len(report(result)["served"]), report(result)["timings"]) == (3, 2)
+    # The tuned product fits an A100's shared memory, but not that of the others that sm_80 serves.
+    result = report(bench.serve("usual tuned", env={"CAPABILITY": "80"}))
+    assert (len(result["served"]), result["timings"]) == (5, 0)
+    result = report(bench.serve("usual tuned", env={"CAPABILITY": "86"}))
+    assert (len(result["served"]), result["timings"]) == (3, 2)
     result = bench.serve("fp8", "--strict", env={"CAPABILITY": "80"}, status=1)
     assert "kernels.copy is not built for sm_80: Triton cannot compile it" in result.stderr
 
@@ -226,6 +204,19 @@ def test_a_closed_terminal_loses_nothing(bench, tmp_path):
     assert lockfile.read(tmp_path / "lock").variant_count == 1
 
 
-def test_a_released_recording_still_has_the_names_that_launches_look_for(benches):
-    released = lockfile.read(commands.TESTS / "released/recording-1.lock")
-    assert lockfile.read(benches(released.triton).lock) == released
+def test_a_released_recording_still_builds_and_serves(benches):
+    released = commands.TESTS / "released/recording-1.lock"
+    bench = benches(lockfile.read(released).triton)
+    wheel = commands.build(released, "--name", "released", output=bench.folder)
+    result = report(bench.app("run", "--strict", "--pack", wheel, steps="usual tuned in_a_child"))
+    assert (len(result["served"]), result["timings"]) == (5, 0)
+
+
+def test_a_triton_that_is_too_old_is_refused_by_name(bench, tmp_path):
+    (tmp_path / "triton.py").write_text('__version__ = "3.5.1"')
+    (tmp_path / "app.py").write_text("try:\n  import triton\nexcept Exception:\n  pass")
+    for prefix in (("record", "-o", tmp_path / "lock"), ("run", "--pack", bench.wheel)):
+        stderr = bench.app(*prefix, programs=tmp_path, path=[tmp_path], status=1).stderr
+        assert "recordings need Triton 3.6 to 3.9, and this is Triton 3.5.1" in stderr
+        assert "Traceback" not in stderr
+        assert "-I" not in stderr

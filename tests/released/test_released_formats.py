@@ -1,5 +1,6 @@
 """Files as releases wrote them. They are never regenerated: every later release must open them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -36,7 +37,13 @@ def test_pack_format_1_launches(driver):
 
 def test_recording_format_1_opens_whole():
     path = HERE / "recording-1.lock"
-    assert lockfile.serialise(lockfile.read(path), indent=1) + "\n" == path.read_text()
+    released, migrated = (
+        json.loads(t) for t in (path.read_text(), lockfile.serialise(lockfile.read(path)))
+    )
+    for kernel in released["kernels"].values():
+        for variant in kernel["variants"].values():
+            variant["gpus"] = kernel["gpus"]
+    assert migrated == released | {"format": 2, "libraries": {}}
 
 
 @pytest.mark.fake_driver

@@ -27,6 +27,7 @@ ERRORS = {
 }
 FIRST_CONTEXT = 0xC000
 RELAXED_CAPTURE = 2
+DYNAMIC_SHARED_LIMIT = 8
 
 
 class LaunchConfig(ctypes.Structure):
@@ -120,8 +121,9 @@ class FakeDriver:
         ctypes.memmove(out, b"Fake GPU\0", 9)
 
     def cuDeviceGetAttribute(self, out, attribute, device, _):
-        major, minor = divmod(self.capabilities[_int(device)], 10)
-        c_int.from_address(out).value = {16: 132, 75: major, 76: minor}[_int(attribute)]
+        chip = self.capabilities[_int(device)]
+        attributes = {16: 132, 75: chip // 10, 76: chip % 10, 97: shared_memory(chip)}
+        c_int.from_address(out).value = attributes[_int(attribute)]
 
     def cuDevicePrimaryCtxRetain(self, out, device, *_):
         _put(out, FIRST_CONTEXT + _int(device))
@@ -143,11 +145,9 @@ class FakeDriver:
         if self.capturing and self.thread.capture_mode != RELAXED_CAPTURE:
             return 900
         header = ctypes.string_at(image, 64)
-        (sections,), (count,) = (
-            struct.unpack_from("<Q", header, 40),
-            struct.unpack_from("<H", header, 60),
-        )
-        self.cubins.append(parse_cubin(ctypes.string_at(image, sections + 64 * count)))
+        segments, sections, segment_count, section_count = struct.unpack("<32xQQ8xH2xH2x", header)
+        size = max(segments + 56 * segment_count, sections + 64 * section_count)
+        self.cubins.append(parse_cubin(ctypes.string_at(image, size)))
         _put(out, len(self.cubins))
 
     def cuLibraryGetKernel(self, out, library, name, _):
@@ -167,14 +167,27 @@ class FakeDriver:
             cubin.target.endswith("a") or not built < chip < built // 10 * 10 + 10
         ):
             return 209
+        # As in the real driver, a kernel has only one function on each device.
+        for handle, known in enumerate(self._functions, 1):
+            if known["cubin"] is cubin and (known["symbol"], known["device"]) == (symbol, device):
+                return _put(out, handle)
+        shared = 49152 - cubin.functions[symbol].static_shared
         self._functions.append(
-            {"cubin": cubin, "symbol": symbol, "device": device, "shared": 49152}
+            {"cubin": cubin, "symbol": symbol, "device": device, "shared": shared}
         )
         _put(out, len(self._functions))
 
+    def cuFuncGetAttribute(self, out, attribute, function, _):
+        assert _int(attribute) == DYNAMIC_SHARED_LIMIT
+        c_int.from_address(out).value = self._functions[function - 1]["shared"]
+
     def cuFuncSetAttribute(self, function, attribute, value, _):
-        assert _int(attribute) == 8, "only the limit of dynamic shared memory is expected"
-        self._functions[function - 1]["shared"] = _int(value)
+        assert _int(attribute) == DYNAMIC_SHARED_LIMIT
+        function = self._functions[function - 1]
+        static = function["cubin"].functions[function["symbol"]].static_shared
+        if static + _int(value) > shared_memory(self.capabilities[function["device"]]):
+            return 1
+        function["shared"] = _int(value)
 
     def cuLaunchKernelEx(self, config, function, params, _):
         config, function = LaunchConfig.from_address(config), self._functions[function - 1]
@@ -187,7 +200,7 @@ class FakeDriver:
         if (
             config.shared > function["shared"]
             or 0 in config.grid
-            or config.block[0] > (cubin.functions[symbol].threads or 1024)
+            or config.block[0] not in cubin.functions[symbol].threads
             or (pdl and self.capabilities[function["device"]] < 90)
         ):
             return 1
@@ -201,6 +214,12 @@ class FakeDriver:
         self.launches.append(
             Launch(symbol, cubin.target, function["device"], config.stream, *shape, pdl, values)
         )
+
+
+def shared_memory(chip):
+    """For one block, from the table of compute capabilities in CUDA's programming guide."""
+    kibibytes = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}.get(chip, 99)
+    return kibibytes * 1024
 
 
 def _int(word):

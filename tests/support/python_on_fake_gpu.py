@@ -5,9 +5,9 @@ import sys
 
 import torch
 
-from support import triton_on_cpu
+from support import fake_tensors, triton_on_cpu  # noqa: F401 (it installs the fake drivers)
 
-torch.Tensor.cuda = triton_on_cpu.on_gpu
+torch.Tensor.cuda = fake_tensors.on_gpu
 if sys.argv[1] == "-c":
     exec(sys.argv[2])
 else:

@@ -4,14 +4,13 @@ import atexit
 import hashlib
 import json
 import os
+import sys
 from types import SimpleNamespace
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from support.fake_driver import FakeDriver
-from support.fake_tensors import on_gpu
+from support.fake_driver import FakeDriver, shared_memory
 
 CAPABILITY = int(os.environ.get("CAPABILITY", "90"))
 driver = FakeDriver(os.environ["LIBCUDA"])
@@ -19,8 +18,17 @@ driver.capabilities = [CAPABILITY]
 jit_launches, timings = [], []
 
 
-def tensor(size=64, dtype=torch.float32, offset=0):
+def tensor(size=64, dtype=None, offset=0):
+    # Only now, since a program that is not served can save these seconds with triton.MockTensor.
+    import torch
+
+    from support.fake_tensors import on_gpu
+
     return on_gpu(torch.zeros(size + offset, dtype=dtype)[offset:])
+
+
+if "torch" in sys.modules:  # a served program, whose MockTensors need the fake streams too
+    tensor()
 
 
 def _launcher(source, metadata):
@@ -44,7 +52,7 @@ def _benchmark(call, quantiles):
 
 @atexit.register
 def _report():
-    served = [{"symbol": x.symbol, "grid": x.grid, "params": x.params} for x in driver.launches]
+    served = list(map(vars, driver.launches))
     print(json.dumps({"jit": jit_launches, "served": served, "timings": len(timings)}))
 
 
@@ -58,7 +66,7 @@ triton.runtime.driver.set_active(
         utils=SimpleNamespace(
             load_binary=_load_binary,
             unload_module=lambda module: None,
-            get_device_properties=lambda device: {"max_shared_mem": 232_448},
+            get_device_properties=lambda device: {"max_shared_mem": shared_memory(CAPABILITY)},
         ),
     )
 )

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,18 +36,34 @@ class Project:
     launcher_limits: dict[str, int] = field(default_factory=dict)
 
 
-def select_targets(flavour: Flavour, archs: str = "") -> list[Target]:
-    """The flavour's targets for this CPU, or those of them that `archs` ("80,90a") names."""
-    offered = flavour.local_targets
-    if not offered:
-        raise BuildError(f"{flavour.name} is not built for {platform.machine()}")
+def select_targets(flavour: Flavour, archs: str = "", gpus: Collection[int] = ()) -> list[Target]:
+    """The targets that `archs` ("80,90a") names, or else the flavour's and those of `gpus`."""
+    possible = flavour.possible_targets
     wanted = {f"sm_{arch.removeprefix('sm_')}" for arch in re.findall(r"[^,;\s]+", archs)}
-    if unknown := wanted.difference(offered):
+    if unknown := wanted.difference(possible):
         raise BuildError(
             f"{flavour.name} has no target {', '.join(sorted(unknown))}; "
-            f"it has {', '.join(offered)}"
+            f"it has {', '.join(possible)}"
         )
-    return [TARGETS[name] for name in offered if name in wanted or not wanted]
+    if not wanted:
+        wanted = {*flavour.local_targets, *(n for n in possible if TARGETS[n].capability in gpus)}
+    if not wanted:
+        raise BuildError(f"{flavour.name} has no default targets on {platform.machine()}")
+    targets = [TARGETS[name] for name in possible if name in wanted]
+    for gpu in sorted(set(gpus) - {target.capability for target in targets}):
+        print(f"warning: {_why_not_built(gpu, flavour)}", file=sys.stderr)
+    return targets
+
+
+def _why_not_built(gpu: int, flavour: Flavour) -> str:
+    own = next((target for target in TARGETS.values() if target.capability == gpu), None)
+    if own is None:
+        cause = "this release has no target for it"
+    elif own.name in flavour.possible_targets:
+        cause = f"--archs leaves out {own.name}"
+    else:
+        cause = "it needs a flavour of CUDA {}.{} or later (--cuda)".format(*own.first_cuda)
+    return f"the wheel gets no code of its own for the recorded GPU sm_{gpu}, because {cause}"
 
 
 class Builder:

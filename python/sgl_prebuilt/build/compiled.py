@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgl_prebuilt.build.declarations import Variant
-from sgl_prebuilt.pack.cubin import Function
+from sgl_prebuilt.errors import BuildError
+from sgl_prebuilt.pack.cubin import Cubin, Function, parse_cubin
 from sgl_prebuilt.pack.manifest import HIDDEN, Constant, Entry, Param, digest
 
 
@@ -20,6 +21,16 @@ class Compiled:
     misfits: dict[str, str] = field(default_factory=dict)
     arguments: list[str] = field(default_factory=list)
     defaults: dict[str, Constant] = field(default_factory=dict)
+
+
+def read_cubin(path: Path) -> tuple[bytes, Cubin]:
+    data = path.read_bytes()
+    try:
+        return data, parse_cubin(data)
+    except ValueError as error:
+        raise BuildError(
+            f"the compiler wrote no usable cubin: {error}. Is the disk full?"
+        ) from None
 
 
 def make_entry(

@@ -50,6 +50,8 @@ class Variant:
     pdl: bool = False
     #: Triton only: its other compile options, such as maxnreg.
     options: Mapping[str, Constant] = field(default_factory=dict)
+    #: Triton only: LLVM bitcode files to link, by name, relative to the variant list.
+    extern_libs: Mapping[str, str] = field(default_factory=dict)
 
     def params(self) -> list[DeclaredParam]:
         params = []
@@ -102,10 +104,18 @@ class TritonKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class RecordedVariant(Variant):
+    #: The capabilities that it has run on, where a failure to compile is therefore no misfit.
+    gpus: Sequence[int] = ()
+    #: The name that the JIT gave its code, if that is not the function's.
+    symbol: str = ""
+    #: Triton's environment variables that were set, and change the code.
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class RecordedKernel(TritonKernel):
     """A kernel from a recording. Nobody chose its variants by target, so a misfit is excluded."""
 
     function: str = ""
     choices: Sequence[Choice] = ()
-    #: The capabilities that it has run on, where a failure to compile is therefore no misfit.
-    gpus: Sequence[int] = ()

@@ -18,7 +18,12 @@ from sgl_prebuilt.pack.targets import Target
 
 _MAX_NAME = 120  # two of them make one file name
 _SETS_KERNELS = re.compile(rb"^KERNELS\s*[:=]", re.M)
-_OPTIONS_WITH_FIELDS = {"num_warps": "threads", "num_stages": "stages", "launch_pdl": "pdl"}
+_OPTIONS_WITH_FIELDS = {
+    "num_warps": "threads",
+    "num_stages": "stages",
+    "launch_pdl": "pdl",
+    "extern_libs": "extern_libs",
+}
 
 
 @dataclass(frozen=True)
@@ -155,8 +160,8 @@ def _check_variant(variant: Variant, kernel: Kernel, target: Target) -> None:
     if variant.pdl and not target.has_pdl:
         raise ValueError(f"{target.name} has no PDL; write pdl=target.has_pdl")
     if isinstance(kernel, CudaKernel):
-        if variant.options:
-            raise ValueError("options are for Triton kernels; remove them")
+        if variant.options or variant.extern_libs:
+            raise ValueError("options and extern_libs are for Triton kernels; remove them")
         return
     if variant.threads.bit_count() != 1:
         raise ValueError("Triton needs threads to be a power of two: 32 times num_warps")

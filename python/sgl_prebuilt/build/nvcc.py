@@ -4,12 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from sgl_prebuilt.build.compiled import Compiled, make_entry
+from sgl_prebuilt.build.compiled import Compiled, make_entry, read_cubin
 from sgl_prebuilt.build.declarations import CudaKernel, DeclaredParam, Variant
 from sgl_prebuilt.build.jobs import Job
 from sgl_prebuilt.build.toolchain import CudaToolchain, run_tool
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.cubin import parse_cubin
 from sgl_prebuilt.pack.manifest import Constant
 
 # Spelled as the demangler spells them, since that is how a symbol is matched to its variant.
@@ -59,8 +58,7 @@ def compile_cuda(job: Job, kernel: CudaKernel, cuda: CudaToolchain, scratch: Pat
     env = {name: value for name, value in os.environ.items() if not name.startswith("NVCC_")}
     run_tool(command, f"compiling {job} ({job.source})", cwd=scratch, env=env)
 
-    data = (scratch / "unit.cubin").read_bytes()
-    cubin = parse_cubin(data)
+    data, cubin = read_cubin(scratch / "unit.cubin")
     demangled = run_tool([cuda.demangler, "--", *cubin.symbols], "demangling").splitlines()
     names = dict(zip(cubin.symbols, demangled, strict=True))
     inside = re.compile(rf"_ZZ?N[KL]?{len(kernel.namespace)}{kernel.namespace}")

@@ -14,17 +14,19 @@ from packaging.version import Version
 from pyproject_metadata import StandardMetadata
 from wheel.wheelfile import WheelFile
 
+from sgl_prebuilt._folders import cache_root
 from sgl_prebuilt._locking import locked
 from sgl_prebuilt._publishing import write_whole
 from sgl_prebuilt.build.builder import Builder, Project, select_targets
 from sgl_prebuilt.build.declarations import TritonKernel
 from sgl_prebuilt.build.jobs import Declared
-from sgl_prebuilt.build.toolchain import cache_root, triton_toolchain
+from sgl_prebuilt.build.toolchain import triton_toolchain
 from sgl_prebuilt.build.workspace import workspace
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import load_matrix
 from sgl_prebuilt.pack.manifest import FIRST_READER
 from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
+from sgl_prebuilt.pack.targets import TARGETS
 from sgl_prebuilt.pack.verify import verify_wheel
 from sgl_prebuilt.pack.wheel_file import canonical_name
 
@@ -42,6 +44,8 @@ class Distribution:
     triton: str | None
     #: Those of the package's files that are programs.
     executables: Collection[str] = ()
+    #: The capabilities that it was recorded on, which get targets of their own.
+    gpus: Collection[int] = ()
 
 
 def import_name(name: str) -> str:
@@ -53,7 +57,7 @@ def build_wheel(distribution: Distribution, cuda: str | None, archs: str, output
     matrix = load_matrix()
     if (cuda := cuda or matrix.default) not in matrix.flavours:
         raise BuildError(f"there is no flavour {cuda!r}; choose from {', '.join(matrix.flavours)}")
-    targets = select_targets(matrix.flavours[cuda], archs)
+    targets = select_targets(matrix.flavours[cuda], archs, distribution.gpus)
     metadata = distribution.metadata
     metadata = replace(
         metadata,
@@ -123,3 +127,11 @@ def _report_exclusions(pack: Pack) -> None:
     for kernel, target, unit in pack.units():
         for variant, reason in unit.excluded.items():
             print(f"not for {target}: {kernel}/{variant}: {reason}", file=sys.stderr)
+        for variant, entry in unit.variants.items():
+            if entry.shared > TARGETS[target].max_shared:
+                print(
+                    f"not for every GPU that {target} serves: {kernel}/{variant} needs "
+                    f"{entry.shared} bytes of shared memory, and some have "
+                    f"{TARGETS[target].max_shared}",
+                    file=sys.stderr,
+                )

@@ -4,22 +4,24 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 
+from sgl_prebuilt._folders import cache_root
 from sgl_prebuilt._locking import locked
-from sgl_prebuilt.build.declarations import Excluded, Expression, RecordedKernel, Variant
+from sgl_prebuilt.build.declarations import Excluded, Expression, RecordedKernel, RecordedVariant
 from sgl_prebuilt.build.jobs import Declared
 from sgl_prebuilt.build.kernel_project import entry_points_file, read_metadata
 from sgl_prebuilt.build.pack_wheel import Distribution, import_name
-from sgl_prebuilt.build.toolchain import cache_root
 from sgl_prebuilt.build.triton_lowering import unlaunchable
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.targets import Target
 from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Launch, Recording, serialise
+from sgl_prebuilt.recording.versions import require_recordable
 
 
 def recorded_project(
     recording: Recording, origin: Path, name: str, version: str | None, leave_out: Collection[str]
 ) -> Distribution:
+    require_recordable(recording.triton)
     functions = {kernel.function for kernel in recording.kernels.values()}
     if not functions:
         raise BuildError(f"{origin} has no kernels: record a program that launches some")
@@ -42,7 +44,6 @@ def recorded_project(
             fuse_multiply_add=True,
             function=recorded.function,
             choices=recorded.choices,
-            gpus=recorded.gpus,
         )
         kernels.append(Declared(kernel, origin, folder))
         if recorded.unsupported and not left_out:
@@ -56,23 +57,26 @@ def recorded_project(
         {"__init__.py": b'"""Recorded Triton kernels, which `sgl-prebuilt run` serves."""\n'},
         entry_points_file({ENTRY_POINTS: {package: package}}),
         recording.triton,
+        gpus={gpu for kernel in recording.kernels.values() for gpu in kernel.gpus},
     )
 
 
 def _write_sources(recording: Recording, package: str) -> Path:
     folder = cache_root() / "recorded" / package
+    sources = {
+        f"{n}.py": "\n".join([*lines, ""]).encode() for n, lines in recording.sources.items()
+    }
     with locked(folder):
-        for stem, lines in recording.sources.items():
-            path, text = folder / f"{stem}.py", "\n".join([*lines, ""]).encode()
+        for name, data in (sources | recording.libraries).items():
             # A name stands for its content, so what another build is reading is left alone.
-            if not path.is_file() or path.read_bytes() != text:
-                path.write_bytes(text)
+            if not (folder / name).is_file() or (folder / name).read_bytes() != data:
+                (folder / name).write_bytes(data)
     return folder
 
 
 def _variants(
     launches: dict[str, Launch], left_out: bool, target: Target
-) -> Iterator[Variant | Excluded]:
+) -> Iterator[RecordedVariant | Excluded]:
     for name, launch in launches.items():
         if left_out:
             yield Excluded(name, "it was left out of the build")
@@ -82,12 +86,16 @@ def _variants(
             for argument, value in launch.constants.items()
         }
         options = dict(launch.options)
-        yield Variant(
+        yield RecordedVariant(
             name,
             launch.signature,
             constants,
             threads=32 * options.pop("num_warps"),
             stages=options.pop("num_stages"),
             pdl=options.pop("launch_pdl", False) and target.has_pdl,
-            options=options,  # what the three above have left
+            extern_libs=options.pop("extern_libs", {}),
+            environment=options.pop("environment", {}),
+            options=options,  # what the five above have left
+            gpus=launch.gpus,
+            symbol=launch.symbol,
         )

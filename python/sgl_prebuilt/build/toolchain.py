@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sgl_prebuilt._extras import require_extra
+from sgl_prebuilt._folders import cache_root
 from sgl_prebuilt._locking import locked
 from sgl_prebuilt.build.pythons import why_unfit
 from sgl_prebuilt.errors import BuildError
@@ -52,12 +54,6 @@ class TritonToolchain:
     #: A folder for PYTHONPATH that holds this Triton.
     path: Path
     version: str
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("SGL_PREBUILT_CACHE"):
-        return Path(chosen).resolve()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sgl-prebuilt"
 
 
 def cuda_toolchain(matrix: Matrix, flavour: Flavour) -> CudaToolchain:
@@ -115,6 +111,13 @@ def triton_toolchain(version: str) -> TritonToolchain:
     return TritonToolchain(_fetch_once(name, install), version)
 
 
+class ToolFailure(BuildError):
+    def __init__(self, doing: str, status: int, log: str) -> None:
+        how = "failed" if status > 0 else f"was ended by a signal ({signal.strsignal(-status)})"
+        super().__init__(f"{doing} {how}:\n{log}".removesuffix(":\n"))
+        self.status, self.log = status, log
+
+
 def run_tool(
     command: Sequence[str | Path],
     doing: str,
@@ -128,7 +131,7 @@ def run_tool(
     except OSError as error:
         raise BuildError(f"{doing}: cannot run {command[0]}: {error.strerror}") from error
     if result.returncode != 0:
-        raise BuildError(f"{doing} failed:\n{(result.stdout + result.stderr).strip()}")
+        raise ToolFailure(doing, result.returncode, (result.stdout + result.stderr).strip())
     return result.stdout
 
 

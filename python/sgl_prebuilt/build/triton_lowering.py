@@ -2,27 +2,33 @@
 
 import json
 import os
-import re
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sgl_prebuilt.build.compiled import Compiled, make_entry
-from sgl_prebuilt.build.declarations import Expression, RecordedKernel, Variant
+from sgl_prebuilt.build.compiled import Compiled, make_entry, read_cubin
+from sgl_prebuilt.build.declarations import Expression, RecordedKernel, RecordedVariant, Variant
 from sgl_prebuilt.build.jobs import Job
-from sgl_prebuilt.build.toolchain import CudaToolchain, TritonToolchain, run_tool
+from sgl_prebuilt.build.toolchain import CudaToolchain, ToolFailure, TritonToolchain, run_tool
+from sgl_prebuilt.build.verdicts import REJECTED, verdict
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.cubin import parse_cubin
-from sgl_prebuilt.pack.manifest import Constant
-
-_MAX_REASON = 300
+from sgl_prebuilt.pack.manifest import ASKS_TARGET, Constant
 
 
 def compile_triton(
     job: Job, cuda: CudaToolchain, triton: TritonToolchain, scratch: Path
 ) -> Compiled:
-    misfits = _lower(job, _environment(cuda, triton, scratch), scratch)
+    # LLVM keeps some settings for the life of its process, so each environment gets its own.
+    groups: dict[tuple[tuple[str, str], ...], list[Variant]] = defaultdict(list)
+    for variant in job.variants:
+        groups[tuple(_recorded_environment(variant).items())].append(variant)
+    misfits = {}
+    for settings, variants in groups.items():
+        env = _environment(cuda, triton, scratch) | dict(settings)
+        misfits |= _lower(job, variants, env, scratch)
+
     entries, files = {}, {}
     for variant in job.variants:
         if variant.name in misfits:
@@ -30,15 +36,19 @@ def compile_triton(
         lowered = json.loads((scratch / f"{variant.name}.result").read_text())
         if feature := lowered["unsupported"]:
             raise BuildError(unlaunchable(variant.name, feature, job.kernel))
-        if isinstance(job.kernel, RecordedKernel) and lowered["shared"] > job.target.max_shared:
+        recorded = isinstance(variant, RecordedVariant)
+        if recorded and lowered["shared"] > job.target.shared_limit:
             misfits[variant.name] = (
                 f"it needs {lowered['shared']} bytes of shared memory, "
-                f"and {job.target.name} has {job.target.max_shared}"
+                f"and {job.target.name} has {job.target.shared_limit}"
             )
             continue
         file = f"{job.target.name}/{job.kernel.name}.{variant.name}.cubin"
-        files[file] = (scratch / f"{variant.name}.cubin").read_bytes()
-        function = parse_cubin(files[file]).functions[lowered["symbol"]]
+        files[file], cubin = read_cubin(scratch / f"{variant.name}.cubin")
+        function = cubin.functions[lowered["symbol"]]
+        options = _stated_options(job, variant)
+        if recorded and lowered["asks_target"]:
+            options[ASKS_TARGET] = True
         entries[variant.name] = make_entry(
             # Warp specialisation adds warps, and expressions now have their values.
             replace(variant, threads=lowered["threads"], constants=lowered["constants"]),
@@ -46,13 +56,14 @@ def compile_triton(
             files[file],
             lowered["symbol"],
             function,
-            options=_stated_options(job, variant),
+            options=options,
             dynamic_shared=lowered["shared"],
             # Triton appends scratch pointers, and their number changes between releases.
             hidden_params=len(function.params) - len(variant.params()),
         )
     kernel = json.loads((scratch / "kernel.json").read_text())
-    inputs = [Path(file) for file in kernel["inputs"]]
+    libraries = {path for variant in job.variants for path in _libraries(job, variant).values()}
+    inputs = [Path(file) for file in (*kernel["inputs"], *libraries)]
     return Compiled(entries, files, inputs, misfits, kernel["arguments"], kernel["defaults"])
 
 
@@ -63,10 +74,10 @@ def unlaunchable(subject: str, feature: str, kernel: object) -> str:
     return f"{subject}: it needs {feature}, which a pack cannot provide. {mend}."
 
 
-def _lower(job: Job, env: dict[str, str], scratch: Path) -> dict[str, str]:
-    """Runs the worker, and returns why each misfit of a recorded kernel did not compile."""
+def _lower(job: Job, waiting: list[Variant], env: dict[str, str], scratch: Path) -> dict[str, str]:
+    """Runs the worker, and returns the verdict on each recorded variant that does not compile."""
     worker = Path(__file__).with_name("triton_worker.py")
-    misfits, waiting = {}, job.variants
+    misfits = {}
     # LLVM aborts at some misfits, so the worker is simply started again behind each.
     while waiting:
         (scratch / "request.json").write_text(json.dumps(_request(job, waiting)))
@@ -74,24 +85,29 @@ def _lower(job: Job, env: dict[str, str], scratch: Path) -> dict[str, str]:
             doing = f"lowering {job} ({job.source})"
             run_tool([sys.executable, "-B", worker], doing, cwd=scratch, env=env)
             break
-        except BuildError as error:
-            if not _may_not_fit(job) or not (scratch / "kernel.json").exists():
+        except ToolFailure as failure:
+            waiting = [v for v in waiting if not (scratch / f"{v.name}.result").exists()]
+            if not waiting or not _may_not_fit(waiting[0], job):
                 raise
-            failed, *waiting = (v for v in waiting if not (scratch / f"{v.name}.result").exists())
-            misfits[failed.name] = f"Triton cannot compile it there: {_gist(str(error))}"
+            if (reason := verdict(failure)) is None:
+                raise BuildError(
+                    f"the compiler gave no verdict, so nothing was excluded or cached. If it "
+                    f"crashes again, leave {job.target.name} out with --archs. {failure}"
+                ) from None
+            misfits[waiting.pop(0).name] = f"Triton cannot compile it there: {reason}"
     return misfits
 
 
-def _may_not_fit(job: Job) -> bool:
-    return isinstance(job.kernel, RecordedKernel) and job.target.capability not in job.kernel.gpus
+def _may_not_fit(variant: Variant, job: Job) -> bool:
+    return isinstance(variant, RecordedVariant) and job.target.capability not in variant.gpus
 
 
-def _gist(log: str) -> str:
-    """One line of a compiler's complaint, with no path of this machine in it."""
-    lines = [line.strip() for line in log.splitlines()[1:] if line.strip()]
-    from_llvm_or_ptxas = [line for line in lines if re.search(r"ERROR:|error +:", line)]
-    line = (from_llvm_or_ptxas or lines[-1:] or ["it crashed"])[0]
-    return re.sub(r"/\S*/\S*", "", line)[:_MAX_REASON]
+def _recorded_environment(variant: Variant) -> dict[str, str]:
+    return dict(variant.environment) if isinstance(variant, RecordedVariant) else {}
+
+
+def _libraries(job: Job, variant: Variant) -> dict[str, str]:
+    return {name: str(job.declared.folder / file) for name, file in variant.extern_libs.items()}
 
 
 def _request(job: Job, variants: list[Variant]) -> dict[str, Any]:
@@ -99,9 +115,11 @@ def _request(job: Job, variants: list[Variant]) -> dict[str, Any]:
         "source": str(job.source),
         "function": getattr(job.kernel, "function", job.kernel.name),
         "capability": job.target.capability,
+        "rejected_status": REJECTED,
         "variants": [
             {
                 "name": variant.name,
+                "symbol": getattr(variant, "symbol", None),
                 "params": [
                     (p.name, p.type.replace("void", "i8"), p.divisor) for p in variant.params()
                 ],
@@ -113,6 +131,7 @@ def _request(job: Job, variants: list[Variant]) -> dict[str, Any]:
                     "num_warps": variant.threads // 32,
                     "num_stages": variant.stages,
                     "enable_fp_fusion": job.kernel.fuse_multiply_add,
+                    "extern_libs": _libraries(job, variant),
                     **variant.options,
                 },
             }
@@ -124,12 +143,29 @@ def _request(job: Job, variants: list[Variant]) -> dict[str, Any]:
 def _stated_options(job: Job, variant: Variant) -> dict[str, Constant]:
     others = dict(variant.options)
     fuse = others.pop("enable_fp_fusion", job.kernel.fuse_multiply_add)
-    return {"fuse_multiply_add": fuse, "stages": variant.stages, **others}
+    libraries = {f"extern_libs.{name}": file for name, file in variant.extern_libs.items()}
+    environment = _recorded_environment(variant)
+    return {
+        "fuse_multiply_add": fuse,
+        "stages": variant.stages,
+        **others,
+        **libraries,
+        **environment,
+    }
 
 
 def _environment(cuda: CudaToolchain, triton: TritonToolchain, scratch: Path) -> dict[str, str]:
     """The caller's environment, less every setting that would change what Triton emits."""
-    knobs = ("TRITON_", "MLIR_", "LLVM_", "PTXAS_", "DISABLE_", "NVPTX_")
+    knobs = (
+        "TRITON_",
+        "MLIR_",
+        "LLVM_",
+        "PTXAS_",
+        "DISABLE_",
+        "NVPTX_",
+        "ALLOW_LHS_",
+        "USE_IR_LOC",
+    )
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith(knobs)},
         "PYTHONPATH": str(triton.path),
@@ -139,4 +175,5 @@ def _environment(cuda: CudaToolchain, triton: TritonToolchain, scratch: Path) ->
         "TRITON_DISABLE_LINE_INFO": "1",  # it would put build paths into the cubins
         "TRITON_ALWAYS_COMPILE": "1",  # its cache knows nothing of some options
         "TRITON_CACHE_DIR": str(scratch / "cache"),
+        "TMPDIR": str(scratch),  # it leaves files there when ptxas fails
     }

@@ -8,6 +8,7 @@ import dataclasses
 import importlib
 import importlib.util
 import json
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -15,7 +16,8 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, CompilationError, make_backend
+from triton.runtime.errors import OutOfResources, PTXASError
 
 #: Fields of Triton's metadata that call for something the launcher does not provide.
 UNSUPPORTED = {
@@ -38,7 +40,23 @@ class Modules(dict[str, Any]):
         return importlib.import_module(name)
 
 
-def lower(function: Any, variant: dict[str, Any], target: Any) -> dict[str, Any]:
+class Rejected(Exception):
+    """The target cannot have this variant."""
+
+
+class TargetDriver:
+    """Triton's driver during the build: `tl.target_info` asks it which GPU is compiled for."""
+
+    def __init__(self, capability: int) -> None:
+        self.target = GPUTarget("cuda", capability, 32)
+        self.asked = False
+
+    def get_current_target(self) -> Any:
+        self.asked = True
+        return self.target
+
+
+def lower(function: Any, variant: dict[str, Any], driver: TargetDriver) -> dict[str, Any]:
     constants = variant["constants"]
     for name in variant["expressions"]:
         constants[name] = eval(constants[name], {}, Modules(function.__globals__))
@@ -49,20 +67,28 @@ def lower(function: Any, variant: dict[str, Any], target: Any) -> dict[str, Any]
         for name, _, divisor in variant["params"]
         if divisor > 1
     }
-    signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+    signature = {p.name: triton_type(p, types.get(p.name, "constexpr")) for p in function.params}
     options = variant["options"]
     if options.get("num_ctas", 1) > 1:
         return {"unsupported": "thread block clusters (num_ctas > 1)"}
     for knob, group in KNOBS.items():
         setattr(getattr(triton.knobs, group), knob, options.pop(knob, triton.knobs.env))
-    known = [field.name for field in dataclasses.fields(make_backend(target).parse_options({}))]
+    try:
+        parsed = make_backend(driver.target).parse_options(dict(options))
+    except ValueError as error:
+        raise Rejected(error) from None
+    known = [field.name for field in dataclasses.fields(parsed)]
     if unknown := options.keys() - known:
         raise ValueError(f"Triton has no option {min(unknown)}; it has {', '.join(known)}")
+    if variant["symbol"] is not None:
+        function.repr = lambda _: variant["symbol"] or function.__name__
 
-    kernel = triton.compile(ASTSource(function, signature, constants, hints), target, options)
+    driver.asked = False
+    source = ASTSource(function, signature, constants, hints)
+    kernel = triton.compile(source, driver.target, options)
     metadata = kernel.metadata
     if (columns := getattr(metadata, "tmem_size", None) or 0) > MAX_TENSOR_MEMORY:
-        raise ValueError(f"it needs {columns} of {MAX_TENSOR_MEMORY} columns of tensor memory")
+        raise Rejected(f"it needs {columns} of {MAX_TENSOR_MEMORY} columns of tensor memory")
     Path(f"{variant['name']}.cubin").write_bytes(kernel.asm["cubin"])
     needs = [feature for field, feature in UNSUPPORTED.items() if getattr(metadata, field, None)]
     return {
@@ -71,7 +97,14 @@ def lower(function: Any, variant: dict[str, Any], target: Any) -> dict[str, Any]
         "constants": {name: as_constant(value) for name, value in constants.items()},
         "shared": metadata.shared,
         "threads": metadata.num_warps * 32,
+        "asks_target": driver.asked,
     }
+
+
+def triton_type(param: Any, type_: str) -> str:
+    """As the JIT spells it: a pointer is const only if the kernel's own annotation says so."""
+    const = param.is_const or str(param.annotation_type).startswith("*k")
+    return type_.replace("*", "*k") if const else type_
 
 
 def check_arguments(function: Any, params: list[str], constants: dict[str, Any]) -> None:
@@ -137,22 +170,34 @@ def may_change(file: Path) -> bool:
     return not standard and not file.is_relative_to(Path(triton.__file__).parent)
 
 
-def explain(error: BaseException) -> str:
+def causes(error: BaseException) -> list[BaseException]:
     """Triton chains an error for each call on the way to the fault, which comes last."""
-    text = f"{type(error).__name__}: {error}"
-    return f"{text}\n{explain(error.__cause__)}" if error.__cause__ else text
+    return [error, *(causes(error.__cause__) if error.__cause__ else ())]
+
+
+def blames_the_code(error: BaseException) -> bool:
+    if any(isinstance(cause, OSError | MemoryError) for cause in causes(error)):
+        return False
+    if isinstance(error, PTXASError):  # which is also raised when ptxas is killed, or cannot write
+        return bool(re.search(r"ptxas .*(error +: |fatal +: .*Insufficient reg)", str(error)))
+    from_a_pass = isinstance(error, RuntimeError) and "PassManager::run failed" in str(error)
+    return from_a_pass or isinstance(error, CompilationError | OutOfResources | Rejected)
 
 
 def main() -> None:
     request = json.loads(Path("request.json").read_text())
+    driver = TargetDriver(request["capability"])
+    triton.runtime.driver.set_active(driver)  # before the source's own import-time code asks
     source = Path(request["source"])
     function = load_function(source, request["function"])
     Path("kernel.json").write_text(json.dumps(describe(function, source)))
     for variant in request["variants"]:
         try:
-            result = lower(function, variant, GPUTarget("cuda", request["capability"], 32))
+            result = lower(function, variant, driver)
         except Exception as error:
-            sys.exit(f"variant {variant['name']}:\n{explain(error)}")
+            lines = (f"{type(cause).__name__}: {cause}" for cause in causes(error))
+            print(f"variant {variant['name']}:", *lines, sep="\n", file=sys.stderr)
+            sys.exit(request["rejected_status"] if blames_the_code(error) else 1)
         Path(f"{variant['name']}.result").write_text(json.dumps(result))
 
 

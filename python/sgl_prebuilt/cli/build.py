@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources", type=Path, nargs="+", metavar="SOURCE", help="a project's folder, or recordings"
     )
     parser.add_argument("--cuda", metavar="FLAVOUR", help="such as cu126; default: cu129")
-    parser.add_argument("--archs", help="some of the flavour's targets: 80,90a")
+    parser.add_argument("--archs", help="the targets, such as 80,89,90a; default: the flavour's")
     parser.add_argument("-o", "--output", type=Path, default=Path("dist"), help="default: dist")
     project = parser.add_argument_group("for a project")
     project.add_argument("--triton", metavar="VERSION", help="instead of the pinned Triton")
@@ -32,6 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from sgl_prebuilt.build.pack_wheel import build_wheel
     from sgl_prebuilt.build.recorded_project import recorded_project
     from sgl_prebuilt.recording import lockfile
+    from sgl_prebuilt.recording.journal import Journal
 
     first = args.sources[0]
     if any(source.is_dir() for source in args.sources):
@@ -41,6 +44,12 @@ def run(args: argparse.Namespace) -> int:
         triton = args.triton or distribution.triton or os.environ.get("SGL_PREBUILT_TRITON")
         distribution = replace(distribution, triton=triton)
     else:
+        for source in (source for source in args.sources if Journal(source).files()):
+            print(
+                f"warning: {source} lacks the launches of a `record` that is running or was cut "
+                f"short. `sgl-prebuilt record -o {shlex.quote(str(source))}` adds them.",
+                file=sys.stderr,
+            )
         recording = lockfile.merge(map(lockfile.read, args.sources))
         if args.triton not in (None, recording.triton):
             raise BuildError(f"{first} serves Triton {recording.triton}, and is built with that")

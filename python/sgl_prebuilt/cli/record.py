@@ -3,8 +3,12 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sgl_prebuilt.cli.run import add_command_argument, command_of
+
+if TYPE_CHECKING:
+    from sgl_prebuilt.recording.lockfile import Recording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,24 +27,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sgl_prebuilt.recording import lockfile, session
+    from sgl_prebuilt.recording.journal import Journal
 
-    recordings = [lockfile.read(path) for path in args.merge]
-    command = command_of(args) if args.command or not recordings else None
+    others = [lockfile.read(path) for path in args.merge]
+    journal = Journal(args.output)
+    command = command_of(args) if args.command or not (others or journal.files()) else None
     session.check_output(args.output)
-    status, launched = session.record_command(command, args.output) if command else (0, [])
-    if not recordings and not launched:
-        print(
-            f"sgl-prebuilt: the command launched no @triton.jit kernel, so {args.output} is as it "
-            "was. (Python's -I, -E and -S switch recording off.)",
-            file=sys.stderr,
+    left = session.collect(journal, others)
+    if left.notes:
+        _say(f"picked up {left.notes} launches and tunings that an earlier run had left")
+    status, new, before = 0, session.Collected(0, 0), _stamp(args.output)
+    if command:
+        status = session.record_command(command, journal)
+        new = session.collect(journal)
+    if lost := left.damaged + new.damaged:
+        _say(
+            f"{lost} launches or tunings could not be read back, after a kill, a full disk or "
+            "other damage. Record that workload again to add them."
         )
+    # By the file, since another `record` into it may have collected this run's notes.
+    if command and not others and not new.damaged and _stamp(args.output) == before:
+        hint = " (Python's -I, -E and -S switch recording off.)" if status == 0 else ""
+        _say(f"the command launched no @triton.jit kernel, so it adds nothing.{hint}")
         return status or 1
-    merged = session.merge_into(args.output, [*recordings, *launched])
-    kernels = merged.kernels.values()
+    if recording := session.read_if_any(args.output):
+        _summarise(recording, args.output)
+    return status or int(new.damaged > 0)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+
+def _summarise(recording: "Recording", path: Path) -> None:
+    kernels = recording.kernels.values()
     choices = sum(len(kernel.choices) for kernel in kernels)
-    counts = f"{len(kernels)} kernels, {merged.variant_count} variants, {choices} tunings"
-    print(f"{args.output}: {counts}, for Triton {merged.triton}", file=sys.stderr)
+    counts = f"{len(kernels)} kernels, {recording.variant_count} variants, {choices} tunings"
+    print(f"{path}: {counts}, for Triton {recording.triton}", file=sys.stderr)
     for kernel in kernels:
         for feature in kernel.unsupported:
             print(f"{kernel.function} needs {feature}, so it cannot be built", file=sys.stderr)
-    return status
+
+
+def _say(text: str) -> None:
+    print(f"sgl-prebuilt: {text}", file=sys.stderr)

@@ -19,14 +19,16 @@ _SIZED_VALUE = 4
 
 #: From sm_90 on, a kernel's shared section starts with this many bytes that the system owns.
 _RESERVED_SHARED = 1024
+_BLOCK_REGISTERS = 65_536
+_BLOCK_THREADS = 1024
 
 
 @dataclass(frozen=True)
 class Function:
     #: (offset, size) of each parameter, in order.
     params: list[tuple[int, int]]
-    #: From __launch_bounds__ or Triton's num_warps.
-    threads: int | None
+    #: The block sizes that it may be launched with: Triton fixes one, __launch_bounds__ the most.
+    threads: range
     static_shared: int
     registers: int
     stack: int
@@ -62,7 +64,6 @@ def disagreements(entry: Entry, cubin: Cubin, target: Target, cuda: str) -> list
         "target": (target.name, cubin.target),
         "CUDA release": (cuda, cubin.cuda),
         "parameter layout": ([(p.offset, p.size) for p in entry.params], function.params),
-        "threads": (entry.threads, function.threads or entry.threads),
         "static shared memory": (entry.static_shared, function.static_shared),
         "registers": (entry.registers, function.registers),
         "stack": (entry.stack, function.stack),
@@ -72,11 +73,20 @@ def disagreements(entry: Entry, cubin: Cubin, target: Target, cuda: str) -> list
         for what, (claimed, actual) in claims.items()
         if claimed != actual
     ]
-    shared = entry.static_shared + entry.dynamic_shared
-    if shared > target.max_shared:
+    if entry.threads not in function.threads:
+        bound = "needs" if len(function.threads) == 1 else "allows at most"
         problems.append(
-            f"it needs {shared} bytes of shared memory, and {target.name} has {target.max_shared}"
-            ": use smaller tiles or fewer stages there, or exclude it"
+            f"threads: the manifest says {entry.threads}, the cubin {bound} {function.threads[-1]}"
+        )
+    elif entry.threads * (function.registers + -function.registers % 8) > _BLOCK_REGISTERS:
+        problems.append(
+            f"{entry.threads} threads of {function.registers} registers each do not fit in a "
+            "block: use fewer threads, or give the kernel __launch_bounds__"
+        )
+    if entry.shared > target.shared_limit:
+        problems.append(
+            f"it needs {entry.shared} bytes of shared memory, and {target.name} has "
+            f"{target.shared_limit}: use smaller tiles or fewer stages there, or exclude it"
         )
     return problems
 
@@ -126,15 +136,15 @@ def _origin(elf: Elf) -> tuple[str, str]:
     return f"sm_{capability}{arch[1].decode()}", release[1].decode()
 
 
-def _launch_shape(info: bytes) -> tuple[list[tuple[int, int]], int | None]:
-    params, threads = {}, None
+def _launch_shape(info: bytes) -> tuple[list[tuple[int, int]], range]:
+    params, threads = {}, range(1, _BLOCK_THREADS + 1)
     for attribute, value in _attributes(info):
         if attribute == _KPARAM_INFO:
             _, ordinal, offset, packed = struct.unpack("<IHHI", value)
             params[ordinal] = (offset, packed >> 18)
         elif attribute in (_MAX_THREADS, _REQNTID):
             x, y, z = struct.unpack("<III", value)
-            threads = x * y * z
+            threads = range(x * y * z if attribute == _REQNTID else 1, x * y * z + 1)
     return [params[ordinal] for ordinal in sorted(params)], threads
 
 

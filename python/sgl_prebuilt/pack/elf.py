@@ -40,7 +40,10 @@ class Elf:
             )
             if (magic, bits, order) != (b"\x7fELF", 2, 1):
                 raise ValueError("not a 64-bit little-endian ELF file")
-            self.version, _, _, table, self.flags, _, _, _, _, count, names_index = rest
+            self.version, _, segments, table, self.flags, _, segment_size, *rest = rest
+            segment_count, _, count, names_index = rest
+            if segments + segment_count * segment_size > len(data):  # a cubin ends with these
+                raise ValueError("truncated ELF file")
             rows = [_SECTION.unpack_from(data, table + i * _SECTION.size) for i in range(count)]
             self._table = [Section(*row[4:7]) for row in rows]
             names = self._table[names_index]

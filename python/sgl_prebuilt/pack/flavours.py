@@ -5,6 +5,8 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from sgl_prebuilt.pack.targets import TARGETS
+
 INSTALLED_MATRIX = Path(__file__).with_name("flavours.json")
 
 
@@ -13,7 +15,7 @@ class Flavour:
     name: str
     nvcc: str
     torch_index: str
-    #: Target names by CPU architecture.
+    #: The targets that are built by default, by CPU architecture.
     targets: dict[str, list[str]]
 
     @property
@@ -23,6 +25,12 @@ class Flavour:
     @property
     def local_targets(self) -> list[str]:
         return self.targets.get(platform.machine(), [])
+
+    @property
+    def possible_targets(self) -> list[str]:
+        """All that its compilers can build for, on any machine."""
+        release = tuple(map(int, self.cuda.split(".")))
+        return [name for name, target in TARGETS.items() if target.first_cuda <= release]
 
 
 @dataclass(frozen=True)

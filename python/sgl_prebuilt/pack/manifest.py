@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from sgl_prebuilt.errors import PackError
@@ -28,6 +28,8 @@ SCALAR_BITS = {
 POINTEE_TYPES = ("void", *SCALAR_BITS, "fp8e4nv", "fp8e5", "fp16", "bf16")
 #: The type of a pointer that the compiler appended and the kernel never uses.
 HIDDEN = "hidden"
+#: An option of a recorded variant whose source read `tl.target_info` while it was compiled.
+ASKS_TARGET = "asks_target"
 
 
 class Param(NamedTuple):
@@ -65,6 +67,10 @@ class Entry:
     pdl: bool
 
     @property
+    def shared(self) -> int:
+        return self.static_shared + self.dynamic_shared
+
+    @property
     def visible_params(self) -> list[Param]:
         """Those that a caller passes."""
         return [param for param in self.params if param.type != HIDDEN]
@@ -94,6 +100,14 @@ class Unit:
     defaults: dict[str, Constant] = field(default_factory=dict)
     #: A recorded kernel's, the preferred first.
     choices: list[Choice] = field(default_factory=list)
+
+    def excluding(self, reasons: dict[str, str]) -> "Unit":
+        return replace(
+            self,
+            variants={name: entry for name, entry in self.variants.items() if name not in reasons},
+            excluded={**self.excluded, **reasons},
+            choices=[choice for choice in self.choices if choice.variant not in reasons],
+        )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Unit":

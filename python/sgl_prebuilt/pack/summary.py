@@ -20,7 +20,7 @@ def summarise(pack: Pack) -> dict[str, Any]:
                     "pdl": entry.pdl,
                 },
                 "registers": entry.registers,
-                "shared": entry.static_shared + entry.dynamic_shared,
+                "shared": entry.shared,
                 "stack": entry.stack,
                 "sha256": entry.sha256,
             }

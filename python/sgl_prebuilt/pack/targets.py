@@ -10,6 +10,10 @@ class Target:
     capability: int
     #: Bytes of shared memory that a block may use on every chip that this target serves.
     max_shared: int
+    #: The same for the chip that it is named after, where that has more than the others.
+    own_chip_shared: int = 0
+    #: The first CUDA release that compiles for it.
+    first_cuda: tuple[int, int] = (12, 0)
 
     @property
     def exact(self) -> bool:
@@ -20,6 +24,11 @@ class Target:
     def has_pdl(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def shared_limit(self) -> int:
+        """No chip can run code for this target that needs more shared memory than this."""
+        return max(self.max_shared, self.own_chip_shared)
+
     def serves(self, capability: int) -> bool:
         if self.exact:
             return capability == self.capability
@@ -29,12 +38,17 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 80, 101_376),  # the A100 has more, but sm_86 and sm_89 run this code too
+        Target("sm_75", 75, 65_536),
+        Target("sm_80", 80, 101_376, own_chip_shared=166_912),
+        Target("sm_86", 86, 101_376),
+        Target("sm_87", 87, 101_376, own_chip_shared=166_912),
+        Target("sm_89", 89, 101_376),
         Target("sm_90a", 90, 232_448),
-        Target("sm_100a", 100, 232_448),
-        Target("sm_103a", 103, 232_448),
-        Target("sm_120a", 120, 101_376),
-        Target("sm_121a", 121, 101_376),
+        Target("sm_100a", 100, 232_448, first_cuda=(12, 8)),
+        Target("sm_103a", 103, 232_448, first_cuda=(12, 9)),
+        Target("sm_110a", 110, 232_448, first_cuda=(13, 0)),
+        Target("sm_120a", 120, 101_376, first_cuda=(12, 8)),
+        Target("sm_121a", 121, 101_376, first_cuda=(12, 9)),
     )
 }
 

@@ -3,14 +3,16 @@
 import importlib.metadata
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 from sgl_prebuilt._import_hook import after_import
-from sgl_prebuilt.errors import PackError
+from sgl_prebuilt.errors import Error, PackError
 from sgl_prebuilt.pack.locate import open_pack
 from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.recording.lockfile import ENTRY_POINTS
+from sgl_prebuilt.recording.versions import require_recordable
 
 _VARIABLE = "SGL_PREBUILT_STARTUP"
 _STARTUP = Path(__file__).with_name("startup")
@@ -26,6 +28,7 @@ def use_recorded_kernels(*packs: str | os.PathLike[str], strict: bool = False) -
     opened = find_packs([Path(pack) for pack in packs])
 
     def serve() -> None:
+        require_recordable(sys.modules["triton"].__version__)
         from sgl_prebuilt.recording import playback
 
         playback.serve(opened, strict)
@@ -56,14 +59,23 @@ def environment(**settings: Any) -> dict[str, str]:
 def start_from_environment() -> None:
     settings = json.loads(os.environ.get(_VARIABLE, "{}"))
 
-    def record() -> None:
-        from sgl_prebuilt.recording import recorder
+    def start() -> None:
+        try:
+            if "packs" in settings:
+                use_recorded_kernels(*settings["packs"], strict=settings["strict"])
+            else:
+                _record(Path(settings["output"]), Path(settings["spare"]))
+        except Error as error:
+            # Not an exception: programs take one from `import triton` to mean that it is absent.
+            sys.exit(f"sgl-prebuilt: error: {error}")
 
-        recorder.start(Path(settings["journals"]), settings["earlier"])
+    if settings:
+        after_import("triton", start)
 
-    if "journals" in settings:
-        after_import("triton", record)
-    elif settings:
-        after_import(
-            "triton", lambda: use_recorded_kernels(*settings["packs"], strict=settings["strict"])
-        )
+
+def _record(output: Path, spare: Path) -> None:
+    require_recordable(sys.modules["triton"].__version__)
+    from sgl_prebuilt.recording import recorder
+    from sgl_prebuilt.recording.journal import Journal
+
+    recorder.start(Journal(output, spare))

@@ -1,22 +1,29 @@
 """The recording format (docs/pack-format.md): its records, and how recordings merge."""
 
+import base64
 import json
-import os
 import re
+import shlex
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sgl_prebuilt._publishing import write_whole
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.manifest import NAME, Choice, Constant, digest
+from sgl_prebuilt.recording.conflicts import conflict_sides
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 64 * 2**20
 #: The entry point group in which an installed wheel says that it holds recorded kernels.
 ENTRY_POINTS = "sgl_prebuilt.recordings"
 
 Value = TypeVar("Value")
+
+
+class NewerFormat(RecordingError):
+    """A later release wrote it."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,15 @@ class Launch:
     options: dict[str, Any]
     #: The feature that keeps it out of a pack, if one does.
     unsupported: str = ""
+    #: The capabilities that it has run on, and the name that `repr=` gave its code.
+    gpus: tuple[int, ...] = ()
+    symbol: str = ""
 
     @property
     def name(self) -> str:
-        return "v" + _fingerprint(json.dumps(vars(self), sort_keys=True))
+        identity = ("constants", "options", "signature", "unsupported")
+        fields = {name: getattr(self, name) for name in identity}
+        return "v" + _fingerprint(json.dumps(fields, sort_keys=True))
 
 
 @dataclass
@@ -58,6 +70,8 @@ class Recording:
     kernels: dict[str, Kernel] = field(default_factory=dict)
     #: The lines of a Python file for each @triton.jit function, named by `source_name`.
     sources: dict[str, list[str]] = field(default_factory=dict)
+    #: The bitcode files that variants link, named by `library_name`.
+    libraries: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def variant_count(self) -> int:
@@ -70,6 +84,10 @@ def source_name(function: str, lines: list[str]) -> str:
     return f"{plain}_{_fingerprint(json.dumps(lines))}"
 
 
+def library_name(data: bytes) -> str:
+    return f"library_{digest(data)[:16]}.bc"
+
+
 def merge(recordings: Iterable[Recording]) -> Recording:
     """Keeps everything. Of two choices for one key, the later recording's comes first."""
     first, *others = recordings
@@ -80,10 +98,15 @@ def merge(recordings: Iterable[Recording]) -> Recording:
                 f"recordings made with Triton {merged.triton} and {recording.triton} do not merge"
             )
         merged.sources.update(recording.sources)
+        merged.libraries.update(recording.libraries)
         for name, kernel in recording.kernels.items():
             into = merged.kernels.setdefault(name, Kernel(kernel.function, kernel.module))
             into.gpus = sorted({*into.gpus, *kernel.gpus})
-            into.variants.update(kernel.variants)
+            for variant, launch in kernel.variants.items():
+                known = into.variants.get(variant, launch)
+                gpus = tuple(sorted({*known.gpus, *launch.gpus}))
+                symbol = launch.symbol or known.symbol
+                into.variants[variant] = replace(launch, gpus=gpus, symbol=symbol)
             into.choices += reversed(kernel.choices)
     for kernel in merged.kernels.values():
         kernel.choices = list(dict.fromkeys(reversed(kernel.choices)))
@@ -94,22 +117,34 @@ def read(path: Path) -> Recording:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise RecordingError(f"it is larger than the limit of {MAX_BYTES} bytes")
-        return parse(path.read_bytes())
+        data = path.read_bytes()
+        sides = conflict_sides(data)
+        return _join(sides, path) if sides else parse(data)
     except OSError as error:
         raise RecordingError(f"cannot read {path}: {error.strerror}") from None
     except RecordingError as error:
         raise RecordingError(f"{path}: {error}") from None
 
 
+def _join(sides: list[bytes], path: Path) -> Recording:
+    """Resolves a merge conflict. The digests show whether each side is still whole."""
+    try:
+        recordings = list(map(parse, sides))
+    except RecordingError:
+        name = shlex.quote(path.name)
+        raise RecordingError(
+            "it has a git merge conflict that cannot be resolved from the file alone. In its "
+            f"folder, run: git show :3:./{name} > theirs.lock && git checkout --ours {name} && "
+            f"sgl-prebuilt record -o {name} --merge theirs.lock"
+        ) from None
+    return merge(recordings)
+
+
 def write(recording: Recording, path: Path) -> None:
-    """Replaces the file in one step, so that a killed writer loses nothing."""
     text = serialise(recording, indent=1) + "\n"
     if len(text) > MAX_BYTES:
         raise RecordingError(f"{path} would be larger than the limit of {MAX_BYTES} bytes")
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text)
-    draft.replace(path)
+    write_whole(path.resolve(), text.encode())
 
 
 def serialise(recording: Recording, indent: int | None = None) -> str:
@@ -126,43 +161,67 @@ def serialise(recording: Recording, indent: int | None = None) -> str:
     }
     sources = dict(sorted(recording.sources.items()))
     fields = {"format": FORMAT, "triton": recording.triton, "kernels": kernels, "sources": sources}
-    return json.dumps(fields, indent=indent)
+    libraries = {n: base64.b64encode(d).decode() for n, d in sorted(recording.libraries.items())}
+    return json.dumps({**fields, "libraries": libraries}, indent=indent)
 
 
 def parse(data: bytes) -> Recording:
     try:
-        fields = json.loads(data)
-        if fields["format"] != FORMAT:
-            raise RecordingError(
-                f"it has recording format {fields['format']!r}, and this release reads format "
+        fields = json.loads(data, object_pairs_hook=_unique)
+        if fields["format"] not in range(1, FORMAT + 1):
+            raise NewerFormat(
+                f"it has recording format {fields['format']!r:.20}, and this release reads up to "
                 f"{FORMAT}: upgrade sgl-prebuilt"
             )
         kernels = {name: _parse_kernel(kernel) for name, kernel in fields["kernels"].items()}
-        recording = Recording(_typed(fields["triton"], str), kernels, fields["sources"])
+        libraries = {n: base64.b64decode(text) for n, text in fields.get("libraries", {}).items()}
+        recording = Recording(_typed(fields["triton"], str), kernels, fields["sources"], libraries)
         _check_names(recording)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise RecordingError(f"it is no recording, or a damaged one ({error!r})") from None
+        raise RecordingError(f"it is no recording, or a damaged one ({error!r:.200})") from None
     return recording
 
 
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last of two entries with one name, and drop the other in silence."""
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if fields.setdefault(name, value) != value:
+            raise RecordingError(
+                f"it has {name!r:.100} twice, as a line-by-line merge can leave it. Take both "
+                "versions of the file, and join them with `sgl-prebuilt record --merge`"
+            )
+    return fields
+
+
 def _parse_kernel(fields: dict[str, Any]) -> Kernel:
+    gpus = [_typed(gpu, int) for gpu in fields["gpus"]]
+    # Format 1 names the GPUs of a kernel only, which settles a variant's if there is just one.
+    implied = {"gpus": gpus if len(gpus) == 1 else []}
     return Kernel(
         _typed(fields["function"], str),
         _typed(fields["module"], str),
-        [_typed(gpu, int) for gpu in fields["gpus"]],
-        {name: _parse_launch(**v) for name, v in fields["variants"].items()},
+        gpus,
+        {name: _parse_launch(**implied | launch) for name, launch in fields["variants"].items()},
         [_parse_choice(**choice) for choice in fields["choices"]],
     )
 
 
 def _parse_launch(
-    constants: Any, options: Any, signature: Any = "", unsupported: Any = ""
+    constants: Any,
+    options: Any,
+    gpus: Any,
+    signature: Any = "",
+    unsupported: Any = "",
+    symbol: Any = "",
 ) -> Launch:
     return Launch(
         _typed(signature, str),
         _typed(constants, dict),
         _typed(options, dict),
         _typed(unsupported, str),
+        tuple(_typed(gpu, int) for gpu in gpus),
+        _typed(symbol, str),
     )
 
 
@@ -176,6 +235,9 @@ def _check_names(recording: Recording) -> None:
     for name, lines in recording.sources.items():
         if not NAME.fullmatch(name) or name != source_name(name.rpartition("_")[0], lines):
             raise RecordingError(edited.format(f"the source {name!r}"))
+    for name, data in recording.libraries.items():
+        if name != library_name(data):
+            raise RecordingError(edited.format(f"the library {name!r}"))
     for name, kernel in recording.kernels.items():
         if name not in recording.sources:
             raise RecordingError(f"the source of {name!r} is missing")

@@ -15,9 +15,8 @@ from sgl_prebuilt.pack.manifest import Entry
 from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.recording.lazy_driver import defer_compilation
 from sgl_prebuilt.recording.lockfile import Launch
-from sgl_prebuilt.recording.patching import check_triton, wrap
 from sgl_prebuilt.recording.specialiser import Specialiser
-from sgl_prebuilt.recording.tuning import chosen_configs, tuned_function, tuning_key
+from sgl_prebuilt.recording.tuning import Tuning, replay_tunings
 from sgl_prebuilt.runtime.device import Device, Devices
 from sgl_prebuilt.runtime.grid_launch import Grid, GridLauncher, Selection, load
 
@@ -133,11 +132,9 @@ class _RecordedLauncher(GridLauncher):
 def serve(packs: list[Pack], strict: bool) -> None:
     with _installing:
         if not _playback.generation:
-            check_triton()
             defer_compilation()
             JITFunction.run = _serving(JITFunction.run)
-            wrap(Autotuner, "prune_configs", _prune_to_recorded)
-            wrap(Autotuner, "_bench", _bench_unless_recorded)
+            replay_tunings(_recorded_config)
         _playback.packs = [*map(Devices, packs), *_playback.packs]
         _playback.strict |= strict
         _playback.generation += 1
@@ -174,30 +171,25 @@ def _serving(jit: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _prune_to_recorded(original: Callable[..., Any], tuner: Any, kwargs: dict[str, Any]) -> Any:
-    """An autotuner asks for its candidates at each new key; the recorded one is all it gets."""
-    configs = original(tuner, kwargs)
-    tuner._sgl_prebuilt_chosen = None
-    function = tuned_function(tuner)
-    if function is None or "grid" not in kwargs:
-        return configs
-    launcher, given = _launcher_of(function), tuner.nargs | kwargs
+def _recorded_config(tuning: Tuning) -> Any:
+    if len(tuning.configs) == 1:
+        return tuning.configs[0]
+    launcher, given = _launcher_of(tuning.function), tuning.given
     try:
         units = [device.unit(launcher.specialiser.source) for device in launcher.devices(given)]
     except UnsupportedError as error:
         launcher.miss(f"cannot be served: {error}")
-        return configs
-    chosen = chosen_configs(tuner, kwargs, configs, (c for unit in units for c in unit.choices))
+        return None
+    chosen = tuning.recorded(choice for unit in units for choice in unit.choices)
     if not chosen:
-        key = tuning_key(tuner, given)
-        launcher.miss(f"has no autotuning recorded for this GPU and source with ({key}). {_RECORD}")
-        return configs
+        launcher.miss(
+            f"has no autotuning recorded for this GPU and source with ({tuning.key}). {_RECORD}"
+        )
+        return None
     if len(chosen) > 1:  # runs disagreed, and each recorded its own launches with its own choice
         shipped = {variant for unit in units for variant in unit.variants}
-        chosen.sort(key=lambda config: _variant_of(tuner, launcher, given, config) not in shipped)
-    tuner._sgl_prebuilt_chosen = chosen[0]
-    tuner.cache_results = False  # that would read and write the cache folder
-    return chosen[:1]
+        chosen.sort(key=lambda c: _variant_of(tuning.tuner, launcher, given, c) not in shipped)
+    return chosen[0]
 
 
 def _variant_of(tuner: Any, launcher: _RecordedLauncher, given: dict[str, Any], config: Any) -> str:
@@ -206,16 +198,10 @@ def _variant_of(tuner: Any, launcher: _RecordedLauncher, given: dict[str, Any], 
         for name, rule in layer.values.items():
             arguments[name] = rule(arguments)
         layer = layer.fn
+    if isinstance(layer, Autotuner):
+        return ""  # the variant also depends on that one's choice
     del arguments["grid"], arguments["warmup"]
     return launcher.specialiser.specialise(arguments).launch.name
-
-
-def _bench_unless_recorded(
-    original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any, **kwargs: Any
-) -> Any:
-    if config is getattr(tuner, "_sgl_prebuilt_chosen", None):
-        return [0.0, 0.0, 0.0]
-    return original(tuner, *args, config=config, **kwargs)
 
 
 def _current_device() -> int:

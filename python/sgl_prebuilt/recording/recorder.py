@@ -1,21 +1,24 @@
 """Notes each specialisation that this process launches through Triton, and each tuning's result."""
 
-import os
+import atexit
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import triton
 from triton.runtime import Autotuner, JITFunction
 
 from sgl_prebuilt.pack.manifest import Choice
-from sgl_prebuilt.recording import lockfile
-from sgl_prebuilt.recording.patching import check_triton, wrap
-from sgl_prebuilt.recording.specialiser import Specialiser
-from sgl_prebuilt.recording.tuning import chosen_configs, config_text, tuned_function, tuning_key
+from sgl_prebuilt.recording.journal import Journal, note_name
+from sgl_prebuilt.recording.lockfile import Kernel, Recording
+from sgl_prebuilt.recording.patching import wrap
+from sgl_prebuilt.recording.session import read_if_any
+from sgl_prebuilt.recording.specialiser import Specialiser, current_capability
+from sgl_prebuilt.recording.tuning import Tuning, replay_tunings, tuning_key
 
 
 class _ThreadState(threading.local):
@@ -25,10 +28,14 @@ class _ThreadState(threading.local):
 
 
 class _Recorder:
-    def __init__(self, journals: Path, earlier: str | None) -> None:
-        self._journals, self._earlier_file = journals, earlier
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._thread = _ThreadState()
         self._variants: dict[tuple[object, ...], str] = {}
+        self._libraries: set[str] = set()
+        #: For each autotuner, by key: the configs of tunings whose result has not been launched.
+        self._tunings: dict[Any, dict[str, tuple[Any, dict[str, Any]]]] = {}
+        self._unsaved: dict[str, Recording] = {}
 
     def run(self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         compiled = original(function, *args, **kwargs)
@@ -38,7 +45,9 @@ class _Recorder:
             if seen not in self._variants:
                 given = dict(zip(function.arg_names, args, strict=False)) | kwargs
                 del given["grid"], given["warmup"]
-                self._variants[seen] = self._note(function, given)
+                self._variants[seen] = ""
+                with _sparing_the_program(function):
+                    self._variants[seen] = self._note_launch(function, given, compiled.name)
             self._thread.last_variant = self._variants[seen]
         return compiled
 
@@ -49,58 +58,81 @@ class _Recorder:
         finally:
             self._thread.timing = was_timing
 
+    def choose(self, tuning: Tuning) -> Any:
+        """Keeps an earlier run's choice, since only that one is recorded for its launches."""
+        self._tunings.setdefault(tuning.tuner, {})[tuning.key] = tuning.function, tuning.texts
+        with _sparing_the_program(tuning.function):
+            kernel = self._earlier.get(Specialiser(tuning.function).source)
+            choices = (c for c in kernel.choices if c.gpu == current_capability()) if kernel else ()
+            return next(iter(tuning.recorded(choices)), None)
+        return None
+
     def tune(self, original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        known = len(tuner.cache)
         result = original(tuner, *args, **kwargs)
-        if len(tuner.cache) > known and (function := tuned_function(tuner)):
+        if (waiting := self._tunings.get(tuner)) and not self._thread.timing:
             key = tuning_key(tuner, dict(zip(tuner.arg_names, args, strict=False)) | kwargs)
-            choice = Choice(key, config_text(tuner.best_config), _gpu(), self._thread.last_variant)
-            self._note(function, choice)
+            if key in waiting:
+                function, texts = waiting.pop(key)
+                with _sparing_the_program(function):
+                    # Triton's cache on disk gives back a config that is equal, but not the same.
+                    best = tuner.best_config
+                    same = [text for text, config in texts.items() if config is best]
+                    text = (same or [text for text, config in texts.items() if config == best])[0]
+                    choice = Choice(key, text, current_capability(), self._thread.last_variant)
+                    self._save(_note(Specialiser(function), {}, choices=[choice]))
         return result
 
-    def prune(self, original: Callable[..., Any], tuner: Any, kwargs: dict[str, Any]) -> Any:
-        """Keeps an earlier run's choice, since only that one is recorded for its launches."""
-        configs, function = original(tuner, kwargs), tuned_function(tuner)
-        kernel = function and self._earlier and self._earlier.get(Specialiser(function).source)
-        if not kernel or "grid" not in kwargs:
-            return configs
-        choices = [choice for choice in kernel.choices if choice.gpu == _gpu()]
-        return chosen_configs(tuner, kwargs, configs, choices)[:1] or configs
+    def retry(self) -> None:
+        for name, note in list(self._unsaved.items()):
+            try:
+                self._journal.save(name, note)
+            except OSError as error:
+                message = f"sgl-prebuilt cannot save launches, and will try again: {error.strerror}"
+                warnings.warn(message, stacklevel=1)
+                return
+            self._unsaved.pop(name, None)
 
     @cached_property
-    def _earlier(self) -> dict[str, lockfile.Kernel]:
-        return lockfile.read(Path(self._earlier_file)).kernels if self._earlier_file else {}
+    def _earlier(self) -> dict[str, Kernel]:
+        recording = read_if_any(self._journal.output)
+        return recording.kernels if recording else {}
 
-    def _note(self, function: Any, seen: dict[str, Any] | Choice) -> str:
-        """Writes at once, since workers are often killed. Returns the variant's name."""
-        try:
-            specialiser = Specialiser(function)
-            kernel = lockfile.Kernel(specialiser.name, str(function.module), [_gpu()])
-            files = dict(specialiser.files)
-            if isinstance(seen, Choice):
-                kernel.choices.append(seen)
-            else:
-                launch, constants_files = specialiser.specialise(seen)
-                kernel.variants[launch.name] = launch
-                files.update(constants_files)
-            recording = lockfile.Recording(triton.__version__, {specialiser.source: kernel}, files)
-            journal = self._journals / f"{os.getpid()}-{threading.get_native_id()}"
-            with journal.open("a") as lines:
-                lines.write(lockfile.serialise(recording) + "\n")
-            return next(iter(kernel.variants), "")
-        except Exception as error:  # the program is not to fail for being watched
-            warnings.warn(f"sgl-prebuilt could not record {function}: {error!r}", stacklevel=1)
-            return ""
+    def _note_launch(self, function: Any, given: dict[str, Any], symbol: str) -> str:
+        """Returns the variant's name."""
+        specialiser = Specialiser(function)
+        launch, files, libraries = specialiser.specialise(given)
+        if new := {name: data for name, data in libraries.items() if name not in self._libraries}:
+            self._libraries.update(new)
+            self._save(Recording(triton.__version__, libraries=new))
+        symbol = "" if symbol == specialiser.name else symbol
+        launch = replace(launch, gpus=(current_capability(),), symbol=symbol)
+        self._save(_note(specialiser, files, variants={launch.name: launch}))
+        return launch.name
+
+    def _save(self, note: Recording) -> None:
+        """At once, since workers are often killed."""
+        self._unsaved[note_name()] = note
+        self.retry()
 
 
-def start(journals: Path, earlier: str | None) -> None:
-    check_triton()
-    recorder = _Recorder(journals, earlier)
+def _note(specialiser: Specialiser, files: dict[str, list[str]], **seen: Any) -> Recording:
+    kernel = Kernel(specialiser.name, specialiser.module, [current_capability()], **seen)
+    return Recording(triton.__version__, {specialiser.source: kernel}, specialiser.files | files)
+
+
+@contextmanager
+def _sparing_the_program(function: Any) -> Iterator[None]:
+    """A program is not to fail for being watched."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"sgl-prebuilt could not record {function}: {error!r}", stacklevel=1)
+
+
+def start(journal: Journal) -> None:
+    recorder = _Recorder(journal)
     wrap(JITFunction, "run", recorder.run)
     wrap(Autotuner, "run", recorder.tune)
-    wrap(Autotuner, "prune_configs", recorder.prune)
     wrap(Autotuner, "_bench", recorder.bench)
-
-
-def _gpu() -> int:
-    return int(triton.runtime.driver.active.get_current_target().arch)
+    replay_tunings(recorder.choose)
+    atexit.register(recorder.retry)

@@ -3,75 +3,96 @@
 import os
 import signal
 import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from sgl_prebuilt._locking import locked
-from sgl_prebuilt.errors import RecordingError
+from sgl_prebuilt.errors import Error, RecordingError
+from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording import lockfile
 from sgl_prebuilt.recording.activation import environment
+from sgl_prebuilt.recording.journal import Journal
 from sgl_prebuilt.recording.lockfile import Recording
 
 
-def record_command(command: Sequence[str], output: Path) -> tuple[int, list[Recording]]:
-    """The command's exit status, and what it launched until it ended, however it did."""
-    with tempfile.TemporaryDirectory(prefix="sgl-prebuilt-") as journals:
-        earlier = str(output.absolute()) if _holds_data(output) else None
-        with subprocess.Popen(
-            command, env=environment(journals=journals, earlier=earlier)
-        ) as child:
-            # Servers are stopped in these ways, and their launches must still be saved.
-            before = {
-                signal.SIGINT: signal.signal(signal.SIGINT, _pass_on_unless_typed(child)),
-                **{
-                    number: signal.signal(number, lambda sent, _: child.send_signal(sent))
-                    for number in (signal.SIGTERM, signal.SIGHUP)
-                    if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
-                },
-            }
-            status = child.wait()
+class Collected(NamedTuple):
+    #: How many of the journal's notes went into the recording, and how many were unreadable.
+    notes: int
+    damaged: int
+
+
+def record_command(command: Sequence[str], journal: Journal) -> int:
+    """Returns the command's exit status. What it launched is in the journal, however it ended."""
+    env = environment(output=str(journal.output), spare=str(journal.spare))
+    with subprocess.Popen(command, env=env) as child:
+        # Servers are stopped in these ways, and the recording should be written straight away.
+        before = {
+            signal.SIGINT: signal.signal(signal.SIGINT, _pass_on_unless_typed(child)),
+            **{
+                number: signal.signal(number, lambda sent, _: child.send_signal(sent))
+                for number in (signal.SIGTERM, signal.SIGHUP)
+                if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+            },
+        }
         try:
-            texts = [journal.read_bytes() for journal in sorted(Path(journals).iterdir())]
-            # What follows the last newline is empty, or was cut short by a kill.
-            notes = [lockfile.parse(line) for text in texts for line in text.split(b"\n")[:-1]]
+            status = child.wait()
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-    return (status if status >= 0 else 128 - status), notes
+    return status if status >= 0 else 128 - status
 
 
 def check_output(path: Path) -> None:
     """Fails now, if it would after the run."""
-    if _holds_data(path):
-        lockfile.read(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise RecordingError(f"cannot write to {path.parent}")
+    read_if_any(path)
+    folder = path.resolve().parent
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise RecordingError(f"cannot write to {folder}")
 
 
-def merge_into(path: Path, recordings: list[Recording]) -> Recording:
+def read_if_any(path: Path) -> Recording | None:
+    return lockfile.read(path) if _holds_data(path) else None
+
+
+def collect(journal: Journal, others: Sequence[Recording] = ()) -> Collected:
+    """Adds `others` and the journal's notes to the recording. Only then are the notes deleted."""
+    path = journal.output
     with locked(path.parent):
+        notes = journal.read()
+        launched = list(notes.whole.values())
         try:
-            earlier = [lockfile.read(path)] if _holds_data(path) else []
-            merged = lockfile.merge([*earlier, *recordings])
-            lockfile.write(merged, path)
-        except RecordingError as error:
-            saved = [_set_aside(path, version, recordings) for version in _versions(recordings)]
-            raise RecordingError(f"{error}. The new launches are in {', '.join(saved)}") from None
-    return merged
+            refusal = _merge_into(path, others, launched) if others or launched else None
+        except Error as error:
+            folders = " and ".join(sorted({str(file.parent) for file in notes.whole}))
+            kept = f". The new launches stay in {folders}, for the next `record` into that file"
+            raise RecordingError(f"{error}{kept if launched else ''}") from None
+        journal.discard(notes)
+    if refusal:
+        raise RecordingError(refusal)
+    return Collected(len(launched), len(notes.damaged))
 
 
-def _versions(recordings: list[Recording]) -> set[str]:
-    return {recording.triton for recording in recordings}
+def _merge_into(path: Path, others: Sequence[Recording], launched: list[Recording]) -> str | None:
+    """If they do not go into the file, sets the launches aside, and returns why and where."""
+    try:
+        earlier = filter(None, [read_if_any(path)])
+        lockfile.write(lockfile.merge([*earlier, *others, *launched]), path)
+    except RecordingError as error:
+        versions = sorted({recording.triton for recording in launched})
+        saved = [_set_aside(path, [r for r in launched if r.triton == v]) for v in versions]
+        return f"{error}. The new launches are in {', '.join(saved)}" if saved else str(error)
+    return None
 
 
-def _set_aside(path: Path, version: str, recordings: list[Recording]) -> str:
-    descriptor, name = tempfile.mkstemp(path.suffix, f"{path.stem}-", path.parent)
-    os.close(descriptor)
-    lockfile.write(lockfile.merge(r for r in recordings if r.triton == version), Path(name))
-    return name
+def _set_aside(path: Path, recordings: list[Recording]) -> str:
+    merged = lockfile.merge(recordings)
+    content = digest(lockfile.serialise(merged).encode())[:8]
+    aside = path.with_name(f"{path.stem}-{content}{path.suffix}")
+    lockfile.write(merged, aside)
+    return str(aside)
 
 
 def _holds_data(path: Path) -> bool:

@@ -76,6 +76,7 @@ class Sources:
         if isinstance(function, JITFunction) and function.is_gluon():
             raise Inexpressible("Gluon")
         definition = function.parse().body[0]
+        _refuse_imports(definition)
         scope, imports, header = function.get_capture_scope(), {"triton.language"}, []
         self.bindings.append((vars(function), "_src", function.src))
         for name, use in sorted(_free_names(definition, scope).items()):
@@ -117,6 +118,18 @@ class Sources:
 def function_name(function: Any) -> str:
     """As its source has it, which a library may have changed in `__name__`."""
     return str(function.src.partition("(")[0].split()[-1])
+
+
+def _refuse_imports(definition: ast.FunctionDef) -> None:
+    """A constexpr function is plain Python, in which `os` would describe the build machine."""
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = (
+                [a.name for a in node.names] if isinstance(node, ast.Import) else [node.module]
+            )
+            for module in map(str, modules):
+                if module.partition(".")[0] not in ("triton", *_STANDARD):
+                    raise Inexpressible(f"the module {module} at compile time")
 
 
 class _Use:

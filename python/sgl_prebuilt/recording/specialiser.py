@@ -5,37 +5,28 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS
 from sgl_prebuilt.recording.lockfile import Launch
+from sgl_prebuilt.recording.options import stated_options
 from sgl_prebuilt.recording.sources import Inexpressible, Sources, function_name
-
-_ALWAYS_STATED = ("num_warps", "num_stages", "enable_fp_fusion")
-_UNSUPPORTED_OPTIONS = {
-    "num_ctas": "thread block clusters (num_ctas > 1)",
-    "launch_cooperative_grid": "a cooperative launch",
-    "extern_libs": "external libraries (extern_libs)",
-    "ir_override": "an IR override",
-    "instrumentation_mode": "instrumentation",
-}
 
 
 class Specialised(NamedTuple):
     launch: Launch
     #: Of the functions among its constants.
     files: dict[str, list[str]]
+    libraries: dict[str, bytes]
 
 
 class Specialiser:
     def __init__(self, function: Any) -> None:
         self._function = function
-        # Neither the binder nor the options that a launch states depend on the target.
-        self._backend = make_backend(GPUTarget("cuda", 90, 32))
+        # Every NVIDIA target specialises arguments alike, so one binder serves all GPUs.
         self._binder = create_function_from_signature(
-            function.signature, function.params, self._backend
+            function.signature, function.params, _current_backend()
         )
         self._unsupported = ""
         sources = Sources()
@@ -44,12 +35,18 @@ class Specialiser:
         except Inexpressible as error:
             self._unsupported = str(error)
             self.source = sources.add_lines(function, [f"# {error}", *function.src.split("\n")])
-        self.name = function_name(function)
+        self.name, self.module = function_name(function), str(function.module)
         self.starred = any(
             p.kind is p.VAR_POSITIONAL for p in function.signature.parameters.values()
         )
         self.files = sources.files
-        self.bindings = sources.bindings
+        # The JIT reads these at every launch.
+        settings = [
+            (vars(function), "debug"),
+            (vars(triton.knobs.runtime), "debug"),
+            (vars(triton.knobs.compilation), "instrumentation_mode"),
+        ]
+        self.bindings = [*sources.bindings, *((s, name, s.get(name)) for s, name in settings)]
 
     def is_current(self) -> bool:
         """False once the program has rebound something that the source reads."""
@@ -61,7 +58,7 @@ class Specialiser:
     def specialise(self, given: dict[str, Any]) -> Specialised:
         """`given` has the arguments by name, and the options."""
         if self.starred:
-            return Specialised(Launch("", {}, {}, "a kernel with *args"), {})
+            return Specialised(Launch("", {}, {}, "a kernel with *args"), {}, {})
         bound, kinds, options = self._binder(**given)
         sources, params, constants = Sources(), [], {}
         try:
@@ -70,28 +67,20 @@ class Specialiser:
                     constants[name] = _constant(value, sources)
                 else:
                     params.append(f"{name}: {_type(kind)}{' % 16' if hint == 'D' else ''}")
-            launch = Launch(", ".join(params), constants, self._options(options), self._unsupported)
+            options.setdefault("debug", self._function.debug)
+            options, libraries = stated_options(_current_backend(), options)
         except Inexpressible as error:
-            return Specialised(Launch("", {}, {}, self._unsupported or str(error)), {})
-        return Specialised(launch, sources.files)
+            return Specialised(Launch("", {}, {}, self._unsupported or str(error)), {}, {})
+        launch = Launch(", ".join(params), constants, options, self._unsupported)
+        return Specialised(launch, sources.files, libraries)
 
-    def _options(self, given: dict[str, Any]) -> dict[str, Any]:
-        knobs = triton.knobs
-        given["debug"] = given.get("debug", self._function.debug) or knobs.runtime.debug
-        given["instrumentation_mode"] = knobs.compilation.instrumentation_mode
-        resolved = vars(self._backend.parse_options(dict(given)))
-        if unknown := given.keys() - resolved.keys():
-            raise KeyError(f"Keyword argument {min(unknown)} was specified but unrecognised")
-        usual = {**vars(self._backend.parse_options({})), "ptx_options": None}
-        options = {k: v for k, v in resolved.items() if k in _ALWAYS_STATED or v != usual[k]}
-        for name, value in options.items():
-            if name in _UNSUPPORTED_OPTIONS or not isinstance(value, int | str):
-                raise Inexpressible(_UNSUPPORTED_OPTIONS.get(name, f"the option {name}"))
-        from_knobs = {
-            "fp32_default": knobs.language.fp32_default,
-            "allow_non_constexpr_globals": knobs.compilation.allow_non_constexpr_globals,
-        }
-        return options | {name: value for name, value in from_knobs.items() if value}
+
+def current_capability() -> int:
+    return int(triton.runtime.driver.active.get_current_target().arch)
+
+
+def _current_backend() -> Any:
+    return make_backend(triton.runtime.driver.active.get_current_target())
 
 
 def _constant(value: Any, sources: Sources) -> Any:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sgl_prebuilt import _launcher
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.machine import gpus, require_driver, require_target
-from sgl_prebuilt.pack.manifest import Constant, Entry, Param, Unit
+from sgl_prebuilt.pack.manifest import ASKS_TARGET, Constant, Entry, Param, Unit
 from sgl_prebuilt.pack.reader import Pack, installed_pack
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
@@ -52,9 +52,25 @@ class Device:
         return self._functions[key]
 
     def unit(self, kernel: str) -> Unit:
+        """The kernel for this GPU's target. Variants that this GPU cannot run are excluded."""
         if kernel not in self._units:
-            self._units[kernel] = self._pack.unit(kernel, self.target.name)
+            unit = self._pack.unit(kernel, self.target.name)
+            reasons = {name: self._obstacle(entry) for name, entry in unit.variants.items()}
+            self._units[kernel] = unit.excluding({name: r for name, r in reasons.items() if r})
         return self._units[kernel]
+
+    def _obstacle(self, entry: Entry) -> str | None:
+        if entry.shared > self.gpu.max_shared:
+            return (
+                f"it needs {entry.shared} bytes of shared memory, "
+                f"and this GPU has {self.gpu.max_shared}"
+            )
+        if entry.options.get(ASKS_TARGET) and self.gpu.capability != self.target.capability:
+            return (
+                f"its source asks which GPU it is compiled for, so its {self.target.name} code "
+                f"does not serve sm_{self.gpu.capability}; build with --archs {self.gpu.capability}"
+            )
+        return None
 
     def _load(self, kernel: str, variant: str) -> Function:
         entry = self._entry(kernel, variant)

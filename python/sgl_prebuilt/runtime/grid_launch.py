@@ -12,6 +12,7 @@ from sgl_prebuilt.runtime.device import Device
 Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 
 _MAX_SELECTIONS = 1024  # for each form of call; a full cache starts afresh
+_UNKNOWN: Any = object()
 
 
 class Selection(NamedTuple):
@@ -56,6 +57,8 @@ class GridLauncher(ABC):
         try:
             selection = selections[key]
         except (KeyError, TypeError):
+            selection = _UNKNOWN
+        if selection is _UNKNOWN:  # out here, so that its errors are not chained to the KeyError
             selection = self.select(dict(zip(names, values, strict=True)))
             _remember(selections, key, selection)
         if selection is not None:

@@ -1,0 +1,10 @@
+"""The user's cache folder."""
+
+import os
+from pathlib import Path
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("SGL_PREBUILT_CACHE"):
+        return Path(chosen).resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sgl-prebuilt"
