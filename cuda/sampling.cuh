@@ -60,11 +60,12 @@ __device__ __forceinline__ void draw(const BlockRow<T, kVec, kThreads>& row, flo
 }
 
 // A block for each row. A NaN counts as masked, and a row with nothing left gives token 0.
+// `invalid` may be null. It marks the rows that have a NaN, or whose largest logit is infinite.
 template <typename T, int kVec, int kThreads, int kMassBits, int kGreedyBelowMillionths>
 __global__ void __launch_bounds__(kThreads)
-    sampling(int* tokens, const T* logits, const float* temperatures, const int64_t* seeds,
-             const void* offsets, const int* top_ks, const float* top_ps, int offsets_are_int64,
-             int64_t row_stride, int vocabulary) {
+    sampling(int* tokens, int* invalid, const T* logits, const float* temperatures,
+             const int64_t* seeds, const void* offsets, const int* top_ks, const float* top_ps,
+             int offsets_are_int64, int64_t row_stride, int vocabulary) {
   __shared__ RadixHistogram histogram;
   const int64_t request = blockIdx.x;
   const BlockRow<T, kVec, kThreads> row{logits + request * row_stride, vocabulary};
@@ -76,14 +77,22 @@ __global__ void __launch_bounds__(kThreads)
 
   float own_largest = -INFINITY;
   uint32_t own_index = 0;
-  row.scan(kNoFloor, [&](float value, int index) {
-    own_index = value > own_largest ? index : own_index;
-    own_largest = fmaxf(own_largest, value);
+  bool saw_nan = false;
+  row.template each_vector<kThreads>(0, vocabulary, [&](const Vec<T, kVec>& values, int first) {
+#pragma unroll
+    for (int i = 0; i < kVec; ++i) {
+      const float value = values[i];
+      saw_nan |= isnan(value);
+      own_index = value > own_largest ? first + i : own_index;
+      own_largest = fmaxf(own_largest, value);
+    }
   });
+  const bool has_nan = __syncthreads_or(saw_nan);
   // The index is inverted so that the lowest wins a tie.
   const uint64_t best =
       group_reduce<kThreads, kThreads>(uint64_t{to_key(own_largest)} << 32 | ~own_index, Max{});
   const float largest = from_key(best >> 32);
+  if (invalid && threadIdx.x == 0) invalid[request] = has_nan || isinf(largest);
   const bool greedy = !(temperature >= kGreedyBelowMillionths * 1e-6f) || top_k == 1 || top_p <= 0;
   if (greedy || isinf(largest)) {
     if (threadIdx.x == 0) tokens[request] = ~static_cast<uint32_t>(best);

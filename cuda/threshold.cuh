@@ -22,10 +22,9 @@ struct BlockRow {
   const T* data;
   int size;
 
-  // Calls visit(value, index) for the values at or above `floor` in [begin, end), which
-  // kLanes threads share.
+  // Calls visit(vector, index of its first value) for [begin, end), which kLanes threads share.
   template <int kLanes, typename Visit>
-  __device__ __forceinline__ void scan(int begin, int end, float floor, Visit visit) const {
+  __device__ __forceinline__ void each_vector(int begin, int end, Visit visit) const {
     constexpr int kBatch = 4, kStep = kLanes * kVec;
 #pragma unroll 1
     for (int first = begin + threadIdx.x % kLanes * kVec; first < end; first += kBatch * kStep) {
@@ -35,16 +34,24 @@ struct BlockRow {
         batch[b] = load<kVec>(data + min(first + b * kStep, end - kVec));
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        float largest = batch[b][0];
-#pragma unroll
-        for (int i = 1; i < kVec; ++i) largest = fmaxf(largest, batch[b][i]);
-        if (first + b * kStep >= end || !(largest >= floor)) continue;
-#pragma unroll
-        for (int i = 0; i < kVec; ++i) {
-          if (batch[b][i] >= floor) visit(batch[b][i], first + b * kStep + i);
-        }
+        if (first + b * kStep < end) visit(batch[b], first + b * kStep);
       }
     }
+  }
+
+  // Calls visit(value, index) for the values at or above `floor` in [begin, end).
+  template <int kLanes, typename Visit>
+  __device__ __forceinline__ void scan(int begin, int end, float floor, Visit visit) const {
+    each_vector<kLanes>(begin, end, [&](const Vec<T, kVec>& values, int first) {
+      float largest = values[0];
+#pragma unroll
+      for (int i = 1; i < kVec; ++i) largest = fmaxf(largest, values[i]);
+      if (!(largest >= floor)) return;
+#pragma unroll
+      for (int i = 0; i < kVec; ++i) {
+        if (values[i] >= floor) visit(values[i], first + i);
+      }
+    });
   }
 
   template <typename Visit>

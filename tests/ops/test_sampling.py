@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.ops.sampling import random_bits
+from sgl_prebuilt.ops.sampling import random_bits, sample_and_check
 from support.numerics import Framed
 
 
@@ -110,6 +110,23 @@ def test_broken_rows_stay_in_range_and_spare_the_others(setting, dtype, device):
     logits[4, 77] = math.inf
     logits[5, torch.arange(5000) != 123] = -math.inf
     assert draw(logits, *setting) == [healthy[0], 0, 0, 4999, 77, 123, healthy[6]]
+
+
+@pytest.mark.parametrize("vocabulary", [1, 4999, 128_256])
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_engine_learns_which_rows_are_invalid(vocabulary, temperature, dtype, device):
+    logits = torch.randn(8, vocabulary, device=device).to(dtype)
+    logits[1] = math.nan
+    logits[2] = -math.inf
+    logits[3, 0] = logits[4, -1] = math.nan
+    logits[5, vocabulary // 2] = math.inf
+    logits[6, 1:] = -math.inf
+    seeds = torch.arange(8, device=device)
+    out, invalid = torch.full((2, 8), -7, dtype=torch.int32, device=device)
+    temperatures = torch.full((8,), temperature, device=device)
+    sample_and_check(logits, temperatures, seeds, torch.zeros_like(seeds), None, None, out, invalid)
+    assert invalid.tolist() == [0, 1, 1, 1, 1, 1, 0, 0]
+    assert out.tolist() == draw(logits, temperature)
 
 
 def test_wild_settings_stay_in_range(device):

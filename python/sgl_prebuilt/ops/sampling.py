@@ -37,6 +37,21 @@ def sample(
     return out
 
 
+def sample_and_check(
+    logits: Tensor,
+    temperature: Tensor,
+    seeds: Tensor,
+    offsets: Tensor,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    out: Tensor,
+    invalid: Tensor,
+) -> None:
+    """The engine's `sample`. In the same launch, `invalid` gets 1 for each row that has a NaN or
+    whose largest logit is infinite, and 0 for the others."""
+    _sample_and_check(logits, temperature, seeds, offsets, top_k, top_p, out, invalid)
+
+
 def _check(logits: Layout, *_: object) -> None:
     check_vocabulary("logits", logits.shape[1])
 
@@ -50,6 +65,7 @@ def _plan(
     top_k: Layout | None,
     top_p: Layout | None,
     out: Layout,
+    invalid: Layout | None = None,
 ) -> Plan:
     batch, vocabulary = logits.shape
     if not batch:
@@ -59,7 +75,7 @@ def _plan(
     return (
         device.function("sampling", variant).launch(
             (batch,),
-            *(out, logits, temperature, seeds, offsets, top_k, top_p),
+            *(out, invalid, logits, temperature, seeds, offsets, top_k, top_p),
             *(offsets.dtype is torch.int64, logits.strides[0], vocabulary),
         ),
     )
@@ -98,7 +114,10 @@ def _reference(
     top_k: Tensor | None,
     top_p: Tensor | None,
     out: Tensor,
+    invalid: Tensor | None = None,
 ) -> None:
+    if invalid is not None:
+        invalid.copy_(~logits.amax(1).isfinite())
     for i, row in enumerate(logits):
         k = 0 if top_k is None else int(top_k[i])
         p = 1.0 if top_p is None else float(top_p[i])
@@ -106,17 +125,19 @@ def _reference(
         out[i] = _sample_row(row, float(temperature[i]), k, p, random)
 
 
-_sample = declare(
-    sample,
-    {
-        "logits": Spec(FLOATS, "batch vocabulary"),
-        "temperature": Spec(FLOAT32, "batch"),
-        "seeds": Spec(INT64, "batch"),
-        "offsets": Spec(INDICES, "batch"),
-        "top_k": Spec(INT32, "batch"),
-        "top_p": Spec(FLOAT32, "batch"),
-        "out": Spec(INT32, "batch", written=True),
-    },
+_TENSORS = {
+    "logits": Spec(FLOATS, "batch vocabulary"),
+    "temperature": Spec(FLOAT32, "batch"),
+    "seeds": Spec(INT64, "batch"),
+    "offsets": Spec(INDICES, "batch"),
+    "top_k": Spec(INT32, "batch"),
+    "top_p": Spec(FLOAT32, "batch"),
+    "out": Spec(INT32, "batch", written=True),
+}
+_sample = declare(sample, _TENSORS, check=_check, plan=_plan, reference=_reference)
+_sample_and_check = declare(
+    sample_and_check,
+    {**_TENSORS, "invalid": Spec(INT32, "batch", written=True)},
     check=_check,
     plan=_plan,
     reference=_reference,
