@@ -1,5 +1,7 @@
 """In fp32, greedy tokens equal transformers' for checkpoints as people save them."""
 
+import shutil
+
 import pytest
 import safetensors.torch
 import torch
@@ -88,6 +90,15 @@ def test_scaled_rope(kind, scaling, spelling, folder):
         fields = {"rope_theta": 500, "rope_scaling": {spelling: kind, **scaling}}
     edit_json(folder / "config.json", drop=["rope_parameters"], **fields)
     assert_same_tokens(folder)
+
+
+def test_scaling_added_by_hand_keeps_the_theta_in_rope_parameters(folder, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    meant = shutil.copytree(folder, tmp_path / "meant")
+    edit_json(meant / "config.json", rope_parameters={**yarn, "rope_theta": 50.0})
+    plain = {"rope_type": "default", "rope_theta": 50.0}
+    edit_json(folder / "config.json", rope_parameters=plain, rope_scaling=yarn)
+    assert_same_tokens(folder, oracle_folder=meant)
 
 
 def test_an_old_llama_in_a_pickle(folder, tiny):

@@ -10,6 +10,7 @@ import sgl_prebuilt as sp
 from support.checkpoints import edit_json, greedy, save_tiny
 
 QWEN2 = {"model_type": "qwen2", "architectures": None}
+LINEAR = {"type": "linear", "factor": 2}
 
 
 def assert_refused(folder, message):
@@ -28,6 +29,18 @@ def assert_refused(folder, message):
         ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
         ({"rope_scaling": {"full_attention": {}}}, "differ by layer"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ({"rope_parameters": None, "rope_scaling": {"factor": 4}}, "needs a rope_type"),
+        (
+            {"rope_parameters": {"partial_rotary_factor": 0.5}, "rope_scaling": LINEAR},
+            "partial_rotary_factor = 0.5",
+        ),
+        ({"rope_parameters": {**LINEAR, "factor": 8}, "rope_scaling": LINEAR}, "about factor"),
+        ({"rope_theta": 77, "rope_scaling": LINEAR}, "disagree about rope_theta"),
+        ({"is_causal": False}, "is_causal = false"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"configuration_files": ["config.5.0.0.json"]}, "configuration_files"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),
         ({**QWEN2, "use_sliding_window": True, "max_window_layers": 1}, "sliding-window"),
         ({**QWEN2, "layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),
         ({**QWEN2, "model_type": "qwen3_moe", "use_sliding_window": True}, "sliding-window"),
@@ -75,6 +88,37 @@ def test_an_untied_model_without_its_head_and_an_integer_tensor(folder):
     assert_refused(folder, r"lacks the tensors lm_head\.weight")
     safetensors.torch.save_file({**tensors, "lm_head.weight": head.to(torch.int8)}, path)
     assert_refused(folder, r"lm_head\.weight is torch\.int8")
+
+
+@pytest.mark.parametrize(
+    ("file", "fields", "message"),
+    [
+        ("adapter_config.json", {"r": 8}, "adapters are not supported"),
+        ("generation_config.json", {"suppress_tokens": [5]}, "suppress_tokens"),
+        ("generation_config.json", {"stop_strings": ["a"]}, "stop_strings"),
+        ("generation_config.json", {"forced_bos_token_id": 0}, "forced_bos_token_id"),
+    ],
+)
+def test_other_files_that_would_change_the_tokens(folder, file, fields, message):
+    (folder / file).write_text(json.dumps(fields))
+    assert_refused(folder, message)
+
+
+def test_sampling_that_the_engine_lacks_is_named(folder, caplog):
+    edit_json(folder / "generation_config.json", repetition_penalty=1.1, min_p=0, top_k=20)
+    sp.Engine(folder, device="cpu")
+    assert "generation_config.json: not using repetition_penalty: " in caplog.text
+
+
+def test_a_llama_with_a_window_stays_inside_it(folder):
+    edit_json(folder / "config.json", sliding_window=24)
+    assert sp.Engine(folder, device="cpu").context_length == 24
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_a_template_file_must_be_utf_8(folder, encoding):
+    (folder / "chat_template.jinja").write_text("{{ messages }}", encoding)
+    assert_refused(folder, r"chat_template\.jinja is not UTF-8.*save it as UTF-8")
 
 
 def test_not_a_checkpoint(tmp_path):

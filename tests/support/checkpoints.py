@@ -63,6 +63,22 @@ def save_byte_tokenizer(folder):
     return folder
 
 
+def save_fallback_tokenizer(folder):
+    """Llama 2's kind: a character with no token is spelt in bytes, whose ids they are."""
+    names = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", "<unk>", *"▁ab", "▁a"]
+    model = tokenizers.models.BPE(
+        {name: i for i, name in enumerate(names)}, [("▁", "a")], byte_fallback=True
+    )
+    tokenizer, steps = tokenizers.Tokenizer(model), tokenizers.decoders
+    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", left=1)]
+    )
+    tokenizer.add_special_tokens(["<s>", "</s>", "<unk>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
 def edit_json(path, *, drop=(), **changes):
     fields = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
     path.write_text(json.dumps({**fields, **changes}))

@@ -1,6 +1,8 @@
 """Renders a checkpoint's chat template, which is untrusted code, in Jinja's sandbox."""
 
 import json
+import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -12,20 +14,38 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sgl_prebuilt.errors import CheckpointError
-from sgl_prebuilt.inference.checkpoint import read_json, read_text
+from sgl_prebuilt.inference.checkpoint import read_text
+from sgl_prebuilt.inference.settings import Settings, read_settings
+
+#: Arguments of transformers' `apply_chat_template`, which a template would silently ignore.
+_UNSUPPORTED_OPTIONS = (
+    "chat_template",
+    "continue_final_message",
+    "return_assistant_tokens_mask",
+    "sanitize_control_tokens",
+    "tokenizer_kwargs",
+    "truncation",
+)
 
 
-def read_chat_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return read_text(folder / "chat_template.jinja")
-    legacy = read_json(folder / "chat_template.json", optional=True)
-    template = tokenizer_config.get("chat_template") or legacy.get("chat_template")
-    if isinstance(template, list):
-        named = {
-            item.get("name"): item.get("template") for item in template if isinstance(item, dict)
-        }
-        template = named.get("default")
-    return template if isinstance(template, str) else None
+def read_chat_templates(folder: Path, tokenizer_config: Settings) -> dict[str, str]:
+    """By name. Template files replace whatever the JSON files have."""
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if os.path.lexists(folder / "chat_template.jinja"):
+        files.setdefault("default", folder / "chat_template.jinja")
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    source = tokenizer_config
+    if not source.fields.get("chat_template"):
+        source = read_settings(folder / "chat_template.json", optional=True)
+    named = source.fields.get("chat_template") or {}
+    if isinstance(named, str):
+        named = {"default": named}
+    elif isinstance(named, list) and all(isinstance(item, dict) for item in named):
+        named = {str(item.get("name")): item.get("template") for item in named}
+    if not isinstance(named, dict) or not all(isinstance(text, str) for text in named.values()):
+        source.refuse("chat_template", "it must be a template, or a list of named ones")
+    return named
 
 
 class ChatTemplate:
@@ -45,7 +65,13 @@ class ChatTemplate:
             raise ValueError("messages must be a non-empty list of {'role': ..., 'content': ...}")
         for message in messages:
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-                raise ValueError(f"each message must be a dict with a role, got {message!r}")
+                got = reprlib.repr(message)
+                raise ValueError(f"each message must be a dict with a role, got {got}")
+        for name in _UNSUPPORTED_OPTIONS:
+            if variables.get(name):
+                raise ValueError(f"{name} is not supported")
+        # Templates test whether a key is there, and clients send null for one that is not.
+        messages = [{k: v for k, v in m.items() if v is not None} for m in messages]
         try:
             return self._template.render(
                 {"tools": None, "documents": None, **variables}, messages=messages

@@ -1,9 +1,11 @@
 """Finds a checkpoint's folder, and reads its JSON files and tensors."""
 
 import json
+import os
 import pickle
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sgl_prebuilt.errors import CheckpointError
+from sgl_prebuilt.inference.memory import is_out_of_memory
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
@@ -32,22 +35,25 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
 
 
 def read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > _MAX_TEXT_BYTES:
-            raise CheckpointError(f"{path} is larger than the limit of {_MAX_TEXT_BYTES} bytes")
+    with _reading(path):
+        text = path.read_text("utf-8-sig")
+    if "\0" in text:  # as UTF-16 has
+        raise CheckpointError(f"{path} is not UTF-8 text: it has NUL bytes; save it as UTF-8")
+    return text
+
+
+def read_json_text(path: Path) -> str:
+    """JSON may be in any of the encodings that `json.loads` takes."""
+    with _reading(path):
         data = path.read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8 text: {error}") from error
+        return data.decode(json.detect_encoding(data))
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
+    if optional and not os.path.lexists(path):  # a broken link is an error
         return {}
     try:
-        fields = json.loads(read_text(path))
+        fields = json.loads(read_json_text(path))
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON (is it truncated?): {error}") from error
     if not isinstance(fields, dict):
@@ -81,9 +87,23 @@ def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
             else:
                 yield from torch.load(file, map_location="cpu", weights_only=True).items()
         except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
+            if is_out_of_memory(error):
+                raise
             raise CheckpointError(
                 f"{file} is truncated or damaged, or is a Git LFS pointer: {error}"
             ) from error
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        if path.stat().st_size > _MAX_TEXT_BYTES:
+            raise CheckpointError(f"{path} is larger than the limit of {_MAX_TEXT_BYTES} bytes")
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
 
 
 def _is_file_name(name: object) -> bool:
@@ -111,6 +131,7 @@ def _download(name: str, weight_patterns: tuple[str, ...]) -> Path:
         # Weights come last, so that a snapshot that has them has the small files too.
         small = ["*.json", "*.jinja"]
         folder = Path(snapshot_download(name, allow_patterns=small, ignore_patterns="*/*"))
+        snapshot_download(name, allow_patterns="additional_chat_templates/*.jinja")
         for weights in weight_patterns:
             folder = Path(snapshot_download(name, allow_patterns=weights, ignore_patterns="*/*"))
             if any(folder.glob(weights)):

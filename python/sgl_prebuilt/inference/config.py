@@ -1,12 +1,11 @@
 """Reads config.json, and refuses whatever the model would otherwise get silently wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sgl_prebuilt.errors import CheckpointError
-from sgl_prebuilt.inference.checkpoint import read_json
 from sgl_prebuilt.inference.rope import Rope, read_rope
-from sgl_prebuilt.inference.settings import Settings
+from sgl_prebuilt.inference.settings import Settings, read_settings
 from sgl_prebuilt.ops.decode_attention import MAX_HEAD_DIM
 from sgl_prebuilt.ops.moe_alignment import MAX_EXPERTS
 
@@ -23,6 +22,12 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+}
+_UNSUPPORTED = {
+    "quantization_config": "quantised checkpoints are not supported",
+    "per_layer_config": "settings that differ by layer are not supported",
+    "configuration_files": "only config.json is read",
+    "transformers_weights": "the weights must be in model.safetensors or pytorch_model.bin",
 }
 
 
@@ -77,11 +82,28 @@ class ModelConfig:
         """The elements of a layer's four attention matrices."""
         return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
 
+    @property
+    def matrix_weights(self) -> int:
+        """The elements of all its matrices, which are nearly all its weights."""
+        sparse = len(self.moe.layers) if self.moe else 0
+        experts = self.moe.experts * (3 * self.moe.intermediate + 1) if self.moe else 0
+        rows = (1 if self.tied else 2) * self.vocabulary + sparse * experts
+        rows += (self.layers - sparse) * 3 * self.intermediate
+        return rows * self.hidden + self.layers * self.attention_weights
+
 
 def read_config(folder: Path) -> ModelConfig:
-    config, image_token = _settings(folder / "config.json"), None
-    if config.fields.get("model_type") == "idefics3":
-        config, image_token = _language_model(config), config.count("image_token_id", 128_257)
+    whole = config = read_settings(folder / "config.json")
+    image_token = None
+    if whole.fields.get("model_type") == "idefics3":
+        config, image_token = _language_model(whole), whole.count("image_token_id", 128_257)
+    _refuse_unsupported(whole)
+    _refuse_unsupported(config)
+    if (folder / "adapter_config.json").exists():
+        raise CheckpointError(
+            f"{folder} has an adapter_config.json, and adapters are not supported; "
+            "merge the adapter into the weights, or remove it"
+        )
     family = _family(config)
     qwen = family.startswith("qwen")
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
@@ -94,14 +116,17 @@ def read_config(folder: Path) -> ModelConfig:
         config.refuse(
             "head_dim", f"a head's size ({head_dim}) must be even, at most {MAX_HEAD_DIM}"
         )
-    if config.section("quantization_config"):
-        config.refuse("quantization_config", "quantised checkpoints are not supported")
-    if qwen:
-        _refuse_sliding_window(config, family, layers)
+    _refuse_sliding_window(config, family, layers)
 
     attention_bias = family != "qwen2" and config.flag("attention_bias")
     max_positions = config.count("max_position_embeddings", 32_768 if qwen else 2048)
-    generation = _settings(folder / "generation_config.json", optional=True)
+    rope = read_rope(config, head_dim, max_positions)
+    if not qwen and "layer_types" not in config.fields:
+        # transformers would keep only a window of keys. Up to its size, that changes nothing.
+        for key in ("sliding_window", "attention_chunk_size"):
+            window = config.count(key) if config.fields.get(key) else rope.context_length
+            rope = replace(rope, context_length=min(rope.context_length, window))
+    generation = read_settings(folder / "generation_config.json", optional=True)
     return ModelConfig(
         family=family,
         vocabulary=config.count("vocab_size"),
@@ -118,17 +143,27 @@ def read_config(folder: Path) -> ModelConfig:
         mlp_bias=family == "llama" and config.flag("mlp_bias"),
         qk_norm=family.startswith("qwen3"),
         tied=config.flag("tie_word_embeddings"),
-        rope=read_rope(config, head_dim, max_positions),
+        rope=rope,
         moe=_moe(config, family, layers),
         multipliers=_multipliers(config, family, head_dim),
-        eos_ids=frozenset(config.ids("eos_token_id") + generation.ids("eos_token_id")),
+        eos_ids=frozenset(i for s in (whole, config, generation) for i in s.ids("eos_token_id")),
         saved_dtype=str(config.fields.get("dtype", config.fields.get("torch_dtype", ""))),
         image_token=image_token,
     )
 
 
-def _settings(path: Path, *, optional: bool = False) -> Settings:
-    return Settings(str(path), read_json(path, optional=optional))
+def read_generation_settings(folder: Path) -> Settings:
+    """Older checkpoints keep them in config.json."""
+    own = folder / "generation_config.json"
+    return read_settings(own if own.exists() else folder / "config.json")
+
+
+def _refuse_unsupported(config: Settings) -> None:
+    for key, reason in _UNSUPPORTED.items():
+        if config.fields.get(key):
+            config.refuse(key, reason)
+    if not config.flag("is_causal", True):
+        config.refuse("is_causal", "bidirectional attention is not supported")
 
 
 def _language_model(config: Settings) -> Settings:
@@ -181,10 +216,10 @@ def _multipliers(config: Settings, family: str, head_dim: int) -> Multipliers:
 
 def _refuse_sliding_window(config: Settings, family: str, layers: int) -> None:
     reason = "sliding-window attention is not supported"
-    if "layer_types" in config.fields:
-        if config.fields["layer_types"] != ["full_attention"] * layers:
-            config.refuse("layer_types", f"{reason}, so all {layers} must be full_attention")
-    elif config.flag("use_sliding_window"):
-        first_sliding = 0 if family == "qwen3_moe" else config.number("max_window_layers", 28)
-        if first_sliding < layers:
+    full = ["full_attention"] * layers
+    if config.fields.get("layer_types", full) != full:
+        config.refuse("layer_types", f"{reason}, so all {layers} must be full_attention")
+    if family.startswith("qwen") and config.flag("use_sliding_window"):
+        by_depth = "layer_types" not in config.fields
+        if family == "qwen3_moe" or (by_depth and config.number("max_window_layers", 28) < layers):
             config.refuse("use_sliding_window", reason)

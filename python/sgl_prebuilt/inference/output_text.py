@@ -1,68 +1,71 @@
-"""Turns a request's tokens into text as they come, and watches for its stop strings."""
+"""A request's text as its tokens come, cut at its first stop string."""
+
+from bisect import bisect_left
+from itertools import islice
 
 from sgl_prebuilt.inference.sampling_params import SamplingParams
+from sgl_prebuilt.inference.text_stream import CONTEXT_TOKENS
 from sgl_prebuilt.inference.tokenizer import Tokenizer
-
-#: A character has at most four bytes, so a longer run of broken ones is really broken.
-_MAX_PENDING_TOKENS = 16
 
 
 class OutputText:
     """What `settled` has shown is never taken back.
 
-    Tokens are decoded behind those just before them (at first, the prompt's last), since a
-    tokenizer may drop the leading space of whatever it is given.
+    Stop strings are sought in the text with its special tokens, even if those are not shown.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
-        self._tokenizer, self._params = tokenizer, params
-        self._context = prompt[-4:]
-        self._pending: list[int] = []
+        self._hidden = tokenizer.special_texts if params.skip_special_tokens else {}
+        backwards = (token for token in reversed(prompt) if token not in self._hidden)
+        self._stream = tokenizer.text_stream(list(islice(backwards, CONTEXT_TOKENS))[::-1])
+        self._stops, self._keeps_stop = sorted(params.stop), params.no_stop_trim
         self._longest_stop = max(map(len, params.stop), default=0)
-        self._text = ""
-        self._finished = False
+        self._pieces: list[str] = []
+        #: The text after the pieces, where a stop string could still start.
+        self._tail = ""
+        #: Each character of the tail as it is shown: itself, or nothing.
+        self._tail_shown: list[str] = []
         self.matched_stop: str | None = None
 
     @property
     def settled(self) -> str:
         """The text so far, less an ending that may yet grow into a stop string."""
-        if self._finished or self._params.no_stop_trim:
-            return self._text
-        for start in range(max(len(self._text) - self._longest_stop + 1, 0), len(self._text)):
-            if any(stop.startswith(self._text[start:]) for stop in self._params.stop):
-                return self._text[:start]
-        return self._text
+        self._pieces = ["".join(self._pieces)]
+        return self._pieces[0] + "".join(self._tail_shown[: self._start_of_possible_stop()])
 
     def push(self, token: int) -> None:
-        self._pending.append(token)
-        piece = self._decode_pending()
-        if (
-            not piece.endswith("\N{REPLACEMENT CHARACTER}")
-            or len(self._pending) >= _MAX_PENDING_TOKENS
-        ):
-            self._commit(piece)
+        if token in self._hidden:
+            self._add(self._hidden[token], shown=False)
+        else:
+            self._add(self._stream.push(token), shown=True)
 
     def finish(self) -> None:
-        if self._pending:
-            self._commit(self._decode_pending())
-        self._finished = True
+        if not self.matched_stop:
+            self._add(self._stream.flush(), shown=True)
+        self._settle(len(self._tail))
 
-    def _decode_pending(self) -> str:
-        before, after = self._decode(self._context), self._decode(self._context + self._pending)
-        return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
+    def _add(self, piece: str, *, shown: bool) -> None:
+        if not self._stops:
+            self._pieces.append(piece if shown else "")
+            return
+        self._tail += piece
+        self._tail_shown += piece if shown else [""] * len(piece)
+        if found := [(self._tail.index(stop), stop) for stop in self._stops if stop in self._tail]:
+            start, self.matched_stop = min(found)
+            del self._tail_shown[start + (len(self.matched_stop) if self._keeps_stop else 0) :]
+            self._settle(len(self._tail))
+        elif len(self._tail) >= self._longest_stop:
+            self._settle(len(self._tail) - self._longest_stop + 1)
 
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=self._params.skip_special_tokens)
+    def _settle(self, count: int) -> None:
+        self._pieces.append("".join(self._tail_shown[:count]))
+        self._tail = self._tail[count:]
+        del self._tail_shown[:count]
 
-    def _commit(self, piece: str) -> None:
-        if piece:
-            self._context = self._pending
-        self._pending = []
-        searched = max(len(self._text) - self._longest_stop + 1, 0)
-        self._text += piece
-        found = [(at, s) for s in self._params.stop if (at := self._text.find(s, searched)) >= 0]
-        if found:
-            at, self.matched_stop = min(found)
-            self._text = self._text[
-                : at + (len(self.matched_stop) if self._params.no_stop_trim else 0)
-            ]
+    def _start_of_possible_stop(self) -> int:
+        for start in range(0 if self._keeps_stop else len(self._tail)):
+            ending = self._tail[start:]
+            index = bisect_left(self._stops, ending)
+            if index < len(self._stops) and self._stops[index].startswith(ending):
+                return start
+        return len(self._tail)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -24,17 +25,12 @@ class Rope:
 
 
 def read_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
-    given = config.section("rope_scaling") or config.section("rope_parameters")
-    if any(isinstance(value, dict) for value in given.values()):
-        config.refuse("rope_parameters", "settings that differ by layer are not supported")
-    inherited = {key: config.fields.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    rope = Settings(
-        f"{config.origin} (RoPE settings)",
-        {**inherited, "rope_type": given.get("type"), **Settings("", given).fields},
-    )
+    rope = _rope_settings(config)
     if rope.number("partial_rotary_factor", 1) != 1:
         rope.refuse("partial_rotary_factor", "these architectures rotate the whole head")
     kind = rope.choice("rope_type", ["default", "dynamic", "linear", "llama3", "yarn"], "default")
+    if "rope_type" not in rope.fields and rope.number("factor", 1) != 1:
+        rope.refuse("factor", "it needs a rope_type, such as linear or yarn")
     theta = rope.positive("rope_theta", 10_000)
     frequencies = 1 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     trained = config.count(
@@ -57,6 +53,28 @@ def read_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
         amplitude = _yarn_amplitude(rope, factor)
         context_length = max(max_positions, int(trained * factor))
     return Rope(tuple(frequencies.tolist()), amplitude, context_length)
+
+
+def _rope_settings(config: Settings) -> Settings:
+    """`rope_scaling` may have been added by hand to a file that has `rope_parameters`."""
+    scaling, parameters = (_section(config, key) for key in ("rope_scaling", "rope_parameters"))
+    outer = {k: v for k, v in config.fields.items() if k in ("rope_theta", "partial_rotary_factor")}
+    if scaling:
+        if parameters.get("rope_type") == "default":
+            del parameters["rope_type"]
+        for key, value in (outer | scaling).items():
+            if parameters.get(key, value) != value:
+                config.refuse("rope_scaling", f"it and rope_parameters disagree about {key}")
+    return Settings(f"{config.origin} (RoPE settings)", outer | parameters | scaling)
+
+
+def _section(config: Settings, key: str) -> dict[str, Any]:
+    fields = Settings("", config.section(key)).fields
+    if any(isinstance(value, dict) for value in fields.values()):
+        config.refuse(key, "settings that differ by layer are not supported")
+    if "type" in fields:  # the older name
+        fields.setdefault("rope_type", fields.pop("type"))
+    return fields
 
 
 def _blend(frequencies: torch.Tensor, kept: torch.Tensor, factor: float) -> torch.Tensor:

@@ -2,9 +2,11 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Any, NoReturn
 
 from sgl_prebuilt.errors import CheckpointError
+from sgl_prebuilt.inference.checkpoint import read_json
 
 
 class Settings:
@@ -13,6 +15,7 @@ class Settings:
     def __init__(self, origin: str, fields: dict[str, Any]) -> None:
         self.origin = origin
         self.fields = {key: value for key, value in fields.items() if value is not None}
+        self.nulls = fields.keys() - self.fields.keys()
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)
@@ -66,3 +69,7 @@ class Settings:
     def refuse(self, key: str, reason: str) -> NoReturn:
         value = json.dumps(self.fields.get(key))[:200]
         raise CheckpointError(f"{self.origin}: cannot use {key} = {value}: {reason}")
+
+
+def read_settings(path: Path, *, optional: bool = False) -> Settings:
+    return Settings(str(path), read_json(path, optional=optional))

@@ -1,6 +1,5 @@
 """Text to token ids and back, as the checkpoint's tokenizer files define it."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,11 @@ from typing import Any
 import tokenizers
 
 from sgl_prebuilt.errors import CheckpointError
-from sgl_prebuilt.inference.chat_template import ChatTemplate, read_chat_template
-from sgl_prebuilt.inference.checkpoint import read_json, read_text
+from sgl_prebuilt.inference.chat_template import ChatTemplate, read_chat_templates
+from sgl_prebuilt.inference.checkpoint import read_json_text
+from sgl_prebuilt.inference.settings import read_settings
+from sgl_prebuilt.inference.text_stream import ByteSpelling, TextStream
+from sgl_prebuilt.inference.tokenizer_settings import apply_settings
 
 _LONG_TEXT = 16_000
 
@@ -17,7 +19,7 @@ _LONG_TEXT = 16_000
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
-        text = read_text(path)
+        text = read_json_text(path)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises plain Exception
@@ -25,17 +27,22 @@ class Tokenizer:
         # Training scripts leave these switched on in the file, and they would cut prompts short.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        # So is BPE dropout, which would encode a prompt differently each time.
+        if getattr(self._tokenizer.model, "dropout", None):
+            self._tokenizer.model.dropout = None
 
-        config = read_json(folder / "tokenizer_config.json", optional=True)
-        self._special = _special_tokens(
-            read_json(folder / "special_tokens_map.json", optional=True)
-        )
-        self._special.update(_special_tokens(config))
-        self._template_source = read_chat_template(folder, config)
+        config = read_settings(folder / "tokenizer_config.json", optional=True)
+        self._special = apply_settings(self._tokenizer, folder, config)
+        added = self._tokenizer.get_added_tokens_decoder()
+        #: By id, the tokens that `skip_special_tokens` drops.
+        self.special_texts: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
+        self._spelling = ByteSpelling(self._tokenizer)
+        self._template_sources = read_chat_templates(folder, config)
+        self._templates: dict[str, ChatTemplate] = {}
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template_source is not None
+        return bool(self._template_sources)
 
     @property
     def eos_id(self) -> int | None:
@@ -51,20 +58,19 @@ class Tokenizer:
             return list(batch[0].ids)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+    def text_stream(self, context: Sequence[int]) -> TextStream:
+        return TextStream(self._tokenizer, self._spelling, context)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        return self._template.render(messages, {**self._special, **variables})
-
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        if self._template_source is None:
+        sources = self._template_sources
+        if not sources:
             raise ValueError("this model has no chat template; give it a plain prompt")
-        return ChatTemplate(self._template_source)
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    values = {key: value for key, value in config.items() if key.endswith("_token")}
-    contents = {key: v.get("content") if isinstance(v, dict) else v for key, v in values.items()}
-    return {key: content for key, content in contents.items() if isinstance(content, str)}
+        uses_tools = variables.get("tools") is not None and "tool_use" in sources
+        name = "tool_use" if uses_tools else "default"
+        if name not in sources:
+            raise CheckpointError(
+                f"none of the model's chat templates is named default: it has {', '.join(sources)}"
+            )
+        if name not in self._templates:
+            self._templates[name] = ChatTemplate(sources[name])
+        return self._templates[name].render(messages, {**self._special, **variables})

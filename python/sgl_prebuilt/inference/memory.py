@@ -1,0 +1,69 @@
+"""How much memory a device has, and a plain error for what does not fit in it."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from sgl_prebuilt.errors import Error
+
+#: Of the memory that is free once the weights are loaded. The rest is for activations.
+_CACHE_SHARE = {"cuda": 0.8, "cpu": 0.25}
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class DoesNotFitError(Error, torch.OutOfMemoryError):
+    """Callers may catch it as either."""
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[1])
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no limit is written "max"
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes)
+
+
+def cache_budget(device: torch.device, sharers: int, weight_bytes: int) -> int:
+    """The bytes that the KV cache may take by default."""
+    share = total_memory(device) // sharers
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return int((min(free, share) - torch.cuda.memory_allocated(device)) * _CACHE_SHARE["cuda"])
+    # Pages of the cache that are never written take no real memory.
+    return min(int(share * _CACHE_SHARE["cpu"]), share - weight_bytes)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch and safetensors say so only in their messages."""
+    words = r"(can't|cannot) allocate memory|out of memory|bad_alloc|size calculation overflowed"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
+        re.search(words, str(error), re.IGNORECASE)
+    )
+
+
+@contextmanager
+def room_for(
+    what: str, advice: str, device: torch.device, size: int = 0, room: int | None = None
+) -> Iterator[None]:
+    """Names an allocation that fails. One whose `size` is past `room` is not even tried, since
+    Linux would grant it, and kill the process when it came to be used."""
+
+    def refusal(detail: str) -> DoesNotFitError:
+        needs = f" ({size / 2**30:.2f} GiB)" if size else ""
+        memory = "RAM" if device.type == "cpu" else f"memory on {device}"
+        return DoesNotFitError(f"not enough {memory} for {what}{needs}{detail}; {advice}")
+
+    if room is not None and size > room:
+        raise refusal(f": there is room for at most {max(room, 0) / 2**30:.2f} GiB")
+    try:
+        yield
+    except (RuntimeError, MemoryError, OSError) as error:
+        if isinstance(error, Error) or not is_out_of_memory(error):
+            raise
+        raise refusal("") from error

@@ -1,0 +1,101 @@
+"""Turns tokens into text one at a time, always cut between characters."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+from itertools import chain
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+#: A character has at most four bytes, so it starts within this many tokens of its end.
+CONTEXT_TOKENS = 4
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+class ByteSpelling:
+    """The tokens such as `<0xE9>` of a byte-fallback tokenizer. Empty for any other."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        found = {byte: tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+        found = {byte: token for byte, token in found.items() if token is not None}
+        sample = [found[byte] for byte in _BROKEN.encode() if byte in found]
+        falls_back = len(sample) == 3 and tokenizer.decode(sample) == _BROKEN
+        self.token_of: dict[int, int] = found if falls_back else {}
+        self.byte_of = {token: byte for byte, token in self.token_of.items()}
+
+
+class TextStream:
+    """The pieces add up to the decoded whole, with a U+FFFD for each broken character.
+
+    `context` is the tokens just before the first: a tokenizer may drop a leading space, and a
+    prompt may end inside a character. That character is part of the output if it gets completed.
+    """
+
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, spelling: ByteSpelling, context: Sequence[int]
+    ) -> None:
+        self._tokenizer, self._spelling = tokenizer, spelling
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._inside_character = False
+        #: None while the text ends in a U+FFFD, which the next token may yet complete.
+        self._stream: DecodeStream | None = DecodeStream(skip_special_tokens=False)
+        self._recent: deque[list[int]] = deque(maxlen=CONTEXT_TOKENS)
+        self._broken_in_context = 0
+        for token in context:
+            self.push(token)
+        self._broken_in_context = (self._stream is None) + self._inside_character
+
+    def push(self, token: int) -> str:
+        if self._inside_character or token in self._spelling.byte_of:
+            ids = self._whole_characters(token)
+            return self._decode(ids) if ids else ""
+        return self._decode([token])
+
+    def flush(self) -> str:
+        """What is left when no more tokens come."""
+        return self._after_context(_BROKEN * ((self._stream is None) + self._inside_character))
+
+    def _whole_characters(self, token: int) -> list[int]:
+        """Byte tokens go on as valid UTF-8, since one bad byte would spoil its whole run."""
+        byte = self._spelling.byte_of.get(token)
+        if byte is None and self._tokenizer.id_to_token(token) is None:
+            return []
+        text = self._utf8.decode(b"" if byte is None else bytes([byte]), final=byte is None)
+        self._inside_character = bool(self._utf8.getstate()[0])
+        ids = [self._spelling.token_of[byte] for byte in text.encode()]
+        return [*ids, token] if byte is None else ids
+
+    def _decode(self, ids: list[int]) -> str:
+        piece = None
+        if self._stream is not None:
+            try:  # noqa: SIM105 (this runs for every token)
+                piece = self._stream.step(self._tokenizer, ids)
+            except Exception:  # a plain one, if the new text does not start with the old
+                pass
+        if piece is None:
+            piece = self._decode_behind_recent(ids)
+        else:
+            self._recent.append(ids)
+        return self._after_context(piece) if self._broken_in_context else piece
+
+    def _decode_behind_recent(self, ids: list[int]) -> str:
+        """A DecodeStream that has to wait holds back everything, and decodes it all again at each
+        token. So it is dropped until the text ends in a whole character."""
+        recent = list(chain.from_iterable(self._recent))
+        before, after = (
+            self._tokenizer.decode(tokens, skip_special_tokens=False)
+            for tokens in (recent, recent + ids)
+        )
+        if self._tokenizer.id_to_token(ids[-1]) is not None:  # a model may have spare ids
+            self._recent.append(ids)
+        start, waits = len(before) - (self._stream is None), after.endswith(_BROKEN)
+        recent = list(chain.from_iterable(self._recent))
+        self._stream = None if waits else DecodeStream(recent, skip_special_tokens=False)
+        return str(after[start : len(after) - waits])
+
+    def _after_context(self, piece: str) -> str:
+        while piece and self._broken_in_context:
+            self._broken_in_context = self._broken_in_context - 1 if piece[0] == _BROKEN else 0
+            piece = piece.removeprefix(_BROKEN)
+        return piece
