@@ -1,5 +1,7 @@
 """The errors that are particular to this package. Bad arguments raise ValueError or TypeError."""
 
+from typing import Any
+
 
 class Error(RuntimeError):
     """The base of the errors below."""
@@ -23,6 +25,13 @@ class BuildError(Error):
 
 class CheckpointError(Error):
     """A checkpoint is missing, damaged, or uses something that the engine does not implement."""
+
+
+class NumericalError(Error):
+    """A model's logits for a prompt were NaN or infinite."""
+
+    #: The result of each prompt of the call, as far as it got. The other prompts' are whole.
+    results: list[dict[str, Any]]
 
 
 class RecordingError(Error):

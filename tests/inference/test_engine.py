@@ -136,6 +136,7 @@ def test_an_abandoned_stream_returns_its_pages(engine):
     assert engine._core.pages_in_use > 0
     del stream
     gc.collect()
+    engine.generate("c", greedy(1))
     assert engine._core.pages_in_use == 0
 
 

@@ -24,7 +24,7 @@ def test_text_on_stdout_and_rates_on_stderr(generate, engine):
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_prompt_files_as_editors_save_them(generate, tmp_path, encoding, newline):
     (tmp_path / "prompt").write_bytes(f"café{newline}two{newline}".encode(encoding))
@@ -34,10 +34,24 @@ def test_prompt_files_as_editors_save_them(generate, tmp_path, encoding, newline
 
 
 @pytest.mark.parametrize(
+    ("text", "encoding"), [("café", "utf-16"), ("tea", "utf-16-le"), ("café", "cp1252")]
+)
+def test_a_prompt_file_in_another_encoding_is_refused(generate, tmp_path, encoding, text):
+    (tmp_path / "prompt").write_bytes(text.encode(encoding))
+    assert "save it as UTF-8" in generate("--prompt-file", tmp_path / "prompt", status=1).err
+
+
+def test_sampling_flags_that_greedy_decoding_ignores_are_named(generate):
+    assert "do nothing without --temperature" in generate("--prompt", "a", "--top-k", 5).err
+    assert "do nothing" not in generate("--prompt", "a", "--top-k", 5, "--temperature", 1).err
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--prompt-file", "/no/such/file"], "cannot read the prompt file /no/such/file"),
         (["--prompt", "hi", "--top-p", "2"], "top_p must be a number from 0 to 1"),
+        (["--prompt", "hi", "--stop", "x" * 1025], "1025 characters, and the limit is 1024"),
         (["--prompt", "hi", "--dtype", "int4"], "dtype must be"),
         (["--prompt", "x" * 600], "the request is too long"),
         (["--prompt", "hi", "--model", "/no/such/model"], "/no/such/model is not a folder"),

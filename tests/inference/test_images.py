@@ -1,5 +1,6 @@
 import base64
 import struct
+import weakref
 import zlib
 
 import pytest
@@ -32,6 +33,18 @@ def test_answers_equal_transformers_and_one_image_is_never_cached_for_another(sm
     assert red["output_ids"] != blue["output_ids"]
     meta = red_again["meta_info"]
     assert blue["meta_info"]["cached_tokens"] < meta["prompt_tokens"] - 3 < meta["cached_tokens"]
+
+
+def test_shutdown_frees_the_tower_for_good(smolvlm):
+    engine = sp.Engine(smolvlm, device="cpu")
+    request = {"prompt": "<image>?", "image_data": encoded(picture("red"))}
+    engine.generate(sampling_params=greedy(1), **request)
+    weight = weakref.ref(next(engine._intake.tower._model.parameters()))
+    engine.shutdown()
+    assert weight() is None
+    with pytest.raises(RuntimeError, match="shut down"):
+        engine.generate(**request)
+    assert "tower" not in vars(engine._intake)
 
 
 def test_the_spellings_of_an_image(seeing):

@@ -1,14 +1,13 @@
 """Generate text: it streams to stdout, and the rates go to stderr."""
 
 import argparse
-import json
 import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sgl_prebuilt import machine
-from sgl_prebuilt.errors import DriverError
+from sgl_prebuilt.errors import DriverError, NumericalError
 from sgl_prebuilt.pack.reader import installed_pack
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, help="a checkpoint's folder, or its name on the hub")
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt")
-    prompt.add_argument("--prompt-file", help="a text file, or - for standard input")
+    prompt.add_argument("--prompt-file", help="a UTF-8 file, or - for standard input")
     chat = parser.add_mutually_exclusive_group()
     chat.add_argument("--system", help="a system message")
     chat.add_argument("--raw", action="store_true", help="do not apply the chat template")
@@ -46,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
     keys = ("max_new_tokens", "temperature", "top_k", "top_p", "stop", "ignore_eos")
     params = {**{key: getattr(args, key) for key in keys}, "sampling_seed": args.seed}
     SamplingParams.parse(params)  # a mistake should not wait for the model to load
+    if args.temperature == 0 and (args.top_k, args.top_p, args.seed) != (None, None, None):
+        print("--top-k, --top-p and --seed do nothing without --temperature.", file=sys.stderr)
     engine = Engine(
         args.model,
         args.dtype,
@@ -62,10 +63,14 @@ def run(args: argparse.Namespace) -> int:
         given = {"input_ids": engine.apply_chat_template(messages, tokenize=True)}
 
     times, printed = [time.perf_counter()], 0
-    for result in engine.generate(sampling_params=params, stream=True, **given):
-        times.append(time.perf_counter())
-        print(result["text"][printed:], end="", flush=True)
-        printed = len(result["text"])
+    try:
+        for result in engine.generate(sampling_params=params, stream=True, **given):
+            times.append(time.perf_counter())
+            print(result["text"][printed:], end="", flush=True)
+            printed = len(result["text"])
+    except NumericalError:
+        print(end="\n" if printed else "", flush=True)
+        raise
     print(flush=True)
     print(_describe_rates(result["meta_info"], times), file=sys.stderr)
     return 0
@@ -77,11 +82,17 @@ def _read_prompt(name: str) -> str:
             data = file.read(_MAX_PROMPT_BYTES + 1)
         if len(data) > _MAX_PROMPT_BYTES:
             raise ValueError(f"the prompt file {name} is larger than {_MAX_PROMPT_BYTES} bytes")
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise ValueError(f"cannot read the prompt file {name}: {error.strerror}") from error
     except UnicodeError as error:
-        raise ValueError(f"the prompt file {name} is not UTF-8 or UTF-16: {error}") from error
+        raise ValueError(
+            f"the prompt file {name} is not UTF-8 ({error}); save it as UTF-8"
+        ) from error
+    if "\0" in text:  # as UTF-16 has
+        raise ValueError(
+            f"the prompt file {name} is not UTF-8 (it has NUL bytes); save it as UTF-8"
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
 
 

@@ -9,21 +9,23 @@ import torch
 
 from sgl_prebuilt.inference.attention import PREFILL_BACKENDS
 from sgl_prebuilt.inference.checkpoint import locate
-from sgl_prebuilt.inference.config import read_config
+from sgl_prebuilt.inference.config import read_config, read_generation_settings
+from sgl_prebuilt.inference.generation_config import check_generation_settings
 from sgl_prebuilt.inference.intake import Intake
-from sgl_prebuilt.inference.kv_cache import PagePool, allocate_cache, bytes_per_token
+from sgl_prebuilt.inference.kv_cache import PagePool
+from sgl_prebuilt.inference.loading import Loader
+from sgl_prebuilt.inference.memory import room_for
 from sgl_prebuilt.inference.model import Model
-from sgl_prebuilt.inference.placement import cache_budget, choose_device, choose_dtype
+from sgl_prebuilt.inference.placement import choose_device, choose_dtype
 from sgl_prebuilt.inference.prefill_policy import resolve_prefill
 from sgl_prebuilt.inference.request import Request
 from sgl_prebuilt.inference.runner import Runner
 from sgl_prebuilt.inference.scheduler import Scheduler, Step
-from sgl_prebuilt.inference.weights import Weights
 
 _log = logging.getLogger("sgl_prebuilt")
 
-#: A step that is running, and a function that waits for its tokens.
-_Launched = tuple[Step, Callable[[], list[int]]]
+#: A step that is running, and a function that waits for its results.
+_Launched = tuple[Step, Callable[[], list[list[int]]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,9 @@ class Core:
     """Requests go in by `add`, and grow at each `step`. `intake` makes them.
 
     One thread at a time may use a core, except for `abort`.
+
+    An exception, such as Ctrl-C, may come at any point. So only the unfinished requests' tokens are
+    trusted: a change sets `_dirty` until it is whole, and `repair` rebuilds the rest from them.
     """
 
     def __init__(self, options: CoreOptions, sharers: int = 1) -> None:
@@ -65,6 +70,7 @@ class Core:
         has_weights = options.load_format == "auto"
         folder = locate(options.model_path, weights=has_weights)
         config = read_config(folder)
+        check_generation_settings(read_generation_settings(folder))
         self.dtype = choose_dtype(options.dtype, config.saved_dtype, self.device)
         self.prefill_policy = resolve_prefill(
             prefill_graph=options.prefill_graph,
@@ -79,73 +85,143 @@ class Core:
         self.intake = Intake(folder, config, options.context_length, self.dtype, self.device)
         context_length, page_size = self.intake.context_length, options.page_size
 
-        weights = Weights(self.dtype, self.device)
-        model = Model(config, weights, folder if has_weights else None, context_length)
+        loader = Loader(config, self.dtype, self.device, sharers)
+        model = loader.model(folder if has_weights else None, context_length)
         if (tokens := options.max_total_tokens) is None:
-            affordable = cache_budget(self.device, sharers) // bytes_per_token(config, self.dtype)
             usable = options.max_running_requests * (context_length + page_size)
-            tokens = max(min(affordable, usable, 2**30), 1)
-        self._pool = PagePool(-(-tokens // page_size), page_size)
-        self.intake.cache_tokens = self._pool.pages * page_size
-        self._runner: Runner | None = Runner(
-            model,
-            allocate_cache(config, self._pool.pages, page_size, self.dtype, self.device),
-            options.max_running_requests,
-            PREFILL_BACKENDS[self.prefill_policy.backend],
-            decode_graphs=self.device.type == "cuda" and not options.disable_cuda_graph,
-            prefill_graphs=self.prefill_policy.piecewise,
-        )
-        self._scheduler = Scheduler(
-            self._pool, options.max_running_requests, options.chunked_prefill_size
-        )
+            tokens = max(min(loader.affordable_tokens(), usable, 2**30), 1)
+        self._options, self._pages = options, -(-tokens // page_size)
+        self.intake.cache_tokens = self._pages * page_size
+        cache = loader.cache(self._pages, page_size)
+        what = f"the logits of {options.max_running_requests} requests"
+        with room_for(what, "lower max_running_requests or max_total_tokens", self.device):
+            self._runner: Runner | None = Runner(
+                model,
+                cache,
+                options.max_running_requests,
+                PREFILL_BACKENDS[self.prefill_policy.backend],
+                decode_graphs=self.device.type == "cuda" and not options.disable_cuda_graph,
+                prefill_graphs=self.prefill_policy.piecewise,
+            )
+        #: In the order of their arrival.
+        self._unfinished: dict[Request, None] = {}
         self._ahead: _Launched | None = None
+        self._rebuild()
 
     @property
     def pages_in_use(self) -> int:
         return self._pool.pages - self._pool.free
 
     def add(self, request: Request) -> None:
-        self._scheduler.add(request)
+        self.require_running()
+        if not request.finish_reason:
+            self._begin_change()
+            self._unfinished[request] = None
+            self._scheduler.add(request)
+            self._dirty = False
 
     def abort(self, request: Request) -> None:
         """Any thread may call this, even in the middle of a step."""
         request.abort()
+        self._unfinished.pop(request, None)
 
     def step(self) -> None:
         """Gives the running requests their next token, or runs a chunk of prompts."""
-        if self._runner is None:
-            raise RuntimeError("this engine has been shut down")
-        try:
-            launched = self._ahead or _launch(self._runner, self._scheduler.next_step())
-            if launched is None:
-                return
-            # The device starts on the next step while the host deals with this one's tokens.
-            # A request that turns out to have stopped has then cost one token more.
-            step, wait = launched
-            self._ahead = _launch(self._runner, self._scheduler.step_after(step))
-            for request, (_, end), token in zip(step.requests, step.spans, wait(), strict=False):
-                if end == len(request.tokens) and not request.finish_reason:
-                    request.append(token)
-        except BaseException:
-            self._ahead = None
-            self._scheduler.preempt_all()
-            raise
+        runner = self.require_running()
+        self._begin_change()
+        with room_for("a step", "lower max_total_tokens or chunked_prefill_size", self.device):
+            if launched := self._ahead or _launch(runner, self._scheduler.next_step()):
+                # The device starts on the next step while the host deals with this one's tokens.
+                # A request that turns out to have stopped has then cost one token more.
+                step, wait = launched
+                self._ahead = _launch(runner, self._scheduler.step_after(step))
+                self._deliver(step, *wait())
+        self._dirty = False
 
     def retire(self) -> None:
         """Takes back the pages of finished requests now, which a later step would also do."""
+        self._begin_change()
         self._scheduler.retire()
+        self._dirty = False
+
+    def repair(self) -> None:
+        """Call this before reading an unfinished request, if a call may have been cut short."""
+        if self._dirty:
+            self._rebuild()
+
+    def require_running(self) -> Runner:
+        if self._runner is None:
+            raise RuntimeError("this engine has been shut down")
+        return self._runner
 
     def shutdown(self) -> None:
-        """Frees the weights and the KV cache."""
+        """Frees the weights, the vision tower, the KV cache and the graphs."""
         if self._ahead:
             self._ahead[1]()  # its graph must outlive it
-        self._runner = self._ahead = None
+        if self.device.type == "cuda":  # as must that of a step that was cut short
+            torch.cuda.current_stream(self.device).synchronize()
+        self._runner = None
+        self.repair()
+        for request in list(self._unfinished):
+            request.images = None
+        self._unfinished.clear()
+        self._rebuild()
+        self.intake.drop_tower()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _begin_change(self) -> None:
+        self.repair()
+        self._dirty = True
+
+    def _rebuild(self) -> None:
+        """Starts with an empty prefix cache, since any page may be half written."""
+        options, self._dirty, self._ahead = self._options, True, None
+        self._pool = PagePool(self._pages, options.page_size)
+        self._scheduler = Scheduler(
+            self._pool, options.max_running_requests, options.chunked_prefill_size
+        )
+        for request in list(self._unfinished):
+            if not request.finish_reason:
+                request.restart()
+            if request.finish_reason:
+                self._unfinished.pop(request, None)
+            else:
+                self._scheduler.add(request)
+        self._dirty = False
+
+    def _deliver(self, step: Step, tokens: list[int], invalid: list[int]) -> None:
+        rows = zip(step.requests, step.spans, tokens, invalid, strict=True)
+        for request, (_, end), token, is_invalid in rows:
+            if end != len(request.tokens) or request.finish_reason:
+                continue
+            if is_invalid:
+                self._handle_invalid_logits(request)
+            else:
+                request.append(token)
+            if request.finish_reason:
+                self._unfinished.pop(request, None)
+
+    def _handle_invalid_logits(self, request: Request) -> None:
+        # A NaN spreads to the earlier tokens of its prefill, whose pages others may share. So a
+        # request that shares any gets a second try by itself.
+        if request.shares_pages:
+            request.stop_sharing_pages()
+        else:
+            cause = (
+                "float16 has probably overflowed; use the dtype bfloat16 or float32"
+                if self.dtype is torch.float16
+                else "the checkpoint's weights are probably damaged"
+            )
+            request.fail(
+                f"the model's logits for new token {request.generated + 1} are NaN or infinite: "
+                f"{cause}"
+            )
+        self._scheduler.discard_pages(request)
 
 
 def _launch(runner: Runner, step: Step | None) -> _Launched | None:
     if step is None:
         return None
     runner.launch(step)
-    return step, runner.download()
+    return step, runner.download(len(step.requests))

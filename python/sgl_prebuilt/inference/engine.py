@@ -1,16 +1,19 @@
 """Text generation, shaped like SGLang's offline engine."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from sgl_prebuilt.errors import NumericalError
 from sgl_prebuilt.inference.core import Core, CoreOptions
 from sgl_prebuilt.inference.prompts import normalise
 from sgl_prebuilt.inference.request import Request
+
+Result = TypeVar("Result")
 
 
 class Engine:
@@ -54,7 +57,7 @@ class Engine:
         self.device, self.dtype, self.prefill_policy = core.device, core.dtype, core.prefill_policy
         self.attention_backend = core.prefill_policy.backend
         self.context_length = core.intake.context_length
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # which knows its owner
 
     @property
     def has_chat_template(self) -> bool:
@@ -93,6 +96,7 @@ class Engine:
         With `stream`, an iterator of such dicts, each with everything so far and the prompt's
         `index`. No chat template is applied. Every prompt is checked before any of them runs.
         """
+        self._core.require_running()
         prompts = normalise(
             prompt,
             input_ids,
@@ -103,18 +107,22 @@ class Engine:
         )
         requests = list(map(self._intake.make_request, self._intake.check(prompts)))
         if stream:
-            return self._stream(requests)
-        with self._scheduled(requests):
+            return self._stream(requests, prompts.batched)
+        try:
+            self._locked(self._add, requests)
             for request in requests:
                 while not request.finish_reason:
-                    self._step()
+                    self._locked(self._core.step)
+        finally:
+            self._abort(requests)
+        self._locked(self._core.retire)
+        _raise_failure(requests, prompts.batched)
         results = [request.result() for request in requests]
         return results if prompts.batched else results[0]
 
     def shutdown(self) -> None:
-        """Frees the weights and the KV cache."""
-        with self._lock:
-            self._core.shutdown()
+        """Frees the weights, the vision tower, the KV cache and the graphs."""
+        self._locked(self._core.shutdown)
 
     def __enter__(self) -> "Engine":
         return self
@@ -122,43 +130,61 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _stream(self, requests: list[Request]) -> Iterator[dict[str, Any]]:
+    def _stream(self, requests: list[Request], batched: bool) -> Iterator[dict[str, Any]]:
         shown = dict.fromkeys(range(len(requests)), 0)
-        with self._scheduled(requests):
-            while shown:
-                with self._lock:
-                    news = [
-                        {**requests[index].result(), "index": index}
-                        for index, count in shown.items()
-                        if requests[index].generated > count or requests[index].finish_reason
-                    ]
-                for result in news:
-                    shown[result["index"]] = len(result["output_ids"])
-                    if result["meta_info"]["finish_reason"]:
-                        del shown[result["index"]]
-                    yield result
-                if not news:
-                    self._step()
-
-    @contextmanager
-    def _scheduled(self, requests: list[Request]) -> Iterator[None]:
-        """However the caller leaves, its requests stop and their pages are returned."""
-        with self._lock:
-            for request in requests:
-                self._core.add(request)
         try:
-            yield
+            self._locked(self._add, requests)
+            while shown:
+                news = self._locked(self._news, requests, shown)
+                for result in news:
+                    index = result["index"]
+                    shown[index] = len(result["output_ids"])
+                    if result["meta_info"]["finish_reason"]:
+                        del shown[index]
+                    if index in shown or not requests[index].error:
+                        yield result
+                if not news:
+                    self._locked(self._core.step)
         finally:
-            for request in requests:
-                self._core.abort(request)
-            # Garbage collection can close a stream in the middle of a step, even on its thread.
-            # Then the next step retires the requests.
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._core.retire()
-                finally:
-                    self._lock.release()
+            self._abort(requests)
+        self._locked(self._core.retire)
+        _raise_failure(requests, batched)
 
-    def _step(self) -> None:
-        with self._lock:
-            self._core.step()
+    def _add(self, requests: list[Request]) -> None:
+        for request in requests:
+            self._core.add(request)
+
+    def _abort(self, requests: list[Request]) -> None:
+        """Takes no lock, since garbage collection can close a stream in the middle of a step. The
+        next step takes back their pages."""
+        for request in requests:
+            self._core.abort(request)
+
+    def _news(self, requests: list[Request], shown: dict[int, int]) -> list[dict[str, Any]]:
+        self._core.repair()
+        return [
+            {**requests[index].result(), "index": index}
+            for index, count in shown.items()
+            if requests[index].generated > count or requests[index].finish_reason
+        ]
+
+    def _locked(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise RuntimeError("a signal handler cannot use an engine in the middle of its step")
+        try:
+            with self._lock:
+                return function(*arguments)
+        except BaseException:
+            # An interrupt can land just as `with` takes or releases the lock. A lock that this
+            # thread does not hold refuses to be released.
+            with suppress(RuntimeError):
+                self._lock.release()
+            raise
+
+
+def _raise_failure(requests: list[Request], batched: bool) -> None:
+    for index, request in enumerate(requests):
+        if request.error:
+            error = NumericalError(f"prompt {index}: {request.error}" if batched else request.error)
+            error.results = [request.result() for request in requests]
+            raise error

@@ -1,8 +1,9 @@
 """Tokenises and checks prompts. Needs no language model, so a server's front end has one too."""
 
+import gc
 import hashlib
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.config import ModelConfig
+from sgl_prebuilt.inference.memory import room_for
 from sgl_prebuilt.inference.output_text import OutputText
 from sgl_prebuilt.inference.prompts import Prompt, Prompts
 from sgl_prebuilt.inference.request import ImageFeatures, Request
@@ -60,7 +62,12 @@ class Intake:
 
     @cached_property
     def tower(self) -> SmolVlmTower:
-        return SmolVlmTower(self._folder, self._dtype, self.device)
+        with room_for("the vision tower", "lower max_total_tokens", self.device):
+            return SmolVlmTower(self._folder, self._dtype, self.device)
+
+    def drop_tower(self) -> None:
+        if vars(self).pop("tower", None):
+            gc.collect()  # transformers' models refer to themselves
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         return self._require_tokenizer().render_chat(messages, **variables)
@@ -80,8 +87,8 @@ class Intake:
 
     def make_request(self, checked: Checked) -> Request:
         ids, params, max_new_tokens, images = checked
-        text = OutputText(self._tokenizer, ids, params) if self._tokenizer else None
-        return Request(ids, params, max_new_tokens, self._eos_ids, text, images)
+        new_text = partial(OutputText, self._tokenizer, ids, params) if self._tokenizer else None
+        return Request(ids, params, max_new_tokens, self._eos_ids, new_text, images)
 
     def _check(self, prompt: Prompt) -> Checked:
         content, params, files, _ = prompt

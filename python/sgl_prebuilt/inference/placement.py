@@ -1,6 +1,4 @@
-"""Chooses an engine's device, dtype and cache size."""
-
-import os
+"""Chooses an engine's device and dtype."""
 
 import torch
 
@@ -12,8 +10,6 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
     **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
 }
-#: Of the memory that is free once the weights are loaded. The rest is for activations.
-_CACHE_SHARE = {"cuda": 0.8, "cpu": 0.25}
 
 
 def choose_device(device: str | torch.device) -> torch.device:
@@ -23,7 +19,7 @@ def choose_device(device: str | torch.device) -> torch.device:
         chosen = torch.device(device)
     except (RuntimeError, TypeError):
         chosen = None
-    if chosen is None or chosen.type not in _CACHE_SHARE:
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N, got {device!r}")
     if chosen.type == "cpu":
         return chosen
@@ -47,15 +43,3 @@ def choose_dtype(dtype: str | torch.dtype, saved: str, device: torch.device) -> 
     if name not in _DTYPES:
         raise ValueError(f"dtype must be auto, bfloat16, float16 or float32, got {dtype!r}")
     return _DTYPES[name]
-
-
-def cache_budget(device: torch.device, sharers: int = 1) -> int:
-    """The bytes that the KV cache may take by default."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        used = torch.cuda.memory_allocated(device)
-        memory = min(free + torch.cuda.memory_reserved(device), total // sharers) - used
-    else:
-        # Pages of the cache that are never written take no real memory.
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // sharers
-    return int(memory * _CACHE_SHARE[device.type])

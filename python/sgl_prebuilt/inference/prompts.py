@@ -3,6 +3,7 @@
 import functools
 import logging
 import operator
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ def normalise(
 
 def check_rank(name: str, rank: Any, dp_size: int) -> int:
     if not is_number(rank, int):
-        raise ValueError(f"{name} must be a whole number, got {rank!r}")
+        raise ValueError(f"{name} must be a whole number, got {reprlib.repr(rank)}")
     if not 0 <= int(rank) < dp_size:
         raise ValueError(f"{name} must be from 0 to {dp_size - 1}, got {rank}")
     return int(rank)

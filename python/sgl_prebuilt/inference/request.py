@@ -3,6 +3,7 @@
 import secrets
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -27,7 +28,7 @@ class Request:
         params: SamplingParams,
         max_new_tokens: int,
         eos_ids: frozenset[int],
-        text: OutputText | None,
+        new_text: Callable[[], OutputText] | None,
         images: ImageFeatures | None = None,
     ) -> None:
         self.params, self.images = params, images
@@ -48,11 +49,14 @@ class Request:
         self._id = uuid.uuid4().hex
         self._prompt_length = len(prompt)
         self._max_new_tokens = max_new_tokens
-        self._stop_ids = params.stop_token_ids | (frozenset() if params.ignore_eos else eos_ids)
-        self._text = text
+        self._eos_ids = frozenset() if params.ignore_eos else eos_ids
+        self._new_text = new_text
+        self._text = new_text() if new_text else None
+        #: In place of its first token in the prefix cache, once it must share no pages.
+        self._private_key: int | None = None
         self._started = self._last_token = time.perf_counter()
         if max_new_tokens == 0:
-            self.finish({"type": "length", "length": 0})
+            self._finish({"type": "length", "length": 0})
 
     @property
     def generated(self) -> int:
@@ -68,30 +72,38 @@ class Request:
 
     def cache_keys(self) -> list[int]:
         """Its tokens, but image tokens say which images they stand for."""
-        if self.images is None:
+        if self.images is None and self._private_key is None:
             return self.tokens
         keys = list(self.tokens)
-        for position in self.images.positions:
-            keys[position] = ~self.images.digest
+        if self.images:
+            for position in self.images.positions:
+                keys[position] = ~self.images.digest
+        if self._private_key is not None:
+            keys[0] = self._private_key
         return keys
+
+    @property
+    def shares_pages(self) -> bool:
+        return self._private_key is None and self.shared_tokens > 0
+
+    def stop_sharing_pages(self) -> None:
+        self._private_key = -1 - secrets.randbits(128)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self._last_token = time.perf_counter()
-        stops = token in self._stop_ids
-        if self._text and (not stops or self.params.no_stop_trim):
-            self._text.push(token)
-        if stops:
-            self.finish({"type": "stop", "matched": token})
-        elif self._text and self._text.matched_stop:
-            self.finish({"type": "stop", "matched": self._text.matched_stop})
-        elif self.remaining == 0:
-            self.finish({"type": "length", "length": self.generated})
+        self._follow(token, self.generated)
 
-    def finish(self, reason: dict[str, Any]) -> None:
-        self.finish_reason = reason
-        if self._text:
-            self._text.finish()
+    def restart(self) -> None:
+        """Works out all else from its tokens again, whatever an exception has left half done."""
+        self.pages, self.shared_tokens, self.scheduled = [], 0, 0
+        self._text = self._new_text() if self._new_text else None
+        for count, token in enumerate(self.tokens[self._prompt_length :], 1):
+            self._follow(token, count)
+
+    def fail(self, error: str) -> None:
+        self.error = error
+        self._finish({"type": "abort", "message": error})
 
     def abort(self) -> None:
         """Leaves its text alone, so any thread may call this in the middle of a step."""
@@ -111,3 +123,20 @@ class Request:
                 "e2e_latency": self._last_token - self._started,
             },
         }
+
+    def _follow(self, token: int, count: int) -> None:
+        """`token` is the last of `count` new ones."""
+        stops = token in self._eos_ids or token in self.params.stop_token_ids
+        if self._text and (not stops or self.params.no_stop_trim):
+            self._text.push(token)
+        if stops:
+            self._finish({"type": "stop", "matched": token})
+        elif self._text and self._text.matched_stop:
+            self._finish({"type": "stop", "matched": self._text.matched_stop})
+        elif count == self._max_new_tokens:
+            self._finish({"type": "length", "length": count})
+
+    def _finish(self, reason: dict[str, Any]) -> None:
+        if self._text:
+            self._text.finish()
+        self.finish_reason = reason  # last, since other threads take it to mean that all is there

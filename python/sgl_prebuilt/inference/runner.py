@@ -15,7 +15,7 @@ from sgl_prebuilt.inference.piecewise import PiecewiseLayers, token_bucket
 from sgl_prebuilt.inference.request import ImageFeatures
 from sgl_prebuilt.inference.scheduler import Step
 from sgl_prebuilt.inference.step_inputs import PackedInputs, bucket, fill_sampling, step_fields
-from sgl_prebuilt.ops import sample
+from sgl_prebuilt.ops.sampling import sample_and_check
 from sgl_prebuilt.runtime.graphs import BreakableGraph
 
 #: The shortest context that gets a decode graph of its own.
@@ -46,9 +46,11 @@ class Runner:
         self._decoders: dict[tuple[int, int], _Decoder] = {}
         rows = bucket(max_requests, _BATCH_STEP)
         self.logits = model.embedding.new_empty((rows, model.config.vocabulary))
+        #: Each row's token, then whether its logits were invalid. One copy fetches both.
+        self._outputs = model.embedding.new_zeros((2, rows), dtype=torch.int32)
         #: Also where decode steps read their tokens, so that one can follow another unaided.
-        self.sampled = model.embedding.new_zeros(rows, dtype=torch.int32)
-        self._run_decoder = partial(_run_decoder, model, kv_cache, self.logits, self.sampled)
+        self.sampled = self._outputs[0]
+        self._run_decoder = partial(_run_decoder, model, kv_cache, self.logits, self._outputs)
         self._decode_graphs = None
         if decode_graphs:
             self._decode_graphs = BreakableGraph(
@@ -56,24 +58,25 @@ class Runner:
             )
         # Two, since a step's tokens are read while the next step's are on their way.
         pinned = self._device.type == "cuda"
-        self._downloads = list(torch.empty((2, rows), dtype=torch.int32, pin_memory=pinned))
+        self._downloads = list(torch.empty((2, 2, rows), dtype=torch.int32, pin_memory=pinned))
 
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
         (self._prefill if step.prefill else self._decode)(step)
 
     @torch.inference_mode()
-    def download(self) -> Callable[[], list[int]]:
-        """Starts to fetch the last step's tokens. The function that it returns waits for them."""
+    def download(self, rows: int) -> Callable[[], list[list[int]]]:
+        """Starts to fetch the last step's results. The function that it returns waits for them,
+        and gives two lists: the tokens, and whether each one's logits were invalid."""
         self._downloads.reverse()
-        tokens = self._downloads[0].copy_(self.sampled, non_blocking=True)
+        outputs = self._downloads[0].copy_(self._outputs, non_blocking=True)
         on_gpu = self._device.type == "cuda"
         arrived = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
 
-        def wait() -> list[int]:
+        def wait() -> list[list[int]]:
             if arrived is not None:
                 arrived.synchronize()
-            return list(tokens.tolist())
+            return list(outputs.numpy()[:, :rows].tolist())
 
         return wait
 
@@ -118,7 +121,7 @@ class Runner:
             if request.images:
                 _insert_images(x[first_row:], request.images, *span)
         x = piecewise(x, batch, tokens) if piecewise else model.run_layers(x, batch, self._kv_cache)
-        _sample(model, x.index_select(0, given["outputs"]), given, self.logits, self.sampled)
+        _sample(model, x.index_select(0, given["outputs"]), given, self.logits, self._outputs)
 
     def _decode(self, step: Step) -> None:
         requests = step.requests
@@ -145,21 +148,21 @@ def _insert_images(x: Tensor, images: ImageFeatures, start: int, end: int) -> No
 
 
 def _run_decoder(
-    model: Model, kv_cache: KvCache, logits: Tensor, sampled: Tensor, decoder: "_Decoder"
+    model: Model, kv_cache: KvCache, logits: Tensor, outputs: Tensor, decoder: "_Decoder"
 ) -> None:
     inputs = decoder.inputs.device
-    x = model.embed(sampled[: len(inputs["seq_lens"])])
+    x = model.embed(outputs[0, : len(inputs["seq_lens"])])
     model.run_layers(x, Batch(inputs["positions"], inputs["slots"], decoder.attention), kv_cache)
-    _sample(model, x, inputs, logits, sampled)
+    _sample(model, x, inputs, logits, outputs)
 
 
 def _sample(
-    model: Model, x: Tensor, inputs: dict[str, Tensor], logits: Tensor, sampled: Tensor
+    model: Model, x: Tensor, inputs: dict[str, Tensor], logits: Tensor, outputs: Tensor
 ) -> None:
     logits = model.head(x, out=logits[: len(x)])
     # With the length as its offset, a request draws alike in any batch, and after preemption.
     stream, filters = (inputs["seeds"], inputs["seq_lens"]), (inputs["top_k"], inputs["top_p"])
-    sample(logits, inputs["temperature"], *stream, *filters, sampled[: len(x)])
+    sample_and_check(logits, inputs["temperature"], *stream, *filters, *outputs[:, : len(x)])
 
 
 class _Decoder:

@@ -1,14 +1,19 @@
 """A request's sampling parameters, under SGLang's keys."""
 
 import difflib
+import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+import reprlib
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+MAX_STOP_STRINGS, MAX_STOP_CHARACTERS, MAX_STOP_TOKEN_IDS = 1024, 1024, 4096
+
 #: Keys that SGLang has and this engine lacks, with the value at which each does nothing.
 _UNSUPPORTED_DEFAULTS: dict[str, object] = {
+    "beam_width": 1,
     "custom_params": None,
     "ebnf": None,
     "frequency_penalty": 0,
@@ -41,6 +46,10 @@ class SamplingParams:
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A server's worker gets a pickled copy for each prompt of a batch."""
+        vars(self).update(state, **{key: _shared(state[key]) for key in ("stop", "stop_token_ids")})
+
     @classmethod
     def parse(
         cls, given: Mapping[str, Any] | None, on_unknown_key: Callable[[str], None] | None = None
@@ -52,12 +61,15 @@ class SamplingParams:
         for key, value in (given or {}).items():
             if key in _UNSUPPORTED_DEFAULTS:
                 if value is not None and value != _UNSUPPORTED_DEFAULTS[key]:
-                    raise ValueError(f"sampling_params: {key} = {value!r} is not supported")
+                    got = reprlib.repr(value)
+                    raise ValueError(f"sampling_params: {key} = {got} is not supported")
             elif key not in known and on_unknown_key:
                 on_unknown_key(f"sampling_params.{key}")
             elif key not in known:
-                close = difflib.get_close_matches(str(key), known, n=1) or known
-                raise ValueError(f"sampling_params: unknown key {key!r}; try {', '.join(close)}")
+                close = difflib.get_close_matches(str(key)[:100], known, n=1) or known
+                raise ValueError(
+                    f"sampling_params: unknown key {reprlib.repr(key)}; try {', '.join(close)}"
+                )
             elif value is not None:
                 values[key] = _parse_value(key, value)
             elif key == "max_new_tokens":
@@ -84,17 +96,33 @@ def _parse_value(key: str, value: Any) -> Any:
     elif key == "stop":
         expected = "a non-empty string, or a list of them"
         items = value if isinstance(value, collections) else [value]
+        _check_limit("stop", len(items), MAX_STOP_STRINGS, "strings")
         if all(isinstance(item, str) and item for item in items):
-            return tuple(items)
+            longest = max(map(len, items), default=0)
+            _check_limit("a stop string", longest, MAX_STOP_CHARACTERS, "characters")
+            return _shared(tuple(items))
     elif key == "stop_token_ids":
         expected = "a list of token ids"
-        if isinstance(value, collections) and all(is_number(item, int) for item in value):
-            return frozenset(map(int, value))
+        if isinstance(value, collections):
+            _check_limit("stop_token_ids", len(value), MAX_STOP_TOKEN_IDS, "ids")
+            if all(is_number(item, int) for item in value):
+                return _shared(frozenset(map(int, value)))
     else:
         expected = "True or False"
         if isinstance(value, bool):
             return value
-    raise ValueError(f"sampling_params: {key} must be {expected}, got {value!r}")
+    raise ValueError(f"sampling_params: {key} must be {expected}, got {reprlib.repr(value)}")
+
+
+def _check_limit(what: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise ValueError(f"sampling_params: {what} has {count} {unit}, and the limit is {limit}")
+
+
+@functools.lru_cache(maxsize=16)
+def _shared(stops: Hashable) -> Any:
+    """An equal object that was seen lately, so that the prompts of a batch hold only one."""
+    return stops
 
 
 def is_number(value: object, type_: type) -> bool:

@@ -32,8 +32,8 @@ class Scheduler:
         self._part_way: Request | None = None
         self._may_admit = False
 
-    def add(self, request: Request) -> None:
-        self._waiting.append(request)
+    def add(self, request: Request, *, first: bool = False) -> None:
+        self._waiting.insert(0 if first else len(self._waiting), request)
         self._may_admit = True
 
     def next_step(self) -> Step | None:
@@ -69,11 +69,12 @@ class Scheduler:
         if self._waiting and self._waiting[0].finish_reason:
             self._waiting = deque(r for r in self._waiting if not r.finish_reason)
 
-    def preempt_all(self) -> None:
-        """After a step that failed, whose pages may be half written."""
-        while self._running:
-            self._running[-1].scheduled = 0
-            self._preempt_newest()
+    def discard_pages(self, request: Request) -> None:
+        """Keeps nothing that a running request wrote. Unless it has finished, it runs again."""
+        self._running.remove(request)
+        request.scheduled = 0
+        self._release(request)
+        self.add(request, first=True)
 
     def _prefill_step(self) -> Step | None:
         # Only the newest can be part-way through its prompt. So by the time a request is admitted,
