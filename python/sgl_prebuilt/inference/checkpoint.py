@@ -130,8 +130,7 @@ def _download(name: str, weight_patterns: tuple[str, ...]) -> Path:
     try:
         # Weights come last, so that a snapshot that has them has the small files too.
         small = ["*.json", "*.jinja"]
-        folder = Path(snapshot_download(name, allow_patterns=small, ignore_patterns="*/*"))
-        snapshot_download(name, allow_patterns="additional_chat_templates/*.jinja")
+        folder = Path(snapshot_download(name, allow_patterns=small, ignore_patterns="*/*.json"))
         for weights in weight_patterns:
             folder = Path(snapshot_download(name, allow_patterns=weights, ignore_patterns="*/*"))
             if any(folder.glob(weights)):
