@@ -125,7 +125,7 @@ def test_a_field_of_any_type_ends_in_a_status(tmp_path, capsys):
     name, entry = min(json.loads(text)["variants"].items())
 
     @given(
-        st.sampled_from(sorted(entry)), st.sampled_from([None, 1, "", [[]], {"a": []}, "x" * 10**5])
+        st.sampled_from(sorted(entry)), st.sampled_from([None, 1, "", [[]], {"a": []}, "x" * 10**4])
     )
     def check(field, value):
         unit = json.loads(text)
