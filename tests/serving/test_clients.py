@@ -53,7 +53,8 @@ def client(request, server):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
 
-def test_chat(client, engine):
+def test_chat(client, engine, server):
+    log = server.log
     ids = engine.apply_chat_template(HELLO, tokenize=True)
     expected = engine.generate(input_ids=ids, sampling_params=greedy(40))["text"]
     options = {
@@ -80,6 +81,7 @@ def test_chat(client, engine):
 
     parts = {"role": "user", "content": [{"type": "text", "text": "More"}]}
     client.chat.completions.create(messages=[*HELLO, answer.choices[0].message, parts], **options)
+    assert "unknown request key" not in server.log[len(log) :]
 
 
 def test_completions(client, engine):
@@ -97,6 +99,14 @@ def test_completions(client, engine):
         client.completions.create(
             **options | {"top_p": 1, "prompt": "a", "extra_body": {"top_k": -5}}
         )
+
+
+def test_one_model_is_retrieved_by_its_name(server):
+    models = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0).models
+    assert models.retrieve("tiny") == models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="some/other") as caught:
+        models.retrieve("some/other")
+    assert caught.value.code == "model_not_found"
 
 
 def test_the_routers_choice_of_rank_is_kept(server, router):

@@ -3,8 +3,8 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
-import httpx
 import psutil
 import pytest
 
@@ -31,10 +31,7 @@ def is_idle(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_pages(roomy, stream):
-    body = json.dumps(ENDLESS | {"text": ["a", "b"], "stream": stream})
-    with socket.create_connection(("127.0.0.1", httpx.URL(roomy.url).port)) as connection:
-        head = f"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
-        connection.sendall((head + body).encode())
+    with roomy.connect("/generate", ENDLESS | {"text": ["a", "b"], "stream": stream}):
         wait_for(lambda: all(worker["used_pages"] for worker in roomy.info()["workers"]))
     wait_for(lambda: is_idle(roomy), seconds=20)
 
@@ -47,6 +44,27 @@ def test_a_full_queue_refuses_until_there_is_room(roomy):
         roomy.post("/generate", BRIEF)
     wait_for(lambda: is_idle(roomy))
     roomy.post("/generate", BRIEF | {"text": list("abcd")})
+
+
+def test_a_busy_server_is_healthy_and_keeps_its_cache(roomy):
+    body = ENDLESS | {"text": list("abcd"), "stream": True}
+    with ThreadPoolExecutor() as pool:
+        with roomy.client.stream("POST", "/generate", json=body):
+            patient = pool.submit(roomy.client.post, "/flush_cache?timeout=100")
+            assert "requests are waiting or running" in roomy.client.post("/flush_cache").text
+            assert roomy.client.get("/health_generate").status_code == 200
+            assert not patient.done()
+        assert patient.result().status_code == 200
+
+
+def test_a_client_that_does_not_read_holds_no_place_in_the_queue(roomy):
+    # Each event repeats all the tokens so far, so together they overflow the sockets' buffers.
+    body = {"text": list("abcd"), "sampling_params": greedy(1200), "rid": "r" * 256, "stream": True}
+    with roomy.client.stream("POST", "/generate", json=body) as response:
+        wait_for(lambda: not any(worker["requests"] for worker in roomy.info()["workers"]))
+        roomy.post("/generate", BRIEF)
+        ends = [e for e in events_of(response.iter_lines()) if e["meta_info"]["finish_reason"]]
+    assert sorted((e["index"], len(e["output_ids"])) for e in ends) == [(i, 1200) for i in range(4)]
 
 
 def test_a_dead_worker_fails_its_own_requests_and_is_restarted(roomy):
@@ -78,7 +96,7 @@ def test_sigterm_drains_and_leaves_no_process(model):
         os.kill(children[0].pid, signal.SIGSTOP)  # so that both are still running at the signal
         short = pool.submit(server.post, "/generate", BRIEF | {"sampling_params": greedy(100)})
         long = pool.submit(server.post, "/generate", ENDLESS, 503)
-        stalled = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
+        stalled = server.connect()
         stalled.sendall(b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
         wait_for(lambda: server.worker(0)["requests"] == 2)
         server.process.terminate()
@@ -98,14 +116,21 @@ def test_an_api_key_and_a_front_end_that_is_killed(model):
         for header in (b"", b"Bearer", b"Bearer wrong", "Basic sécret".encode()):
             server.post("/generate", BRIEF, 401, headers={"Authorization": header})
         assert server.client.get("/server_info").status_code == 401
-        assert server.client.get("/health").status_code == 200
+        assert server.client.get("/v1/models").json()["error"]["code"] == "invalid_api_key"
+        for path in ("/health", "/health_generate"):
+            assert server.client.get(path).status_code == 200
         server.client.headers = {"Authorization": "Bearer sécret".encode()}
         server.post("/generate", BRIEF)
         assert "cret" not in json.dumps(server.info()) + server.log
 
         (child,) = server.children()
+        child.suspend()  # so that it cannot notice by itself
         server.process.kill()
-        wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 20)
+        try:
+            wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 20)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
 
 
 def test_a_server_that_cannot_start_says_why(model, tmp_path):
@@ -114,6 +139,7 @@ def test_a_server_that_cannot_start_says_why(model, tmp_path):
         for flags, complaint in [
             (("--port", taken.getsockname()[1]), "cannot listen on 127.0.0.1"),
             (("--feature-transport", "cuda_ipc"), "cannot work: the model takes no images"),
+            (("--load-format", "dummy", "--max-total-tokens", 10**13), "max_total_tokens"),
             (("--dp-size", 2), f"cannot start: {tmp_path} has no model.safetensors"),
         ]:
             command = ["serve", "--model", tmp_path, "--port", 0, "--device", "cpu", *flags]

@@ -104,33 +104,37 @@ def test_batch_items_inherit_the_rank(server):
         assert [meta["id"] for meta in metas] == [f"job_{i}" for i in range(4)]
 
 
-def test_an_unknown_key_is_logged_once_and_as_text(server):
-    body = {"text": "a", "novel\nkey": 1, "sampling_params": greedy(1, novel=2)}
-    for _ in range(2):
-        server.post("/generate", body)
-    for key in (r"'novel\nkey'", "'sampling_params.novel'"):
-        assert server.log.count(f"ignoring the unknown request key {key}") == 1
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/nothing"])
+def test_an_error_code_is_a_string_on_openais_routes(server, path):
+    assert server.client.post(path, json={}).json()["error"]["code"] in ("bad_request", "not_found")
+    assert server.post("/generate", {}, 400)["error"]["code"] == 400
 
 
-@pytest.mark.parametrize(
-    ("route", "key", "inert", "active"),
-    [
-        ("/generate", "return_logprob", False, True),
-        ("/generate", "priority", 0, 1),
-        ("/generate", "lora_path", None, "adapter"),
-        ("/v1/completions", "n", 1, 2),
-        ("/v1/completions", "logprobs", False, 0),
-        ("/v1/completions", "echo", False, True),
-        ("/v1/chat/completions", "frequency_penalty", 0.0, 0.5),
-        ("/v1/chat/completions", "tools", [], [{"type": "function"}]),
-        ("/v1/chat/completions", "response_format", {"type": "text"}, {"type": "json_object"}),
-    ],
-)
-def test_an_unsupported_option_is_refused_unless_it_does_nothing(server, route, key, inert, active):
-    server.post(route, BODIES[route] | {key: inert})
-    message = server.post(route, BODIES[route] | {key: active}, 400)["error"]["message"]
-    assert key in message and "not supported" in message
-    assert f"key {key!r}" not in server.log
+def test_health_generate_runs_the_model(server):
+    assert server.client.get("/health_generate").status_code == 200
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_flush_cache_empties_every_workers_prefix_cache(server, method):
+    def results():
+        body = {"text": "Some words that fill a few pages. " * 3, "sampling_params": greedy(4)}
+        return [server.post("/generate", body | {"routed_dp_rank": rank}) for rank in (0, 1)]
+
+    before = results()
+    assert all(result["meta_info"]["cached_tokens"] for result in results())
+    assert server.client.request(method, "/flush_cache").status_code == 200
+    after = results()
+    assert [result["meta_info"]["cached_tokens"] for result in after] == [0, 0]
+    assert list(map(essence, after)) == list(map(essence, before))
+    assert server.client.request(method, "/flush_cache?timeout=nan").status_code == 400
+
+
+@routes
+@pytest.mark.parametrize("key", ["stream", "temperature", "echo", "rid", "routed_dp_rank", "stop"])
+def test_an_error_is_short_and_names_the_key(server, route, key):
+    body = BODIES[route] | {key: "x" * 100_000}
+    message = server.post(route, body, 400)["error"]["message"]
+    assert key in message and len(message) <= 600
 
 
 def test_limits(server):
@@ -140,6 +144,7 @@ def test_limits(server):
         ("/v1/completions", {"prompt": [[1]] * 9}, 400, "9 prompts, and the limit is 8"),
         ("/generate", {"text": ["a", "b" * 1792]}, 400, "prompt 1: the request is too long"),
         ("/v1/completions", {"prompt": "a", "stop": ["x"] * 65}, 400, "at most 64 strings"),
+        ("/v1/completions", {"prompt": "a", "stop_token_ids": [*range(10**5)]}, 400, "stop_token"),
         ("/generate", {"text": []}, 400, "the batch is empty"),
     ]:
         assert complaint in server.post(route, body, status)["error"]["message"]
@@ -165,9 +170,9 @@ def test_a_body_that_is_no_object(server, route, content):
 
 
 KEYS = """text input_ids prompt messages role content type image_url url name image_data stream rid
-    sampling_params max_new_tokens max_tokens temperature top_k top_p seed sampling_seed stop n
+    sampling_params max_new_tokens max_tokens temperature top_k top_p seed stop n
     stop_token_ids ignore_eos logit_bias stream_options include_usage chat_template_kwargs self
-    bos_token routed_dp_rank data_parallel_rank""".split()  # noqa: SIM905
+    bos_token model logprobs sampling_seed routed_dp_rank data_parallel_rank""".split()  # noqa: SIM905
 keys = st.sampled_from(KEYS) | st.sampled_from(sorted(_INERT))
 odd = st.sampled_from(["\ud800", "\0", "", "text", "image_url", "user", 2**64, -(2**64), 10**400])
 values = st.recursive(

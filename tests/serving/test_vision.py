@@ -18,6 +18,15 @@ from sgl_prebuilt.serving import server
 from support.feature_consumer import HostMemory
 server.memory_for = lambda *_: HostMemory
 """
+#: A copy lasts for as long as a file exists.
+SLOW_COPY = """
+import os, time
+def write(*arguments, write=HostMemory.write):
+    while os.path.exists({!r}):
+        time.sleep(0.01)
+    write(*arguments)
+HostMemory.write = write
+"""
 
 
 def ask(server, colour, status=200):
@@ -41,7 +50,20 @@ def kill_the_worker_while_it_holds_a_slice(server):
         wait_for(lambda: pool(server)["slices"] == 1)
         os.kill(pid, signal.SIGKILL)
         assert "worker 0 died" in refused.result()["error"]["message"]
-    assert pool(server)["slices"] == 0
+    wait_for(lambda: pool(server)["slices"] == 0)
+
+
+def leave_while_the_features_are_copied(server, gate):
+    gate.touch()
+    body = {"text": "<image>?", "image_data": encoded(picture("blue"))}
+    try:
+        with server.connect("/generate", body):
+            wait_for(lambda: pool(server)["slices"] == 1)
+            server.post("/generate", {"text": "?", "sampling_params": greedy(1)})
+        wait_for(lambda: server.info()["queued_requests"] == 0)
+    finally:
+        gate.unlink()
+    wait_for(lambda: pool(server)["pool_bytes"] == 0)
 
 
 @pytest.mark.hub
@@ -65,14 +87,20 @@ def test_a_pool_through_a_workers_death_and_an_idle_spell(tmp_path, monkeypatch)
     monkeypatch.setenv("PYTHONPATH", str(commands.TESTS), prepend=os.pathsep)
     engine = sp.Engine(save_smolvlm(tmp_path), device="cpu")
     expected = engine.generate("<image>?", greedy(16), image_data=encoded(picture("red")))
-    with Server(tmp_path, "--device", "cpu", prelude=SOON_IDLE + HOST_POOL) as server:
+    prelude = SOON_IDLE + HOST_POOL + SLOW_COPY.format(str(tmp_path / "gate"))
+    with Server(tmp_path, "--device", "cpu", prelude=prelude) as server:
         assert pool(server)["pool_bytes"] == 0
         assert ask(server, "red")["output_ids"] == expected["output_ids"]
         wait_for(lambda: pool(server) == {"pool_bytes": 0, "slices": 0, "by_pool": 1, "by_cpu": 0})
+        leave_while_the_features_are_copied(server, tmp_path / "gate")
         kill_the_worker_while_it_holds_a_slice(server)
         assert server.client.get("/health").status_code == 503
         wait_for(lambda: server.worker(0)["ready"])
         assert ask(server, "red")["output_ids"] == expected["output_ids"]
+
+        padded = encoded(picture("red")) + " " * 2**20  # so that another process reads it
+        body = {"text": "<image>?", "image_data": padded, "sampling_params": greedy(16)}
+        assert server.post("/generate", body)["output_ids"] == expected["output_ids"]
 
         messages = question(picture("red"))
         server.post("/v1/chat/completions", {"messages": messages, "max_tokens": 1})

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,15 @@ class Server:
         if body.get("stream") and status == 200:
             return events_of(response.text.splitlines())
         return response.json()
+
+    def connect(self, route=None, body=None):
+        """A bare socket, on which a request has been sent if one is given."""
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), 60)
+        if route:
+            text = json.dumps(body)
+            head = f"POST {route} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(text)}\r\n\r\n"
+            connection.sendall((head + text).encode())
+        return connection
 
     def info(self):
         return self.client.get("/server_info").json()

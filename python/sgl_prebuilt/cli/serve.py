@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", help="default: SGL_PREBUILT_API_KEY, or none")
     add("--dp-size", type=_positive, default=1, help="worker processes, spread over the GPUs")
     add("--feature-transport", default="auto", choices=("auto", "cuda_ipc", "cuda_vmm", "cpu"))
+    add("--refuse-unknown-keys", action="store_true", help="even those that look like labels")
 
     add = parser.add_argument_group("each worker's engine").add_argument
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
@@ -49,17 +50,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-queued-requests", type=_positive, default=4096, help=f"running too; {_DEFAULT}")
     add("--feature-pool-mib", type=_positive, default=256, help=_DEFAULT)
     add("--drain-timeout", type=_positive, default=30, help=f"seconds, at SIGTERM; {_DEFAULT}")
+    add("--watchdog-timeout", type=_positive, default=300, help=f"seconds a step; {_DEFAULT}")
+    add("--startup-timeout", type=_positive, default=1800, help=f"seconds a worker; {_DEFAULT}")
 
 
 def run(args: argparse.Namespace) -> int:
     api_key = os.environ.get("SGL_PREBUILT_API_KEY") if args.api_key is None else args.api_key
     if api_key == "":
         raise ValueError("the API key is empty; leave it out to serve without one")
-    require_extra("serve", "fastapi", "uvicorn", "uvloop")
+    require_extra("serve", "httptools", "pydantic", "starlette", "uvicorn", "uvloop")
     import uvloop
 
     from sgl_prebuilt.serving.front_end import Limits
     from sgl_prebuilt.serving.server import Server, Settings
+    from sgl_prebuilt.serving.watchdog import Timeouts
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("sgl_prebuilt").setLevel(logging.INFO)
@@ -75,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
         feature_transport=args.feature_transport,
         feature_pool_bytes=args.feature_pool_mib * 2**20,
         drain_timeout=args.drain_timeout,
+        timeouts=Timeouts(args.watchdog_timeout, args.startup_timeout),
+        refuse_unknown_keys=args.refuse_unknown_keys,
         limits=Limits(args.max_body_mib * 2**20, args.max_batch_size, args.max_queued_requests),
         engine={name: getattr(args, name) for name in _ENGINE_OPTIONS},
     )

@@ -112,6 +112,11 @@ class Core:
     def pages_in_use(self) -> int:
         return self._pool.pages - self._pool.free
 
+    def flush_cache(self) -> None:
+        """Empties the prefix cache, but for the pages that unfinished requests hold."""
+        self.retire()
+        self._pool.forget_idle()
+
     def add(self, request: Request) -> None:
         self.require_running()
         if not request.finish_reason:

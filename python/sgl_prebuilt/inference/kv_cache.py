@@ -96,6 +96,12 @@ class PagePool:
                 self._forget(page)
                 self._blank.append(page)
 
+    def forget_idle(self) -> None:
+        while self._idle:
+            page, _ = self._idle.popitem()
+            self._forget(page)
+            self._blank.append(page)
+
     def _publish(self, pages: Sequence[int], tokens: Sequence[int]) -> None:
         size, serial = self.page_size, 0
         for index, page in enumerate(pages[: len(tokens) // size]):

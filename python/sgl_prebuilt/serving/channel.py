@@ -11,8 +11,8 @@ from typing import Any
 
 # Not `python -m`, which would import from whatever folder the server was started in.
 _RUN_MODULE = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "import runpy; runpy.run_module(sys.argv[2], run_name='__main__')"
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from sgl_prebuilt.serving import child; child.run(sys.argv[2], int(sys.argv[3]))"
 )
 
 
@@ -47,18 +47,22 @@ class Channel:
         self._connection.close()
 
 
-def spawn(module: str) -> tuple["subprocess.Popen[bytes]", Channel]:
-    """Runs the module on this process's sys.path. It finds its end with `parent_channel`."""
+def spawn(module: str, heartbeat: int = -1) -> tuple["subprocess.Popen[bytes]", Channel]:
+    """Runs the module on this process's sys.path. It finds its end with `parent_channel`.
+
+    It is killed when the calling thread ends. While it runs, it writes to the `heartbeat` pipe.
+    """
     ours, theirs = socket.socketpair()
-    with theirs:
+    with ours, theirs:
+        arguments = [str(theirs.fileno()), module, str(heartbeat), *sys.path]
         # In a session of its own, so that Ctrl-C reaches the parent alone, which then drains.
         process = subprocess.Popen(
-            [sys.executable, "-c", _RUN_MODULE, str(theirs.fileno()), module, *sys.path],
+            [sys.executable, "-c", _RUN_MODULE, *arguments],
             stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
+            pass_fds=[fd for fd in (theirs.fileno(), heartbeat) if fd >= 0],
             start_new_session=True,
         )
-    return process, Channel(ours.detach())
+        return process, Channel(ours.detach())
 
 
 def parent_channel() -> Channel:

@@ -4,14 +4,23 @@ from http import HTTPStatus
 from typing import Any
 
 _MAX_MESSAGE = 600  # it may quote the request
+#: OpenAI's own codes for these statuses.
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message[:_MAX_MESSAGE])
-        self.status = status
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        if len(message) > _MAX_MESSAGE:  # the cause may come before a quoted value, or after it
+            message = f"{message[: _MAX_MESSAGE // 2]} ... {message[-_MAX_MESSAGE // 3 :]}"
+        super().__init__(status, message, code)
+        self.status, self._message, self._code = status, message, code
 
-    def body(self) -> dict[str, Any]:
-        """OpenAI's shape, which SGLang's clients read too."""
+    def __str__(self) -> str:
+        return self._message
+
+    def body(self, path: str) -> dict[str, Any]:
+        """OpenAI's shape. `code` is a string on its routes, and the status on SGLang's."""
         kind = HTTPStatus(self.status).phrase.lower().replace(" ", "_")
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.status}}
+        name = self._code or _CODES.get(self.status, kind)
+        code = name if path.startswith("/v1/") else self.status
+        return {"error": {"message": self._message, "type": kind, "param": None, "code": code}}

@@ -8,6 +8,9 @@ from typing import Any
 
 from sgl_prebuilt.serving.errors import Refusal
 
+#: A batch's changes come in portions of about this many tokens, each quick to write.
+_TOKENS_AT_ONCE = 2**14
+
 
 @dataclass(eq=False)
 class Output:
@@ -55,10 +58,21 @@ class Generation:
         unfinished = self.unfinished = set(self.outputs)
         while unfinished:
             await self._wake.wait()
-            self._wake.clear()
-            changed, self._changed = [o for o in self._changed if o in unfinished], {}
+            changed = self._take_changed()
+            if not self._changed:
+                self._wake.clear()
             unfinished.difference_update(output for output in changed if output.finish_reason)
             if changed:
                 yield changed
             if self._failure and unfinished:
                 raise self._failure
+
+    def _take_changed(self) -> list[Output]:
+        taken, tokens = [], 0
+        for output in self._changed:
+            taken.append(output)
+            if (tokens := tokens + len(output.ids)) > _TOKENS_AT_ONCE:
+                break
+        for output in taken:
+            del self._changed[output]
+        return taken

@@ -1,7 +1,9 @@
 """What the front end and a worker say to each other."""
 
+from array import array
 from typing import Any, NamedTuple
 
+from sgl_prebuilt.inference.intake import Checked
 from sgl_prebuilt.inference.sampling_params import SamplingParams
 from sgl_prebuilt.serving.transport.parcels import Parcel
 
@@ -18,16 +20,38 @@ class ImageParcel(NamedTuple):
     digest: int
 
 
-class Submit(NamedTuple):
-    key: int
-    ids: list[int]
+class Job(NamedTuple):
+    """A checked prompt. Its ids are an array, since pickling a long list would hold the GIL."""
+
+    ids: "array[int]"
     params: SamplingParams
     max_new_tokens: int
-    images: ImageParcel | None
+
+    @classmethod
+    def of(cls, checked: Checked) -> "Job":
+        return cls(array("i", checked.ids), checked.params, checked.max_new_tokens)
+
+
+class Submit(NamedTuple):
+    key: int
+    job: Job
+    images: ImageParcel | None = None
 
 
 class Abort(NamedTuple):
     key: int
+
+
+class Ping(NamedTuple):
+    """A worker sends it back between two steps."""
+
+
+class Flush(NamedTuple):
+    """Asks a worker to empty its prefix cache."""
+
+
+class Flushed(NamedTuple):
+    done: bool
 
 
 class Ready(NamedTuple):
@@ -46,6 +70,7 @@ class Acknowledge(NamedTuple):
 class Rejected(NamedTuple):
     key: int
     reason: str
+    status: int = 503
 
 
 #: (key, new ids, new text, finish reason, cached tokens). Plain, as it is pickled in bulk.

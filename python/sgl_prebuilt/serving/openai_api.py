@@ -1,168 +1,170 @@
-"""OpenAI's /v1/completions and /v1/chat/completions."""
+"""The requests of OpenAI's /v1/completions and /v1/chat/completions."""
 
-import time
-import uuid
-from abc import abstractmethod
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
 
 from sgl_prebuilt.inference.intake import Intake
-from sgl_prebuilt.serving.fields import Fields
-from sgl_prebuilt.serving.generation import Output
-from sgl_prebuilt.serving.protocol import Exchange
+from sgl_prebuilt.serving.fields import Leftovers
+from sgl_prebuilt.serving.openai_answers import ChatWriter, CompletionWriter
+from sgl_prebuilt.serving.protocol import Body, Inputs, Object, Real, Whole, Writer
 
-#: By OpenAI's names. Those that the engine lacks go to it too, and it refuses them.
-_SAMPLING_KEYS = {
-    "seed": "sampling_seed",
-    "min_tokens": "min_new_tokens",
-    **{key: key for key in ("temperature", "top_p", "top_k", "min_p", "n", "logit_bias")},
-    **{key: key for key in ("stop", "stop_token_ids", "stop_regex", "ignore_eos", "no_stop_trim")},
-    **{key: key for key in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
-    **{
-        key: key for key in ("skip_special_tokens", "regex", "ebnf", "json_schema", "custom_params")
-    },
-}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_ENGINE_NAMES = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
 
 
-class _OpenAiExchange(Exchange):
-    _ID_PREFIX: str
-    _OBJECT: str
-    _CHUNK_OBJECT: str
-
-    def _read_common(self, fields: Fields, model: str, max_tokens: int | None) -> None:
-        limits = [fields.take(key) for key in ("max_completion_tokens", "max_tokens")]
-        self.sampling_params = {
-            "max_new_tokens": next((limit for limit in limits if limit is not None), max_tokens),
-            **{ours: fields.take(theirs) for theirs, ours in _SAMPLING_KEYS.items()},
-        }
-        if self.sampling_params["stop"] == "":
-            self.sampling_params["stop"] = None
-        options = Fields(fields.take("stream_options") or {}, "stream_options")
-        self._include_usage = options.take_flag("include_usage")
-        options.finish()
-        self._head = {
-            "id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._sent: dict[int, int] = {}
-
-    @abstractmethod
-    def _content(self, text: str) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _increment(self, text: str, first: bool) -> dict[str, Any]: ...
-
-    def answer(self, outputs: list[Output], batched: bool) -> Any:
-        choices = [_choice(output, self._content(output.text)) for output in outputs]
-        return {**self._head, "object": self._OBJECT, "choices": choices, **_totals(outputs)}
-
-    def events(self, output: Output, batched: bool) -> list[Any]:
-        first, text = output.index not in self._sent, output.text[self._sent.get(output.index, 0) :]
-        if not (first or text or output.finish_reason):
-            return []
-        self._sent[output.index] = len(output.text)
-        choice = _choice(output, self._increment(text, first))
-        rank = {"meta_info": {"dp_rank": output.rank}} if output.finish_reason else {}
-        return [{**self._head, "object": self._CHUNK_OBJECT, "choices": [choice], **rank}]
-
-    def last_events(self, outputs: list[Output]) -> list[Any]:
-        usage = {**self._head, "object": self._CHUNK_OBJECT, "choices": [], **_totals(outputs)}
-        return [usage] if self._include_usage else []
+class StreamOptions(Object):
+    place = "stream_options."
+    include_usage: bool | None = None
 
 
-class Completion(_OpenAiExchange):
-    _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+class _Sampling(Object):
+    """These all go to the engine, which refuses those that it lacks."""
 
-    def __init__(self, fields: Fields, intake: Intake, model: str) -> None:
-        self._read_common(fields, model, max_tokens=16)
-        prompt = fields.take("prompt")
+    temperature: Real | None = None
+    top_p: Real | None = None
+    top_k: Whole | None = None
+    seed: Whole | None = None
+    sampling_seed: Whole | None = None
+    stop: Any = None
+    stop_token_ids: Any = None
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+    n: Whole | None = None
+    min_p: Real | None = None
+    min_tokens: Whole | None = None
+    min_new_tokens: Whole | None = None
+    frequency_penalty: Real | None = None
+    presence_penalty: Real | None = None
+    repetition_penalty: Real | None = None
+    logit_bias: Any = None
+    stop_regex: Any = None
+    regex: Any = None
+    ebnf: Any = None
+    json_schema: Any = None
+    structural_tag: Any = None
+    custom_params: Any = None
+
+
+_SAMPLING_KEYS = tuple(_Sampling.model_fields)
+
+
+class _OpenAiBody(Body, _Sampling):
+    max_tokens: Whole | None = None
+    max_completion_tokens: Whole | None = None
+    stream_options: StreamOptions | None = None
+
+    @property
+    def _include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def _sampling_params(self, default_limit: int | None) -> dict[str, Any]:
+        limits = self.max_completion_tokens, self.max_tokens
+        params = {"max_new_tokens": next((n for n in limits if n is not None), default_limit)}
+        for key in _SAMPLING_KEYS:
+            value = getattr(self, key)
+            given = value is not None and value != ""
+            if given and params.setdefault(name := _ENGINE_NAMES.get(key, key), value) is not value:
+                raise ValueError(f"{name} is given twice, under two names")
+        return params
+
+
+class Completion(_OpenAiBody):
+    prompt: Any = None
+    logprobs: Any = None
+
+    def inputs(self, intake: Intake, leftovers: Leftovers) -> Inputs:
+        if (
+            self.logprobs is not None and self.logprobs is not False
+        ):  # 0 asks for the chosen token's
+            raise ValueError("logprobs is not supported")
+        prompt, params = self.prompt, self._sampling_params(16)
         if not isinstance(prompt, str | list):
             raise TypeError("prompt must be a string, token ids, or a list of either")
         if isinstance(prompt, str) or (prompt and isinstance(prompt[0], str)):
-            self.prompt = prompt
-        else:
-            self.input_ids = prompt
-        logprobs = fields.take("logprobs")
-        if logprobs is not None and logprobs is not False:  # here 0 asks for the chosen token's
-            raise ValueError("logprobs is not supported")
+            return Inputs(prompt=prompt, sampling_params=params)
+        return Inputs(input_ids=prompt, sampling_params=params)
 
-    def _content(self, text: str) -> dict[str, Any]:
-        return {"text": text}
-
-    def _increment(self, text: str, first: bool) -> dict[str, Any]:
-        return {"text": text}
+    def writer(self, model: str) -> Writer:
+        return CompletionWriter(model, self._include_usage)
 
 
-class Chat(_OpenAiExchange):
-    _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ImageUrl(Object):
+    place = "messages.content.image_url."
+    url: str
 
-    def __init__(self, fields: Fields, intake: Intake, model: str) -> None:
-        self._read_common(fields, model, max_tokens=None)
-        given = fields.take_typed("messages", list, "a list") or []
-        variables = fields.take_typed("chat_template_kwargs", dict, "an object") or {}
-        self.image_data = []
-        messages = [self._message(Fields(message, "messages"), intake) for message in given]
+
+def _as_image_url(given: Any) -> Any:
+    return {"url": given} if isinstance(given, str) else given
+
+
+class Part(Object):
+    place = "messages.content."
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: Annotated[ImageUrl | None, BeforeValidator(_as_image_url)] = None
+
+
+def _as_parts(content: Any) -> Any:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list | None):
+        raise ValueError("a message's content must be a string, or a list of parts")
+    return content
+
+
+class Message(Object):
+    place = "messages."
+    role: str
+    name: str | None = None
+    content: Annotated[list[Part] | None, BeforeValidator(_as_parts)] = Field(None, fail_fast=True)
+
+    def for_template(self, images: list[str], takes_images: bool) -> dict[str, Any]:
+        """Appends its images to `images`."""
+        role, parts = _ROLES.get(self.role.lower(), self.role), []
+        # An assistant's turn that had no text is sent back with null.
+        if self.content is None and role == "user":
+            raise ValueError("a user's message must have content")
+        for part in self.content or ():
+            if part.type == "text" and part.image_url is None:
+                parts.append({"type": "text", "text": part.text or ""})
+            elif part.type == "text" or part.text or part.image_url is None:
+                raise ValueError(f"a part of type {part.type} must have {part.type}, and only that")
+            elif not takes_images:
+                raise ValueError("this model takes no images")
+            else:
+                images.append(part.image_url.url)
+                parts.append({"type": "image"})
+        # The template of a model that takes images may know no other form than parts.
+        parts = parts or [{"type": "text", "text": ""}]
+        content = parts if takes_images else "\n".join(part["text"] for part in parts)
+        return {"role": role, "content": content, **({"name": self.name} if self.name else {})}
+
+
+class Chat(_OpenAiBody):
+    messages: list[Message] = Field(default_factory=list, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] | None = None
+    #: As in SGLang, they take the place of the rendered messages.
+    input_ids: Any = None
+
+    def inputs(self, intake: Intake, leftovers: Leftovers) -> Inputs:
+        if len(self.messages) > intake.context_length:
+            raise ValueError(
+                f"the request is too long: {len(self.messages)} messages, for a context length "
+                f"of {intake.context_length} tokens"
+            )
+        images: list[str] = []
+        params, variables = self._sampling_params(None), self.chat_template_kwargs or {}
+        messages = [message.for_template(images, intake.takes_images) for message in self.messages]
+        if (ids := self.input_ids) is not None:
+            if not isinstance(ids, list) or (ids and isinstance(ids[0], list)):
+                raise TypeError("input_ids must be one list of token ids")
+            return Inputs(None, ids, params, images)
         text = intake.render_chat(messages, **{"add_generation_prompt": True, **variables})
-        if self.image_data:
-            self.prompt = text
-        else:
-            self.input_ids = intake.encode(text, add_special_tokens=False)
+        if images:
+            return Inputs(text, None, params, images)
+        return Inputs(None, intake.encode(text, add_special_tokens=False), params)
 
-    def _message(self, fields: Fields, intake: Intake) -> dict[str, Any]:
-        role, content = fields.take_typed("role", str, "a string"), fields.take("content")
-        name = fields.take_typed("name", str, "a string")
-        # Clients send an assistant's message back whole, with every field that it lacked as null.
-        for key in ("tool_calls", "tool_call_id", "refusal", "annotations", "reasoning_content"):
-            if fields.take(key):
-                raise ValueError(f"messages.{key} is not supported")
-        fields.finish()
-        if isinstance(content, list):
-            parts = [self._part(Fields(part, "messages.content"), intake) for part in content]
-            content = parts if intake.takes_images else "\n".join(part["text"] for part in parts)
-        elif not isinstance(content, str):
-            raise TypeError("a message's content must be a string, or a list of parts")
-        elif intake.takes_images:
-            content = [{"type": "text", "text": content}]  # its template may know no other form
-        role = "system" if role == "developer" else role
-        return {"role": role, "content": content, **({"name": name} if name else {})}
-
-    def _part(self, fields: Fields, intake: Intake) -> dict[str, Any]:
-        kind = fields.take("type")
-        if kind == "text":
-            part = {"type": "text", "text": fields.take_typed("text", str, "a string") or ""}
-        elif kind != "image_url":
-            raise ValueError(f"a part's type must be text or image_url, got {kind!r}")
-        elif not intake.takes_images:
-            raise ValueError("this model takes no images")
-        else:
-            self.image_data.append(fields.take("image_url"))
-            part = {"type": "image"}
-        fields.finish()
-        return part
-
-    def _content(self, text: str) -> dict[str, Any]:
-        return {"message": {"role": "assistant", "content": text}}
-
-    def _increment(self, text: str, first: bool) -> dict[str, Any]:
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
-
-
-def _choice(output: Output, content: dict[str, Any]) -> dict[str, Any]:
-    reason = output.finish_reason and output.finish_reason["type"]
-    return {"index": output.index, **content, "logprobs": None, "finish_reason": reason}
-
-
-def _totals(outputs: list[Output]) -> dict[str, Any]:
-    prompt = sum(output.prompt_tokens for output in outputs)
-    completion = sum(len(output.ids) for output in outputs)
-    cached = sum(output.cached_tokens for output in outputs)
-    ranks = {output.rank for output in outputs}
-    return {
-        "usage": {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        },
-        "meta_info": {"dp_rank": min(ranks) if len(ranks) == 1 else None, "cached_tokens": cached},
-    }
+    def writer(self, model: str) -> Writer:
+        return ChatWriter(model, self._include_usage)

@@ -7,6 +7,7 @@ import signal
 import socket
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +19,16 @@ from sgl_prebuilt.inference.config import read_config
 from sgl_prebuilt.inference.intake import Intake
 from sgl_prebuilt.inference.placement import choose_device, choose_dtype
 from sgl_prebuilt.inference.vision import SmolVlmTower
-from sgl_prebuilt.serving.app import make_app
+from sgl_prebuilt.serving.app import App
+from sgl_prebuilt.serving.connections import Connections, allow_open_files
 from sgl_prebuilt.serving.front_end import FrontEnd, Limits
+from sgl_prebuilt.serving.readers import Readers
+from sgl_prebuilt.serving.reading import Rules
 from sgl_prebuilt.serving.transport.choice import Machine, choose_transport, describe_machine
+from sgl_prebuilt.serving.transport.courier import Courier
 from sgl_prebuilt.serving.transport.memory import memory_for
 from sgl_prebuilt.serving.transport.parcels import Sender
+from sgl_prebuilt.serving.watchdog import Timeouts
 from sgl_prebuilt.serving.workers import Workers
 
 _log = logging.getLogger("sgl_prebuilt")
@@ -47,7 +53,9 @@ class Settings:
     feature_transport: str
     feature_pool_bytes: int
     drain_timeout: int
+    timeouts: Timeouts
     limits: Limits
+    refuse_unknown_keys: bool
     #: The rest of Engine's arguments.
     engine: dict[str, Any]
 
@@ -65,19 +73,28 @@ class Server:
         folder = locate(settings.model, weights=settings.engine["load_format"] == "auto")
         config = read_config(folder)
         dtype = choose_dtype(settings.dtype, config.saved_dtype, devices[0])
-        intake = Intake(folder, config, settings.engine["context_length"], dtype, devices[0])
+        context_length = settings.engine["context_length"]
+        make_intake = partial(Intake, folder, config, context_length, dtype, devices[0])
+        intake = make_intake()
         self._transport = choose_transport(
             settings.feature_transport,
             SmolVlmTower if intake.takes_images else None,
             describe_machine(devices[0], devices) if intake.takes_images else Machine(),
         )
         memory = memory_for(self._transport.transport, self._transport.fabric)
-        self._sender = Sender(memory, settings.feature_pool_bytes)
+        self._courier = Courier(Sender(memory, settings.feature_pool_bytes))
         arguments = {**settings.engine, "model_path": folder, "dtype": dtype}
-        self._workers = Workers(devices, arguments, self._sender)
-        self._front_end = FrontEnd(
-            settings.served_model_name, intake, self._workers, settings.limits
+        self._workers = Workers(devices, arguments, self._courier, settings.timeouts)
+        limits = settings.limits
+        rules = Rules(
+            model=settings.served_model_name,
+            dp_size=settings.dp_size,
+            max_batch_size=min(limits.max_batch_size, limits.max_queued_requests),
+            refuse_unknown_keys=settings.refuse_unknown_keys,
         )
+        self._readers = Readers(intake, make_intake, rules)
+        self._front_end = FrontEnd(rules.model, intake, self._readers, self._workers, limits)
+        self._connections = Connections(allow_open_files(limits.max_queued_requests, len(devices)))
         self._model_info = {
             "model_path": settings.model,
             "tokenizer_path": settings.model,
@@ -90,7 +107,8 @@ class Server:
         }
         self._http = _Uvicorn(
             uvicorn.Config(
-                make_app(self._front_end, self._model_info, self._describe, settings.api_key),
+                App(self._front_end, self._model_info, self._describe, settings.api_key),
+                http=self._connections.protocol(),
                 lifespan="off",
                 ws="none",
                 proxy_headers=False,
@@ -115,6 +133,7 @@ class Server:
                 copies = [self._listener.dup() for _ in range(_LISTENING_DESCRIPTORS - 1)]
                 await self._http.serve([self._listener, *copies])
         finally:
+            self._readers.stop()
             await self._workers.stop()
 
     async def _start(self) -> None:
@@ -148,6 +167,8 @@ class Server:
             **settings.engine,
             **self._model_info,
             **asdict(settings.limits),
+            **settings.timeouts._asdict(),
+            "max_connections": self._connections.limit,
             "version": __version__,
             "dp_size": settings.dp_size,
             "tp_size": 1,
@@ -155,7 +176,7 @@ class Server:
             "queued_requests": self._front_end.queued,
             "workers": self._workers.describe(),
             "feature_transport": self._transport.transport,
-            "feature_pool": self._sender.describe(),
+            "feature_pool": self._courier.describe(),
         }
 
 

@@ -47,12 +47,17 @@ class _Worker:
                 continue
             while self._channel.poll():
                 self._handle(*self._channel.receive())
-            core.step()
-            self._report()
+            if self._live:
+                core.step()
+                self._report()
 
     def _handle(self, message: Any, descriptor: int | None) -> None:
         if isinstance(message, messages.Submit):
             self._submit(message, descriptor)
+        elif isinstance(message, messages.Ping):
+            self._channel.send(message)
+        elif isinstance(message, messages.Flush):
+            self._channel.send(messages.Flushed(self._flush_cache()))
         elif isinstance(message, Farewell):
             self._receiver.leave(message)
             self._channel.send(messages.Acknowledge(message.name))
@@ -70,10 +75,17 @@ class _Worker:
             finally:
                 self._channel.send(messages.Acknowledge(images.parcel.name))
             features = ImageFeatures(rows, images.positions, images.digest)
-        checked = Checked(message.ids, message.params, message.max_new_tokens, features)
+        ids, params, max_new_tokens = message.job
+        checked = Checked(ids.tolist(), params, max_new_tokens, features)
         request = self._core.intake.make_request(checked)
         self._live[message.key] = _Live(request, len(request.tokens))
         self._core.add(request)
+
+    def _flush_cache(self) -> bool:
+        idle = all(live.request.finish_reason for live in self._live.values())
+        if idle:
+            self._core.flush_cache()
+        return idle
 
     def _report(self) -> None:
         now = time.monotonic()
@@ -82,7 +94,7 @@ class _Worker:
             request = live.request
             fresh = len(request.tokens) - live.reported_tokens
             if request.finish_reason and request.error:
-                self._channel.send(messages.Rejected(key, request.error))
+                self._channel.send(messages.Rejected(key, request.error, 500))
                 del self._live[key]
             # A request's first token and its last never wait.
             elif request.finish_reason or (fresh and (due or fresh == request.generated)):
@@ -114,7 +126,7 @@ def main() -> None:
             torch.cuda.set_device(start.engine_arguments["device"])
         try:
             worker = _Worker(channel, start)
-        except (Error, ValueError, torch.OutOfMemoryError) as error:
+        except (Error, ValueError, OSError, torch.OutOfMemoryError) as error:
             channel.send(messages.CannotStart(str(error)))
             return
         gc.freeze()  # or each full collection walks all of torch, and every stream stalls

@@ -99,12 +99,13 @@ class Sender:
             return dict.fromkeys(pool.visitors, farewell)
 
     def describe(self) -> dict[str, Any]:
-        with self._lock:
-            return {
-                "pool_bytes": sum(pool.memory.export.size for pool in self._pools()),
-                "slices": len(self._pool.ledger) if self._pool else 0,
-                **{way: self._sent[way] for way in ("by_pool", "by_cpu")},
-            }
+        """Takes no lock, so it never waits for a copy."""
+        current = self._pool
+        return {
+            "pool_bytes": sum(pool.memory.export.size for pool in self._pools()),
+            "slices": len(current.ledger) if current else 0,
+            **{way: self._sent[way] for way in ("by_pool", "by_cpu")},
+        }
 
     def _put_in_pool(
         self, name: int, tensor: Tensor, consumers: Collection[int], requested: int | None
