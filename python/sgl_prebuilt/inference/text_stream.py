@@ -17,8 +17,8 @@ class ByteSpelling:
     """The tokens such as `<0xE9>` of a byte-fallback tokenizer. Empty for any other."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
-        found = {byte: tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
-        found = {byte: token for byte, token in found.items() if token is not None}
+        ids = {byte: tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+        found = {byte: token for byte, token in ids.items() if token is not None}
         sample = [found[byte] for byte in _BROKEN.encode() if byte in found]
         falls_back = len(sample) == 3 and tokenizer.decode(sample) == _BROKEN
         self.token_of: dict[int, int] = found if falls_back else {}
