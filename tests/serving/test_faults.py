@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import signal
 import socket
@@ -7,9 +8,10 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from support import commands
-from support.checkpoints import greedy
+from support.checkpoints import greedy, save_tiny
 from support.server import Server, events_of, wait_for
 
 ENDLESS = {"text": "a", "sampling_params": greedy(90_000)}
@@ -145,3 +147,16 @@ def test_a_server_that_cannot_start_says_why(model, tmp_path):
             command = ["serve", "--model", tmp_path, "--port", 0, "--device", "cpu", *flags]
             stderr = commands.cli(*command, status=1).stderr
             assert complaint in stderr and "Traceback" not in stderr
+
+
+def test_nan_logits_fail_only_their_own_request(tmp_path):
+    path = save_tiny(tmp_path, tie_word_embeddings=False) / "model.safetensors"
+    weights = load_file(path)
+    weights["model.embed_tokens.weight"][7] = math.nan
+    save_file(weights, path)
+    with Server(tmp_path, "--device", "cpu", "--max-total-tokens", 256) as server:
+        for stream in (False, True):
+            body = {"prompt": [1, 7], "max_tokens": 1, "stream": stream}
+            assert "NaN" in server.post("/v1/completions", body, 500)["error"]["message"]
+        server.post("/v1/completions", {"prompt": [1, 8], "max_tokens": 1})
+        assert server.worker(0)["restarts"] == 0
