@@ -27,7 +27,7 @@ execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -dumpspecs OUTPUT_FILE "${builti
 set(launcher_limits MAX_ARGUMENTS=64 MAX_DIMS=8 MAX_PARAMS=128 MAX_PLANS=1024)
 
 # From a letter on, since editors and macOS leave files such as ._plan.cpp.
-file(GLOB launcher_sources CONFIGURE_DEPENDS cuda/launcher/[a-z]*.cpp)
+file(GLOB launcher_sources CONFIGURE_DEPENDS launcher/[a-z]*.cpp)
 python_add_library(_launcher MODULE USE_SABI 3.10 WITH_SOABI ${launcher_sources})
 target_compile_features(_launcher PRIVATE cxx_std_17)
 target_compile_definitions(_launcher PRIVATE ${launcher_limits})
@@ -35,7 +35,7 @@ target_include_directories(_launcher SYSTEM PRIVATE "${cuda_include}")
 target_compile_options(_launcher PRIVATE -Wall -Wextra -ffunction-sections -fdata-sections)
 target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(_launcher PRIVATE "-specs=${builtin_specs}" -static-libstdc++ -static-libgcc
-                    LINKER:--gc-sections "LINKER:--version-script=${CMAKE_SOURCE_DIR}/cuda/launcher/exports.map")
+                    LINKER:--gc-sections "LINKER:--version-script=${CMAKE_SOURCE_DIR}/launcher/exports.map")
 set_target_properties(_launcher PROPERTIES CXX_VISIBILITY_PRESET hidden SKIP_BUILD_RPATH ON)
 
 # Always runs: the builder tracks its own inputs by content, and compiles in parallel.

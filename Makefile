@@ -30,7 +30,7 @@ test: install .venv/.test
 test-gpu: install .venv/.test
 	.ci/gpu all
 
-CXX_SOURCES = $(shell find cuda tests benchmarks examples -name '*.cuh' -o -name '*.cu' -o -name '*.cpp' -o -name '*.h')
+CXX_SOURCES = $(shell find cuda launcher tests benchmarks examples -name '*.cuh' -o -name '*.cu' -o -name '*.cpp' -o -name '*.h')
 
 lint: install .venv/.lint
 	.venv/bin/ruff check .

@@ -31,13 +31,15 @@ __device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) 
 //
 // The norm's gains are applied to the input, and its 1 / rms to the result. That needs the range
 // of bf16. With `constant_weight`, the first weights are read while the previous kernel still runs.
-template <typename T, bool kTensorCores, bool kNorm, int kTokens, int kChunks, int kThreads>
+template <typename T, bool kTensorCores, bool kNorm, int kRows, int kTokens, int kChunks,
+          int kThreads>
 __global__ void __launch_bounds__(kThreads, 2)
     linear(T* out, const T* input, const T* weight, const T* bias, const T* gains,
            const T* residual, int64_t out_stride, int64_t input_stride, int64_t weight_stride,
            int64_t residual_stride, int tokens, int outputs, int width, int gated,
            int constant_weight, float eps, float scale) {
-  static_assert(kTokens == kLinearTokens, "the plan sizes the grid by it");
+  static_assert(kRows == kLinearRows && kTokens == kLinearTokens,
+                "the plan sizes the grid by these");
   static_assert(!kNorm || (kTensorCores && std::is_same_v<T, __nv_bfloat16>));
   constexpr int kWarps = kThreads / kWarp, kRound = kWarps * kChunks * 32;
   __shared__ float sums[kWarps][kLinearRows + 1][kTokens];  // the last row has the sums of squares

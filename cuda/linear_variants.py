@@ -24,6 +24,7 @@ def variants(target: Target) -> Iterator[Variant]:
                     "T": dtype,
                     "kTensorCores": shape != "general",
                     "kNorm": shape == "norm",
+                    "kRows": 16,
                     "kTokens": 8,
                     "kChunks": 8,
                     "kThreads": THREADS,

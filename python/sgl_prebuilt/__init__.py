@@ -4,113 +4,38 @@ Importing this package imports no torch and makes no driver call. The ops appear
 `torch.ops.sgl_prebuilt` as soon as torch is imported too, in either order.
 """
 
+import typing as _typing
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
-from typing import TYPE_CHECKING, Any
 
 from sgl_prebuilt._import_hook import after_import as _after_import
 from sgl_prebuilt.errors import (
-    BuildError,
-    CheckpointError,
-    DriverError,
-    Error,
-    NumericalError,
-    PackError,
-    RecordingError,
-    UnsupportedError,
+    BuildError as BuildError,
+    CheckpointError as CheckpointError,
+    DriverError as DriverError,
+    Error as Error,
+    PackError as PackError,
+    RecordingError as RecordingError,
+    UnsupportedError as UnsupportedError,
 )
 
-if TYPE_CHECKING:
-    from sgl_prebuilt._version import __version__
-    from sgl_prebuilt.diffusion.sana import patch_sana, unpatch_sana
-    from sgl_prebuilt.inference.attention import PrefillAttention, register_attention_backend
-    from sgl_prebuilt.inference.engine import Engine
-    from sgl_prebuilt.ops import (
-        bias_silu,
-        fused_add_rmsnorm,
-        fused_linear,
-        fused_moe,
-        gated_residual,
-        gelu_and_mul,
-        gelu_tanh_and_mul,
-        gemma_fused_add_rmsnorm,
-        gemma_rmsnorm,
-        layernorm_modulate,
-        moe_align,
-        moe_align_block_size,
-        moe_grouped_gemm,
-        moe_silu_and_mul,
-        moe_sum,
-        paged_decode_attention,
-        paged_prefill_attention,
-        rmsnorm,
-        rope_and_store_kv,
-        rotary_embedding,
-        sample,
-        sgl_per_token_quant_fp8,
-        silu_and_mul,
-        store_kv,
-        top_k_renorm_prob,
-        top_p_renorm_prob,
-        topk_sigmoid,
-        topk_softmax,
+if _typing.TYPE_CHECKING:
+    from sgl_prebuilt._version import __version__ as __version__
+    from sgl_prebuilt.diffusion.sana import patch_sana as patch_sana, unpatch_sana as unpatch_sana
+    from sgl_prebuilt.inference.attention import (
+        PrefillAttention as PrefillAttention,
+        register_attention_backend as register_attention_backend,
     )
-    from sgl_prebuilt.recording.activation import use_recorded_kernels
-    from sgl_prebuilt.runtime.capture import eager_break
-    from sgl_prebuilt.runtime.graphs import BreakableGraph
-    from sgl_prebuilt.runtime.guard import BitExactGuard
-    from sgl_prebuilt.runtime.kernels import load_kernels
+    from sgl_prebuilt.inference.engine import Engine as Engine
+    from sgl_prebuilt.ops import *  # noqa: F403
+    from sgl_prebuilt.recording.activation import use_recorded_kernels as use_recorded_kernels
+    from sgl_prebuilt.runtime.capture import eager_break as eager_break
+    from sgl_prebuilt.runtime.graphs import BreakableGraph as BreakableGraph
+    from sgl_prebuilt.runtime.guard import BitExactGuard as BitExactGuard
+    from sgl_prebuilt.runtime.kernels import load_kernels as load_kernels
+    from sgl_prebuilt.runtime.tensor_map import tensor_map as tensor_map
 
-__all__ = [
-    "BitExactGuard",
-    "BreakableGraph",
-    "BuildError",
-    "CheckpointError",
-    "DriverError",
-    "Engine",
-    "Error",
-    "NumericalError",
-    "PackError",
-    "PrefillAttention",
-    "RecordingError",
-    "UnsupportedError",
-    "__version__",
-    "bias_silu",
-    "eager_break",
-    "fused_add_rmsnorm",
-    "fused_linear",
-    "fused_moe",
-    "gated_residual",
-    "gelu_and_mul",
-    "gelu_tanh_and_mul",
-    "gemma_fused_add_rmsnorm",
-    "gemma_rmsnorm",
-    "layernorm_modulate",
-    "load_kernels",
-    "moe_align",
-    "moe_align_block_size",
-    "moe_grouped_gemm",
-    "moe_silu_and_mul",
-    "moe_sum",
-    "paged_decode_attention",
-    "paged_prefill_attention",
-    "patch_sana",
-    "register_attention_backend",
-    "rmsnorm",
-    "rope_and_store_kv",
-    "rotary_embedding",
-    "sample",
-    "sgl_per_token_quant_fp8",
-    "silu_and_mul",
-    "store_kv",
-    "top_k_renorm_prob",
-    "top_p_renorm_prob",
-    "topk_sigmoid",
-    "topk_softmax",
-    "unpatch_sana",
-    "use_recorded_kernels",
-]
-
+#: The module of each public name that is imported on first use, apart from the ops.
 _HOMES = {
     "__version__": "_version",
     "Engine": "inference.engine",
@@ -122,20 +47,35 @@ _HOMES = {
     "unpatch_sana": "diffusion.sana",
     "BitExactGuard": "runtime.guard",
     "load_kernels": "runtime.kernels",
+    "tensor_map": "runtime.tensor_map",
     "use_recorded_kernels": "recording.activation",
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
+def __getattr__(name: str) -> _typing.Any:
+    if name == "__all__":
+        return __dir__()
+    if name in _HOMES:
+        value = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+    # `from sgl_prebuilt import cli` asks here first, and must not import torch.
+    elif name.isidentifier() and name[0] != "_" and not _find_spec(f"{__name__}.{name}"):
+        value = _ops().get(name)
+    else:
+        value = None
+    if value is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = _import_module(f"{__name__}.{_HOMES.get(name, 'ops')}")
-    value = globals()[name] = getattr(home, name)
+    globals()[name] = value
     return value
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    errors = (name for name in list(globals()) if name.endswith("Error"))
+    return sorted([*errors, *_HOMES, *_ops()])
+
+
+def _ops() -> dict[str, object]:
+    listed = vars(_import_module(f"{__name__}.ops"))
+    return {name: value for name, value in listed.items() if callable(value)}
 
 
 # The builder runs from the source tree, where there is no launcher yet.

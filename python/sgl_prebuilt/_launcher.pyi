@@ -1,9 +1,10 @@
-"""The native launcher (cuda/launcher). It opens the driver at the first call that needs it."""
+"""The native launcher (launcher). It opens the driver at the first call that needs it."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 MAX_DIMS: int
+SCRATCH_ALIGNMENT: int
 
 def driver_version() -> int:
     """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
@@ -13,9 +14,10 @@ def devices() -> tuple[tuple[str, int, int, int], ...]:
 
 def configure(
     layout_type: type,
+    tensor_map_type: type,
     code_by_dtype: dict[Any, int],
     dtype_by_code: dict[int, Any],
-    allocate: Callable[[Any, int], object],
+    allocate: Callable[[Any, int, int], object],
     current_stream: Callable[[int], int],
     /,
 ) -> None: ...
@@ -23,18 +25,16 @@ def register_tensor_type(cls: type, exchange_table: object, /) -> bool:
     """Accepts exactly this type. False if the table is unusable, so that attributes are read."""
 
 def load_library(cubin: bytes, label: str, /) -> object: ...
-def load_function(
+def load_variant(
     library: object,
     symbol: str,
     label: str,
     device: int,
-    threads: int,
-    dynamic_shared: int,
-    supports_pdl: bool,
-    params: tuple[tuple[str, str, int, int, object], ...],
+    settings: tuple[int, int, tuple[int, ...], bool, bool, bool, int],
+    params: tuple[tuple[str, str, int, int, int, object], ...],
     /,
 ) -> object:
-    """A param is (name, kind, bits, divisor, dtype); see Param in function.h."""
+    """`settings` and each of `params` have the fields of LaunchSettings and Param in variant.h."""
 
 def make_dispatcher(
     kinds: str, planner: Callable[[int, tuple[Any, ...]], tuple[Any, ...]], /
@@ -43,6 +43,7 @@ def make_dispatcher(
 
     `kinds` has a letter for each argument: Tensor, Int, Float or Bool, in lower case if it may be
     None. `planner(device, arguments)` runs once for each signature, with Layouts for the tensors.
+    It returns the launches, and the bytes of scratch memory that they share.
     """
 
 def classify(values: tuple[Any, ...], constant: tuple[bool, ...], /) -> Hashable | None:
@@ -53,6 +54,12 @@ def classify(values: tuple[Any, ...], constant: tuple[bool, ...], /) -> Hashable
     """
 
 def launch(
-    function: object, grid: Sequence[int], values: tuple[Any, ...], positions: tuple[int, ...], /
+    variant: object, grid: Sequence[int], values: tuple[Any, ...], positions: tuple[int, ...], /
 ) -> None:
     """Launches on the current stream. `positions` says where in `values` each parameter is."""
+
+def captured_nodes(stream: int, /) -> int | None:
+    """How many nodes the stream's capture has so far; None if CUDA has invalidated it."""
+
+def restart_capture(stream: int, /) -> None:
+    """Throws the stream's capture away, and begins an empty one."""

@@ -10,8 +10,7 @@ from functools import partial
 import pytest
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.build import CudaKernel, Variant, toolchain
-from sgl_prebuilt.build import builder as builder_module
+from sgl_prebuilt.build import CudaKernel, Variant, builder as builder_module, toolchain
 from sgl_prebuilt.build.builder import Builder, Project, select_targets
 from sgl_prebuilt.build.jobs import read_variant_lists
 from sgl_prebuilt.build.nvcc import translation_unit
@@ -211,11 +210,9 @@ def test_wrong_cuda_declarations(workspace, variants, message):
         ('[Variant("a", "x: *fp32", block=8)]', "line 2: TypeError: .*'block'"),
         ('[{"BLOCK": 8}]', r"is no variant: write Variant\("),
         ("[]", "list at least one"),
-        ('[Variant("a", "x: *fp32", {"BLOCK": 8}, options={"num_ctas": 2})]', "block clusters"),
-        (
-            '[Variant("a", "x: *fp32", {"BLOCK": 8}, options={"launch_cooperative_grid": True})]',
-            "needs a cooperative launch",
-        ),
+        ('[Variant("a", "x: *fp32", {"BLOCK": 8}, options={"num_ctas": 2})]', "write cluster="),
+        ('[Variant("a", "x: *fp32", {"BLOCK": 8}, cluster=(2, 2))]', "tuple of 1 to 1 sizes"),
+        ('[Variant("a", "x: tensormap", {"BLOCK": 8})]', "needs a CUDA kernel"),
     ],
 )
 def test_wrong_triton_declarations(workspace, variants, message):
@@ -227,16 +224,6 @@ def test_heuristics_are_refused_by_name(workspace):
     heuristics = '@triton.heuristics({"BLOCK": lambda _: 8})\n@triton.jit'
     workspace.triton(DOUBLE.replace("@triton.jit", heuristics))
     workspace.assert_refused("uses @triton.heuristics, .* pass BLOCK at the launch", "90a")
-
-
-def test_a_kernel_that_needs_scratch_memory_is_refused_by_name(workspace):
-    body = """
-    rows = tl.make_tensor_descriptor(x, [BLOCK, BLOCK], [BLOCK, 1], [BLOCK, BLOCK])
-    rows.store([0, 0], 2 * rows.load([0, 0]))
-"""
-    source = DOUBLE[: DOUBLE.index("\n    at =")] + body
-    workspace.triton(source, '[Variant("all", "x: *fp32 % 16", {"BLOCK": 32})]')
-    workspace.assert_refused("kernel 'double': all: it needs global scratch memory", "90a")
 
 
 def test_a_triton_kernel_past_its_targets_shared_memory(workspace):

@@ -2,8 +2,7 @@ import itertools
 
 import pytest
 import tokenizers
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.inference.output_text import OutputText

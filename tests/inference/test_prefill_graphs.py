@@ -3,8 +3,7 @@ import logging
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.inference import attention

@@ -1,7 +1,6 @@
 import itertools
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from sgl_prebuilt.inference.kv_cache import PagePool
 from sgl_prebuilt.inference.request import Request

@@ -2,8 +2,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.ops.moe_alignment import slots_needed, uses_pair_kernel

@@ -2,8 +2,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from sgl_prebuilt.ops.rows import paired_rows
 from sgl_prebuilt.runtime.tensors import layout_of

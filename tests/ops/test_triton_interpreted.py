@@ -1,66 +1,109 @@
-"""The Triton sources under Triton's interpreter, against the references: CI's view of their logic.
+"""The real plans of the Triton ops, in Triton's interpreter, against the references.
 
 The interpreter rounds bf16 differently from a GPU, so this keeps to fp16 and fp32.
 """
 
-import os
-import subprocess
-import sys
+import itertools
+import re
 
 import pytest
+import torch
 
+import sgl_prebuilt as sp
 from sgl_prebuilt.build.toolchain import triton_toolchain
 from sgl_prebuilt.pack.flavours import load_matrix
-from wheels.audit import ROOT
+from support import commands
 
-PRELUDE = "import torch, sgl_prebuilt as sp\ntorch.manual_seed(0)\n"
-SCRIPTS = {
-    "activation": """
-from activation import gated_activation
-x, weights, out = torch.randn(5, 48), torch.rand(5).half(), torch.zeros(5, 24)
-for interleaved in (True, False):
-    gated_activation[(2,)](out, x, 30, 6, 1, 48, 0, 24, 0, weights, 1, 3,
-                           "silu", interleaved, True, 4, 16, False)
-    torch.testing.assert_close(out, sp.moe_silu_and_mul(x, weights, None, interleaved))
-for name in ("gelu", "gelu_tanh"):
-    gated_activation[(2,)](out, x, 30, 6, 1, 48, 0, 24, 0, x, 0, 0,
-                           name, False, False, 4, 16, False)
-    torch.testing.assert_close(out, getattr(sp, f"{name}_and_mul")(x))
-""",
-    "moe_alignment": """
-from moe_alignment import moe_align_pairs
-ids = torch.randint(-1, 7, (9, 3))
-for drop in (0, 1):
-    ours, reference = ([torch.zeros(n, dtype=torch.int32) for n in (48, 12, 1)] for _ in range(2))
-    moe_align_pairs[(1,)](ids, *ours, 3, 3, 27, 6, 4, 0, drop, 32, 16, False)
-    sp.moe_align_block_size(ids, 7, 4, *reference, reference[2], False, drop)
-    assert all(map(torch.equal, ours, reference))
-""",
-    "prefill_attention": """
-from prefill_attention import prefill_attention
-q, (k, v), out = torch.randn(40, 4, 24), torch.randn(2, 20, 8, 2, 24), torch.zeros(40, 4, 24)
-table = torch.randperm(21).int().view(3, 7)
-lengths, starts = torch.tensor([50, 9, 21]).int(), torch.tensor([0, 19, 19, 40]).int()
-prefill_attention[(20,)](out, q, k, v, table, lengths, starts, 96, 24, 96, 24, 384, 48, 24, 7, 24,
-                         20, 8, 3, 56, 40, 3, 4, 2, 0.3 * 1.442695041, 32, 16, 16, True, False)
-torch.testing.assert_close(out, sp.paged_prefill_attention(q, k, v, table, lengths, starts, 0.3))
-""",
-    "moe_gemm": """
-from moe_gemm import moe_grouped_gemm
-x, weights, out = torch.randn(20, 40), torch.randn(3, 50, 40), torch.ones(40, 50)
-blocks = sp.moe_align(torch.randint(-1, 3, (20, 2)), 32, 3)
-moe_grouped_gemm[(len(blocks[0]) // 32 * 4,)](out, x, weights, *blocks, 50, 40, 2000, 40,
-                                              50, 40, 40, 2, 3, 32, 16, 32, 32, False)
-torch.testing.assert_close(out, sp.moe_grouped_gemm(x, weights, *blocks, 32, 2))
-""",
-}
+_gaps = itertools.count(1)
+
+
+def spaced(*shape, dtype, gap=None):
+    """Random, with strides that no other tensor has, and room behind it for a wrong stride."""
+    gap = gap or next(_gaps) % 7 * 4 + 1
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, (-(-strides[0] * size // 8) + gap) * 8)
+    return torch.randn(2**19).to(dtype).as_strided(shape, strides)
+
+
+def activation(dtype):
+    x, out = spaced(3, 4, 48, dtype=dtype), spaced(3, 4, 24, dtype=dtype)
+    return lambda: sp.gelu_tanh_and_mul(x, out.zero_())
+
+
+def other_activations(dtype):
+    x, weights = spaced(5, 44, dtype=dtype), torch.rand(5).half()
+    return lambda: torch.cat(
+        [sp.gelu_and_mul(x), *(sp.moe_silu_and_mul(x, weights, None, i) for i in (True, False))]
+    )
+
+
+def alignment(_):
+    ids = torch.randint(-1, 7, (9, 5))[:, :3]
+
+    def call():
+        results = [torch.zeros(2, n, dtype=torch.int32) for n in (48, 12, 1)]
+        for drop in (0, 1):
+            rows = [result[drop] for result in results]
+            sp.moe_align_block_size(ids, 7, 4, *rows, rows[2], False, drop)
+        return torch.cat(results, 1)
+
+    return call
+
+
+def prefill_attention(dtype):
+    q, out = spaced(21, 2, 24, dtype=dtype), spaced(21, 2, 24, dtype=dtype)
+    k, v = (spaced(12, 8, 2, 24, dtype=dtype, gap=30) for _ in range(2))
+    table = torch.randint(12, (2**10, 5)).int()[:3, :4]
+    lengths, starts = torch.tensor([30, 9, 11]).int(), torch.tensor([0, 18, 18, 21]).int()
+    return lambda: sp.paged_prefill_attention(q, k, v, table, lengths, starts, 0.3, out.zero_())
+
+
+def grouped_gemm(dtype):
+    x, weights = spaced(10, 40, dtype=dtype), spaced(3, 24, 40, dtype=dtype)
+    blocks, out = sp.moe_align(torch.randint(-1, 3, (10, 2)), 16, 3), spaced(20, 24, dtype=dtype)
+    return lambda: sp.moe_grouped_gemm(x, weights, *blocks, 16, 2, out.zero_())
+
+
+def moe_layer(dtype):
+    x, w1, w2 = (spaced(*shape, dtype=dtype) / 4 for shape in ((5, 24), (3, 32, 24), (3, 24, 16)))
+    routes = torch.rand(5, 2), torch.randint(-1, 3, (5, 2))
+    return lambda: sp.fused_moe(x, w1, w2, *routes)
+
+
+def agrees(call, expected):
+    return torch.allclose(call().float(), expected.float(), rtol=4e-3, atol=4e-3)
+
+
+def check_every_plan():
+    from support.interpreted_plans import KERNELS, interpreted
+
+    torch.manual_seed(0)
+    seen = set()
+    cases = activation, other_activations, alignment, prefill_attention, grouped_gemm, moe_layer
+    for case, dtype in itertools.product(cases, (torch.float32, torch.float16)):
+        call = case(dtype)
+        expected = call().clone()
+        with interpreted() as launched:
+            assert agrees(call, expected), (case, dtype)
+        seen.update(kernel for kernel, _ in launched)
+        if dtype is torch.float16 and case in (activation, prefill_attention, grouped_gemm):
+            check_that_swapped_strides_show(call, expected, *launched[0])
+    assert seen >= KERNELS.keys()
+
+
+def check_that_swapped_strides_show(call, expected, kernel, arguments):
+    from support.interpreted_plans import interpreted
+
+    strides = [name for name in arguments if re.search(r"_stride|(input|out)_(in|out)", name)]
+    assert len(strides) >= 4
+    for a, b in itertools.pairwise(strides):
+        with interpreted(lambda given, a=a, b=b: given.update({a: given[b], b: given[a]})):
+            assert not agrees(call, expected), f"{kernel}: swapping {a} and {b} changed nothing"
 
 
 @pytest.mark.toolchain
-@pytest.mark.parametrize("source", SCRIPTS)
-def test_a_source_matches_its_reference(source):
-    path = f"{triton_toolchain(load_matrix().triton).path}:{ROOT / 'triton_aot'}"
-    environment = {**os.environ, "PYTHONPATH": path, "TRITON_INTERPRET": "1"}
-    command = [sys.executable, "-B", "-c", PRELUDE + SCRIPTS[source]]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+def test_the_plans_give_the_references_results_and_not_with_swapped_strides():
+    path = triton_toolchain(load_matrix().triton).path, commands.ROOT / "triton_aot", commands.TESTS
+    script = f"import runpy; runpy.run_path({__file__!r})['check_every_plan']()"
+    commands.python("-B", "-c", script, path=path, env={"TRITON_INTERPRET": "1"})

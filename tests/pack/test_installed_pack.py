@@ -3,8 +3,7 @@ from dataclasses import replace
 
 import pytest
 from elftools.elf.elffile import ELFFile
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from sgl_prebuilt.pack.audit import audit_pack
 from sgl_prebuilt.pack.cubin import disagreements, parse_cubin

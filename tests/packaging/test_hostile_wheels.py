@@ -6,8 +6,7 @@ import tracemalloc
 import zipfile
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.cli import main

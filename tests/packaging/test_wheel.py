@@ -29,15 +29,17 @@ class Tensor:
     stride, data_ptr, get_device = (lambda _: (1,)), (lambda _: 4096), (lambda _: 0)
 
 driver, pack = FakeDriver(sys.argv[1]), installed_pack()
-Layout = namedtuple("Layout", "position dtype shape strides alignment")
-_launcher.configure(Layout, {"bf16": 1040}, {1040: "bf16"}, None, lambda _: 9)
+Layout = namedtuple("Layout", "position dtype shape strides alignment offset")
+_launcher.configure(Layout, tuple, {"bf16": 1040}, {1040: "bf16"}, None, lambda _: 9)
 _launcher.register_tensor_type(Tensor, None)
 entry = pack.unit("decode_attention_merge", "sm_90a").variants["bf16"]
-params = tuple((p.name, p.type[0].replace("*", "p"), p.bits, 1, None) for p in entry.params)
+kind = lambda param: param.type[0].replace("*", "p")
+params = tuple((p.name, kind(p), p.bits, 1, p.offset, None) for p in entry.params)
 library = _launcher.load_library(pack.cubin(entry), "")
-function = _launcher.load_function(library, entry.symbol, "", 0, 64, 0, True, params)
-rest = None, None, None, 1, 2, 3, 4, 5, 6
-plan = lambda device, given: ((function, given[0].shape, (given[0], *rest), None),)
+settings = 64, 0, (1, 1, 1), False, False, True, 0
+variant = _launcher.load_variant(library, entry.symbol, "", 0, settings, params)
+rest = {param[0]: value for param, value in zip(params[1:], (None, None, None, 1, 2, 3, 4, 5, 6))}
+plan = lambda device, given: (((variant, given[0].shape, {"out": given[0], **rest}, None),), 0)
 assert _launcher.make_dispatcher("T", plan)(Tensor())
 print(driver.launches[0].grid, driver.launches[0].stream, driver.launches[0].params)
 """

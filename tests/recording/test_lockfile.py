@@ -2,8 +2,7 @@ import json
 import subprocess
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.pack.manifest import Choice

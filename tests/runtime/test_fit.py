@@ -67,7 +67,7 @@ def test_a_kernel_missing_for_one_target(driver, tmp_path):
 
 def test_an_unshipped_variant_lists_the_shipped_ones(driver):
     with pytest.raises(sp.UnsupportedError, match=r"no kv_store/bytes3 .* has bytes16, bytes2"):
-        device_module.installed_device(0).function("kv_store", "bytes3")
+        device_module.installed_device(0).variant("kv_store", "bytes3")
 
 
 def test_an_older_driver_of_the_same_major_version_is_accepted(driver, tmp_path):
@@ -118,7 +118,7 @@ def test_a_stale_pack(driver):
 
 
 def test_a_pack_of_a_later_format(driver, tmp_path):
-    use_copy_of_pack(tmp_path, format=3, novelty=True)
-    with pytest.raises(sp.PackError, match=r"pack format 3.*upgrade sgl-prebuilt"):
+    use_copy_of_pack(tmp_path, format=4, novelty=True)
+    with pytest.raises(sp.PackError, match=r"pack format 4.*upgrade sgl-prebuilt"):
         call_rmsnorm()
     assert driver.calls == []

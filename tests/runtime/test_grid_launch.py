@@ -6,17 +6,16 @@ import threading
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import sgl_prebuilt as sp
 from sgl_prebuilt import _launcher
-from sgl_prebuilt.pack.manifest import SCALAR_BITS
 from support import commands, fake_tensors
 from support.fake_tensors import on_gpu
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.fake_driver]
 
+SCALARS = ("u1", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "fp32", "fp64")
 SOURCE = f"""
 import triton
 import triton.language as tl
@@ -33,8 +32,8 @@ def cast(x, SIGN: tl.constexpr, TO: tl.constexpr = tl.float16):
     tl.store(x, SIGN * tl.load(x).to(TO))
 
 @triton.jit
-def scalars(out, {", ".join(SCALAR_BITS)}):
-    tl.store(out, {" + ".join(f"{name}.to(tl.float64)" for name in SCALAR_BITS)})
+def scalars(out, {", ".join(SCALARS)}):
+    tl.store(out, {" + ".join(f"{name}.to(tl.float64)" for name in SCALARS)})
 """
 VARIANTS = f"""
 from sgl_prebuilt.build import *
@@ -54,7 +53,7 @@ cast = [
         ("plus", 1, "tl.float16", 32), ("minus", -1, "tl.float16", 64), ("a", 1, "tl.bfloat16", 128)
     )
 ]
-scalars = [Variant("all", "out: *fp64, {", ".join(f"{name}: {name}" for name in SCALAR_BITS)}")]
+scalars = [Variant("all", "out: *fp64, {", ".join(f"{name}: {name}" for name in SCALARS)}")]
 KERNELS = [
     TritonKernel(name, "source.py", globals()[name], fuse_multiply_add=False)
     for name in ("add", "cast", "scalars")
@@ -140,7 +139,7 @@ def test_every_scalar_type_arrives_whole_or_is_refused(driver, pack):
     scalars(out, *values)
     words = struct.unpack("<BBHIQBHIQIQ", struct.pack("<?bhiqBHIQfd", *values))
     assert driver.launches[0].params[1:12] == list(words)
-    for position, name in enumerate(list(SCALAR_BITS)[:-1]):
+    for position, name in enumerate(SCALARS[:-1]):
         past = 1e39 if name == "fp32" else values[position] + (-1 if name[0] == "i" else 1)
         with pytest.raises(sp.UnsupportedError, match=f"{name} is .*, not within {name}"):
             scalars(out, *values[:position], past, *values[position + 1 :])

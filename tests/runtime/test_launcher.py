@@ -153,10 +153,16 @@ def test_sizes_past_32_bits_arrive_whole_or_are_refused(driver):
     assert len(driver.launches) == 1
 
 
-def test_a_grid_past_the_limit_is_refused(driver):
-    query = on_gpu(torch.empty(1, 2**24 + 2).bfloat16())
-    with pytest.raises(ValueError, match=r"the grid \(1, 65537\) is past CUDA's limit"):
-        sp.rotary_embedding(on_gpu(torch.arange(1)), query, None, 2, query[:, :2])
+def test_a_plan_must_name_exactly_the_parameters(driver):
+    from sgl_prebuilt.runtime.device import LoadedVariant
+
+    real = LoadedVariant.launch
+    LoadedVariant.launch = lambda self, grid, eps, **given: real(self, grid, **given)
+    with pytest.raises(TypeError, match="the plan does not give eps"):
+        sp.rmsnorm(*norm_operands())
+    LoadedVariant.launch = lambda self, grid, **given: real(self, grid, epsilon=1.0, **given)
+    with pytest.raises(TypeError, match=r"has no parameters named \{'epsilon'\}"):
+        sp.rmsnorm(*norm_operands())
     assert driver.launches == []
 
 

@@ -2,8 +2,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.inference.vision import SmolVlmTower

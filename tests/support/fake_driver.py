@@ -4,6 +4,7 @@ It needs no torch, so that other interpreters can load it too.
 """
 
 import ctypes
+import math
 import os
 import struct
 import threading
@@ -27,7 +28,8 @@ ERRORS = {
 }
 FIRST_CONTEXT = 0xC000
 RELAXED_CAPTURE = 2
-DYNAMIC_SHARED_LIMIT = 8
+DYNAMIC_SHARED_LIMIT, LARGE_CLUSTERS = 8, 14
+COOPERATIVE, CLUSTER, PDL = 2, 4, 6
 
 
 class LaunchConfig(ctypes.Structure):
@@ -53,6 +55,8 @@ class Launch:
     pdl: bool
     #: Each parameter as an unsigned integer of its own size.
     params: list
+    cluster: tuple
+    cooperative: bool
 
 
 class PerThread(threading.local):
@@ -68,7 +72,7 @@ class FakeDriver:
         self.capturing = False
         #: The error code that each named function is to return.
         self.failing = {}
-        self.calls, self.launches, self.cubins = [], [], []
+        self.calls, self.launches, self.cubins, self.tensor_maps = [], [], [], []
         self.thread = PerThread()
         self._kernels, self._functions = [], []
         self._process = None
@@ -93,7 +97,7 @@ class FakeDriver:
         if needs_init and self._process != os.getpid():
             return 3
         try:
-            return getattr(self, name)(*arguments[:4]) or 0
+            return getattr(self, name)(*arguments[:12]) or 0
         except Exception:
             traceback.print_exc()
             return 999
@@ -120,7 +124,7 @@ class FakeDriver:
     def cuDeviceGetName(self, out, *_):
         ctypes.memmove(out, b"Fake GPU\0", 9)
 
-    def cuDeviceGetAttribute(self, out, attribute, device, _):
+    def cuDeviceGetAttribute(self, out, attribute, device, *_):
         chip = self.capabilities[_int(device)]
         attributes = {16: 132, 75: chip // 10, 76: chip % 10, 97: shared_memory(chip)}
         c_int.from_address(out).value = attributes[_int(attribute)]
@@ -150,7 +154,7 @@ class FakeDriver:
         self.cubins.append(parse_cubin(ctypes.string_at(image, size)))
         _put(out, len(self.cubins))
 
-    def cuLibraryGetKernel(self, out, library, name, _):
+    def cuLibraryGetKernel(self, out, library, name, *_):
         cubin, symbol = self.cubins[library - 1], ctypes.string_at(name).decode()
         if symbol not in cubin.functions:
             return 500
@@ -172,36 +176,57 @@ class FakeDriver:
             if known["cubin"] is cubin and (known["symbol"], known["device"]) == (symbol, device):
                 return _put(out, handle)
         shared = 49152 - cubin.functions[symbol].static_shared
-        self._functions.append(
-            {"cubin": cubin, "symbol": symbol, "device": device, "shared": shared}
-        )
+        limits = {DYNAMIC_SHARED_LIMIT: shared, LARGE_CLUSTERS: 0}
+        self._functions.append({"cubin": cubin, "symbol": symbol, "device": device, **limits})
         _put(out, len(self._functions))
 
-    def cuFuncGetAttribute(self, out, attribute, function, _):
-        assert _int(attribute) == DYNAMIC_SHARED_LIMIT
-        c_int.from_address(out).value = self._functions[function - 1]["shared"]
+    def cuFuncGetAttribute(self, out, attribute, function, *_):
+        c_int.from_address(out).value = self._functions[function - 1][_int(attribute)]
 
-    def cuFuncSetAttribute(self, function, attribute, value, _):
-        assert _int(attribute) == DYNAMIC_SHARED_LIMIT
+    def cuFuncSetAttribute(self, function, attribute, value, *_):
         function = self._functions[function - 1]
         static = function["cubin"].functions[function["symbol"]].static_shared
         if static + _int(value) > shared_memory(self.capabilities[function["device"]]):
             return 1
-        function["shared"] = _int(value)
+        function[_int(attribute)] = _int(value)
 
-    def cuLaunchKernelEx(self, config, function, params, _):
+    def cuTensorMapEncodeTiled(self, out, type_, rank, address, sizes, strides, box, *others):
+        """The map's first word is its place in `tensor_maps`."""
+        if not self.thread.contexts:
+            return 201
+        rank, (_, _, swizzle, _, fill) = _int(rank), others
+        strides = (c_size_t * (rank - 1)).from_address(strides)[:]
+        if out % 64 or any(number % 16 for number in (address, *strides)):
+            return 1
+        ctypes.memmove(out, len(self.tensor_maps).to_bytes(128, "little"), 128)
+        self.tensor_maps.append(
+            {
+                "address": address,
+                "type": _int(type_),
+                "sizes": (c_size_t * rank).from_address(sizes)[:],
+                "strides": strides,
+                "box": (c_uint * rank).from_address(box)[:],
+                "swizzle": _int(swizzle),
+                "fill": _int(fill),
+            }
+        )
+
+    def cuLaunchKernelEx(self, config, function, params, *_):
         config, function = LaunchConfig.from_address(config), self._functions[function - 1]
         if self.thread.contexts[-1:] != [FIRST_CONTEXT + function["device"]]:
             return 201
         cubin, symbol = function["cubin"], function["symbol"]
-        pdl = config.attribute_count == 1 and struct.unpack(
-            "<i4xi", ctypes.string_at(config.attributes, 12)
-        ) == (6, 1)
+        raw = ctypes.string_at(config.attributes, 72 * config.attribute_count)
+        attributes = {name: words for name, *words in struct.iter_unpack("<i4x3i52x", raw)}
+        pdl, cooperative = (attributes.get(name, [0])[0] == 1 for name in (PDL, COOPERATIVE))
+        cluster = tuple(attributes.get(CLUSTER, (1, 1, 1)))
         if (
-            config.shared > function["shared"]
+            config.shared > function[DYNAMIC_SHARED_LIMIT]
             or 0 in config.grid
             or config.block[0] not in cubin.functions[symbol].threads
-            or (pdl and self.capabilities[function["device"]] < 90)
+            or ((pdl or CLUSTER in attributes) and self.capabilities[function["device"]] < 90)
+            or any(blocks % size for blocks, size in zip(config.grid, cluster, strict=True))
+            or math.prod(cluster) > (16 if function[LARGE_CLUSTERS] else 8)
         ):
             return 1
         values = [
@@ -212,7 +237,17 @@ class FakeDriver:
         ]
         shape = tuple(config.grid), config.block[0], config.shared
         self.launches.append(
-            Launch(symbol, cubin.target, function["device"], config.stream, *shape, pdl, values)
+            Launch(
+                symbol,
+                cubin.target,
+                function["device"],
+                config.stream,
+                *shape,
+                pdl,
+                values,
+                cluster,
+                cooperative,
+            )
         )
 
 

@@ -23,10 +23,12 @@ static int forward(const char* name, const Word* arguments) {
   return status;
 }
 
-#define FORWARD(name)                        \
-  int name(Word a, Word b, Word c, Word d) { \
-    const Word arguments[] = {a, b, c, d};   \
-    return forward(#name, arguments);        \
+// As many words as the longest call has. A handler reads only those that its own call passed.
+#define FORWARD(name)                                                                              \
+  int name(Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word i, Word j, Word k, \
+           Word l) {                                                                               \
+    const Word arguments[] = {a, b, c, d, e, f, g, h, i, j, k, l};                                 \
+    return forward(#name, arguments);                                                              \
   }
 
 FORWARD(cuDriverGetVersion)
@@ -46,6 +48,12 @@ FORWARD(cuLibraryGetKernel)
 FORWARD(cuKernelGetFunction)
 FORWARD(cuFuncGetAttribute)
 FORWARD(cuFuncSetAttribute)
+FORWARD(cuTensorMapEncodeTiled)
+FORWARD(cuStreamBeginCapture_v2)
+FORWARD(cuStreamEndCapture)
+FORWARD(cuStreamGetCaptureInfo_v2)
+FORWARD(cuGraphGetNodes)
+FORWARD(cuGraphDestroy)
 FORWARD(cuLaunchKernelEx)
 FORWARD(cuThreadExchangeStreamCaptureMode)
 }

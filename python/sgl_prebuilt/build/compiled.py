@@ -1,13 +1,14 @@
 """What both compilers hand back, and how it becomes a manifest entry."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgl_prebuilt.build.declarations import Variant
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.cubin import Cubin, Function, parse_cubin
-from sgl_prebuilt.pack.manifest import HIDDEN, Constant, Entry, Param, digest
+from sgl_prebuilt.pack.manifest import SCRATCH, TENSOR_MAP, Constant, Entry, Param, digest
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,23 @@ def make_entry(
     *,
     options: Mapping[str, Constant],
     dynamic_shared: int,
-    hidden_params: int = 0,
+    appended: Sequence[str] = (),
+    scratch: int = 0,
+    exact_chip: bool = False,
 ) -> Entry:
-    # Offsets follow from the declaration, so that the audit compares two independent accounts.
+    """`appended` has the types of the parameters that the compiler added to the variant's."""
     declared = [(p.name, p.type, p.divisor) for p in variant.params()]
-    params, end = [], 0
-    for name, type_, divisor in declared + [("", HIDDEN, 1)] * hidden_params:
-        param = Param(name, type_, divisor, end)
-        param = param._replace(offset=end + -end % param.size)
-        params.append(param)
-        end = param.offset + param.size
+    params = _lay_out(declared + [("", type_, 1) for type_ in appended], function)
+    types = {param.type for param in params}
+    cluster = (*variant.cluster, 1, 1)[:3]
+    features = {
+        "cluster": math.prod(cluster) > 1,
+        "cooperative": variant.cooperative,
+        "exact_chip": exact_chip,
+        "half_scalar": bool(types & {"fp16", "bf16"}),
+        SCRATCH: SCRATCH in types,
+        TENSOR_MAP: TENSOR_MAP in types,
+    }
     return Entry(
         cubin=file,
         sha256=digest(cubin),
@@ -65,4 +73,20 @@ def make_entry(
         registers=function.registers,
         stack=function.stack,
         pdl=variant.pdl,
+        requires=tuple(feature for feature, needed in features.items() if needed),
+        cluster=cluster,
+        scratch=scratch,
     )
+
+
+def _lay_out(declared: list[tuple[str, str, int]], function: Function) -> list[Param]:
+    """Offsets follow from the declaration, so that the audit compares two independent accounts."""
+    params, end = [], 0
+    for index, (name, type_, divisor) in enumerate(declared):
+        param = Param(name, type_, divisor, end)
+        offset = end + -end % param.size
+        if type_ == TENSOR_MAP and index < len(function.params):
+            offset = function.params[index][0]  # aligned in constant memory, which only ptxas knows
+        params.append(param._replace(offset=offset))
+        end = offset + param.size
+    return params

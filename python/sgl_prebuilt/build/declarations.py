@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
-from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS, Choice, Constant
+from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS, TENSOR_MAP, Choice, Constant
 from sgl_prebuilt.pack.targets import Target
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PARAM = re.compile(
     r"(?P<name>[^\W\d]\w*) *: *"
     rf"(?:\*(?P<const>const )?(?P<pointee>{'|'.join(POINTEE_TYPES)})"
-    rf"|(?P<scalar>{'|'.join(SCALAR_BITS)}))"
+    rf"|(?P<scalar>{'|'.join(SCALAR_BITS)}|{TENSOR_MAP}))"
     r"(?: *% *(?P<divisor>2|4|8|16))?"
 )
 
@@ -52,6 +52,10 @@ class Variant:
     options: Mapping[str, Constant] = field(default_factory=dict)
     #: Triton only: LLVM bitcode files to link, by name, relative to the variant list.
     extern_libs: Mapping[str, str] = field(default_factory=dict)
+    #: The blocks of a cluster along x, y and z. Triton's `num_ctas` is the first, and the only one.
+    cluster: Sequence[int] = (1,)
+    #: All blocks are resident at once, so that they may wait for each other.
+    cooperative: bool = False
 
     def params(self) -> list[DeclaredParam]:
         params = []
@@ -60,11 +64,11 @@ class Variant:
             if not match:
                 raise ValueError(
                     f"cannot read the parameter {text!r}: write 'name: TYPE' or 'name: TYPE % 16', "
-                    f"where TYPE is one of {', '.join(SCALAR_BITS)}, or '*' or '*const ' and one "
-                    f"of {', '.join(POINTEE_TYPES)}"
+                    f"where TYPE is one of {', '.join(SCALAR_BITS)}, {TENSOR_MAP}, or '*' or "
+                    f"'*const ' and one of {', '.join(POINTEE_TYPES)}"
                 )
             type_ = match["scalar"] or f"*{match['pointee']}"
-            divisor = int(match["divisor"] or 1)
+            divisor = 16 if type_ == TENSOR_MAP else int(match["divisor"] or 1)
             params.append(DeclaredParam(match["name"], type_, bool(match["const"]), divisor))
         return params
 

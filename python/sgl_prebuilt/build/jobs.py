@@ -1,5 +1,6 @@
 """Reads variant lists into jobs for the compilers, and refuses a wrong one before any compiling."""
 
+import math
 import re
 import runpy
 import traceback
@@ -13,16 +14,19 @@ from sgl_prebuilt.build.declarations import IDENTIFIER, CudaKernel, Excluded, Ke
 from sgl_prebuilt.build.source_tree import report_left_out, walk
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.audit import holes
-from sgl_prebuilt.pack.manifest import NAME, Constant
+from sgl_prebuilt.pack.manifest import NAME, TENSOR_MAP, Constant
 from sgl_prebuilt.pack.targets import Target
 
 _MAX_NAME = 120  # two of them make one file name
+_MAX_CLUSTER = 16
 _SETS_KERNELS = re.compile(rb"^KERNELS\s*[:=]", re.M)
 _OPTIONS_WITH_FIELDS = {
     "num_warps": "threads",
     "num_stages": "stages",
     "launch_pdl": "pdl",
     "extern_libs": "extern_libs",
+    "num_ctas": "cluster",
+    "launch_cooperative_grid": "cooperative",
 }
 
 
@@ -159,6 +163,10 @@ def _check_variant(variant: Variant, kernel: Kernel, target: Target) -> None:
         raise ValueError("threads must be a multiple of 32, at most 1024")
     if variant.pdl and not target.has_pdl:
         raise ValueError(f"{target.name} has no PDL; write pdl=target.has_pdl")
+    _check_cluster(variant, kernel, target)
+    has_map = any(param.type == TENSOR_MAP for param in variant.params())
+    if has_map and not (isinstance(kernel, CudaKernel) and target.capability >= 90):
+        raise ValueError(f"a {TENSOR_MAP} parameter needs a CUDA kernel, and sm_90a or later")
     if isinstance(kernel, CudaKernel):
         if variant.options or variant.extern_libs:
             raise ValueError("options and extern_libs are for Triton kernels; remove them")
@@ -167,6 +175,17 @@ def _check_variant(variant: Variant, kernel: Kernel, target: Target) -> None:
         raise ValueError("Triton needs threads to be a power of two: 32 times num_warps")
     for option in variant.options.keys() & _OPTIONS_WITH_FIELDS.keys():
         raise ValueError(f"write {_OPTIONS_WITH_FIELDS[option]}=, not the option {option}")
+
+
+def _check_cluster(variant: Variant, kernel: Kernel, target: Target) -> None:
+    sizes, axes = variant.cluster, 3 if isinstance(kernel, CudaKernel) else 1
+    whole = isinstance(sizes, Sequence) and all(type(size) is int and size > 0 for size in sizes)
+    if not whole or not 0 < len(sizes) <= axes or math.prod(sizes) > _MAX_CLUSTER:
+        raise ValueError(
+            f"cluster must be a tuple of 1 to {axes} sizes, of at most {_MAX_CLUSTER} blocks in all"
+        )
+    if math.prod(sizes) > 1 and target.capability < 90:
+        raise ValueError(f"{target.name} has no clusters; exclude the variant there")
 
 
 def _require_name(name: str, pattern: re.Pattern[str]) -> None:

@@ -9,7 +9,7 @@ from sgl_prebuilt.build.declarations import CudaKernel, DeclaredParam, Variant
 from sgl_prebuilt.build.jobs import Job
 from sgl_prebuilt.build.toolchain import CudaToolchain, run_tool
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.manifest import Constant
+from sgl_prebuilt.pack.manifest import TENSOR_MAP, Constant
 
 # Spelled as the demangler spells them, since that is how a symbol is matched to its variant.
 _CPP_TYPES = {
@@ -112,6 +112,8 @@ def _cpp_constant(value: Constant) -> str:
 
 
 def _cpp_param(param: DeclaredParam) -> str:
+    if param.type == TENSOR_MAP:
+        return "const __grid_constant__ CUtensorMap"
     if not param.type.startswith("*"):
         return _CPP_TYPES[param.type]
     return f"{'const ' if param.const else ''}{_CPP_TYPES[param.type[1:]]}*"

@@ -86,6 +86,10 @@ def _variants(
             for argument, value in launch.constants.items()
         }
         options = dict(launch.options)
+        cluster = (options.pop("num_ctas", 1),)
+        if cluster > (1,) and target.capability < 90:
+            yield Excluded(name, f"{target.name} has no thread block clusters")
+            continue
         yield RecordedVariant(
             name,
             launch.signature,
@@ -95,7 +99,9 @@ def _variants(
             pdl=options.pop("launch_pdl", False) and target.has_pdl,
             extern_libs=options.pop("extern_libs", {}),
             environment=options.pop("environment", {}),
-            options=options,  # what the five above have left
+            cluster=cluster,
+            cooperative=options.pop("launch_cooperative_grid", False),
+            options=options,  # what the fields above have left
             gpus=launch.gpus,
             symbol=launch.symbol,
         )

@@ -14,7 +14,7 @@ from sgl_prebuilt.build.jobs import Job
 from sgl_prebuilt.build.toolchain import CudaToolchain, ToolFailure, TritonToolchain, run_tool
 from sgl_prebuilt.build.verdicts import REJECTED, verdict
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.manifest import ASKS_TARGET, Constant
+from sgl_prebuilt.pack.manifest import HIDDEN, SCRATCH, Constant
 
 
 def compile_triton(
@@ -46,9 +46,10 @@ def compile_triton(
         file = f"{job.target.name}/{job.kernel.name}.{variant.name}.cubin"
         files[file], cubin = read_cubin(scratch / f"{variant.name}.cubin")
         function = cubin.functions[lowered["symbol"]]
-        options = _stated_options(job, variant)
-        if recorded and lowered["asks_target"]:
-            options[ASKS_TARGET] = True
+        # Triton appends pointers, whose number changes between releases. The first is to scratch.
+        appended = [HIDDEN] * (len(function.params) - len(variant.params()))
+        if lowered["scratch"]:
+            appended[0] = SCRATCH
         entries[variant.name] = make_entry(
             # Warp specialisation adds warps, and expressions now have their values.
             replace(variant, threads=lowered["threads"], constants=lowered["constants"]),
@@ -56,10 +57,11 @@ def compile_triton(
             files[file],
             lowered["symbol"],
             function,
-            options=options,
+            options=_stated_options(job, variant),
             dynamic_shared=lowered["shared"],
-            # Triton appends scratch pointers, and their number changes between releases.
-            hidden_params=len(function.params) - len(variant.params()),
+            appended=appended,
+            scratch=lowered["scratch"],
+            exact_chip=recorded and lowered["asks_target"],
         )
     kernel = json.loads((scratch / "kernel.json").read_text())
     libraries = {path for variant in job.variants for path in _libraries(job, variant).values()}
@@ -131,6 +133,8 @@ def _request(job: Job, variants: list[Variant]) -> dict[str, Any]:
                     "num_warps": variant.threads // 32,
                     "num_stages": variant.stages,
                     "enable_fp_fusion": job.kernel.fuse_multiply_add,
+                    "num_ctas": variant.cluster[0],
+                    "launch_cooperative_grid": variant.cooperative,
                     "extern_libs": _libraries(job, variant),
                     **variant.options,
                 },

@@ -21,9 +21,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 #: Fields of Triton's metadata that call for something the launcher does not provide.
 UNSUPPORTED = {
-    "global_scratch_size": "global scratch memory (device-side tensor descriptors)",
     "profile_scratch_size": "profiling scratch memory",
-    "launch_cooperative_grid": "a cooperative launch",
     "tensordesc_meta": "host-side tensor descriptors",
 }
 #: Options that Triton takes from its knobs alone, by the group that they are in.
@@ -69,8 +67,6 @@ def lower(function: Any, variant: dict[str, Any], driver: TargetDriver) -> dict[
     }
     signature = {p.name: triton_type(p, types.get(p.name, "constexpr")) for p in function.params}
     options = variant["options"]
-    if options.get("num_ctas", 1) > 1:
-        return {"unsupported": "thread block clusters (num_ctas > 1)"}
     for knob, group in KNOBS.items():
         setattr(getattr(triton.knobs, group), knob, options.pop(knob, triton.knobs.env))
     try:
@@ -97,6 +93,7 @@ def lower(function: Any, variant: dict[str, Any], driver: TargetDriver) -> dict[
         "constants": {name: as_constant(value) for name, value in constants.items()},
         "shared": metadata.shared,
         "threads": metadata.num_warps * 32,
+        "scratch": metadata.global_scratch_size,
         "asks_target": driver.asked,
     }
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from sgl_prebuilt.ops.rows import ceil_div, empty_like, fits_vectors, paired_rows
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -68,7 +68,7 @@ _WEIGHT_TYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 
 
 def plan_activation(
-    form: str, device: Device, input: Layout, out: Layout, weights: Layout | None = None
+    form: str, planner: Planner, input: Layout, out: Layout, weights: Layout | None = None
 ) -> Plan:
     """`weights` is `[rows]`, or `[tokens, top_k]` with a value for each row."""
     if 0 in out.shape:
@@ -76,20 +76,35 @@ def plan_activation(
     width = out.shape[-1]
     aligned = fits_vectors(width, input, out)
     types = f"{TYPE_NAMES[input.dtype]}_{TYPE_NAMES[out.dtype]}"
-    kernel = device.function(
+    kernel = planner.variant(
         "gated_activation", f"{types}_{form}_{'vector' if aligned else 'general'}"
     )
-    rows, *geometry = paired_rows(input, out)
-    weighting = (0, 0)
-    if weights:
-        weighting = weights.strides[0], _WEIGHT_TYPES[weights.dtype]
-        if len(weights.shape) == 2:
-            top_k, reads, writes = weights.shape[1], input.strides[0], out.strides[0]
-            geometry = [top_k, top_k * reads, reads, top_k * writes, writes]
+    rows, inner_rows, input_outer, input_inner, out_outer, out_inner = paired_rows(input, out)
+    if (
+        weights and len(weights.shape) == 2
+    ):  # a token is then an outer row, and its slots inner ones
+        inner_rows, input_inner, out_inner = weights.shape[1], input.strides[0], out.strides[0]
+        input_outer, out_outer = inner_rows * input_inner, inner_rows * out_inner
     row_vectors = width // kernel.constants["VEC"]
     vectors = rows * row_vectors
     grid = (ceil_div(vectors, kernel.constants["BLOCK"]),)
-    return (kernel.launch(grid, out, input, vectors, row_vectors, *geometry, weights, *weighting),)
+    return (
+        kernel.launch(
+            grid,
+            out=out,
+            input=input,
+            vectors=vectors,
+            row_vectors=row_vectors,
+            inner_rows=inner_rows,
+            input_outer=input_outer,
+            input_inner=input_inner,
+            out_outer=out_outer,
+            out_inner=out_inner,
+            weights=weights,
+            weights_outer=weights.strides[0] if weights else 0,
+            weight_type=_WEIGHT_TYPES[weights.dtype] if weights else 0,
+        ),
+    )
 
 
 def _declare(
@@ -121,9 +136,11 @@ def _moe_check(gateup: Layout, _weights: Layout | None, _interleaved: bool, out:
 
 
 def _moe_plan(
-    device: Device, gateup: Layout, weights: Layout | None, interleaved: bool, out: Layout
+    planner: Planner, gateup: Layout, weights: Layout | None, interleaved: bool, out: Layout
 ) -> Plan:
-    return plan_activation("interleaved" if interleaved else "halves", device, gateup, out, weights)
+    return plan_activation(
+        "interleaved" if interleaved else "halves", planner, gateup, out, weights
+    )
 
 
 def _moe_reference(gateup: Tensor, weights: Tensor | None, interleaved: bool, out: Tensor) -> None:

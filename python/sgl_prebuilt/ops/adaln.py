@@ -5,12 +5,12 @@ from torch.nn import functional
 
 from sgl_prebuilt.ops.rows import ceil_div, empty_like
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
-#: The variants that hold a row in registers, by rounds of 128 threads times 4 elements.
-_ROUNDS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+#: The elements that a block takes in one round: torch's 128 threads, with 4 each.
+_ROUND = 512
 
 
 def layernorm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
@@ -41,20 +41,34 @@ def _check(x: Layout, scale: Layout, shift: Layout, *_others: object) -> None:
     check_modulation("shift", shift, x)
 
 
-def _plan(device: Device, x: Layout, scale: Layout, shift: Layout, eps: float, out: Layout) -> Plan:
+def _plan(
+    planner: Planner, x: Layout, scale: Layout, shift: Layout, eps: float, out: Layout
+) -> Plan:
     if 0 in x.shape:
         return ()
     batch, rows, width = x.shape
     alignment = min(x.alignment, scale.alignment, shift.alignment, out.alignment)
     shape = "general"
     if width % 4 == 0 and alignment >= 4 * x.dtype.itemsize:
-        shape = next((f"rounds{n}" for n in _ROUNDS if n >= ceil_div(width, 512)), shape)
+        rounds = planner.smallest("adaln", "kRounds", ceil_div(width, _ROUND))
+        if rounds * _ROUND >= width:  # the row stays in registers
+            shape = f"rounds{rounds}"
     return (
-        device.function("adaln", f"{TYPE_NAMES[x.dtype]}_{shape}").launch(
+        planner.variant("adaln", f"{TYPE_NAMES[x.dtype]}_{shape}").launch(
             (batch * rows,),
-            *(out, x, scale, shift),
-            *(*out.strides[:2], *x.strides[:2]),
-            *(scale.strides[0], shift.strides[0], rows, width, eps),
+            out=out,
+            x=x,
+            scale=scale,
+            shift=shift,
+            out_batch_stride=out.strides[0],
+            out_row_stride=out.strides[1],
+            x_batch_stride=x.strides[0],
+            x_row_stride=x.strides[1],
+            scale_stride=scale.strides[0],
+            shift_stride=shift.strides[0],
+            rows_per_batch=rows,
+            width=width,
+            eps=eps,
         ),
     )
 

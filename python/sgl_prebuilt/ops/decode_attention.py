@@ -8,9 +8,9 @@ from torch import Tensor
 from sgl_prebuilt.ops.kv_store import CACHE_SHAPE, check_caches
 from sgl_prebuilt.ops.rows import ceil_div, empty_like
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
-from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout, Scratch
+from sgl_prebuilt.runtime.planner import Plan, Planner
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 MAX_HEAD_DIM = 256
 _MAX_LENGTH = 2**30  # leaves room in the kernel's 32-bit token arithmetic
@@ -56,7 +56,7 @@ def check_attention(
 
 
 def _plan(
-    device: Device,
+    planner: Planner,
     query: Layout,
     key_cache: Layout,
     value_cache: Layout,
@@ -71,14 +71,14 @@ def _plan(
     pages, page_size, kv_heads, _ = key_cache.shape
     dtype = TYPE_NAMES[query.dtype]
     group, max_length = heads // kv_heads, table.shape[1] * page_size
-    attention = device.function(
-        "decode_attention", f"{dtype}_{_shape(query, key_cache, value_cache)}"
+    attention = planner.variant(
+        "decode_attention", f"{dtype}_{_shape(planner, query, key_cache, value_cache)}"
     )
-    merge = device.function("decode_attention_merge", dtype)
+    merge = planner.variant("decode_attention_merge", dtype)
     head_tiles = kv_heads * ceil_div(group, attention.constants["kHeadsPerBlock"])
-    blocks, multiprocessors = batch * head_tiles, device.gpu.multiprocessors
+    blocks, multiprocessors = batch * head_tiles, planner.device.gpu.multiprocessors
     if attention.constants["kTensorCores"] and blocks <= multiprocessors // 4:
-        attention = device.function(
+        attention = planner.variant(
             "decode_attention", f"{dtype}_dim{attention.constants['kDim']}_wide"
         )
 
@@ -87,25 +87,55 @@ def _plan(
     min_chunk = attention.constants["kMinChunk"]
     splits = max(min(wanted, ceil_div(max_length, min_chunk), merge.constants["kMaxSplits"]), 1)
 
-    parts, memory = batch * heads * splits, Scratch()
-    scratch: tuple[Layout | None, ...] = (None, None)
+    parts = log_masses = None
     if splits > 1:
-        scratch = memory.tensor(torch.float32, parts, head_dim), memory.tensor(torch.float32, parts)
+        parts = planner.scratch(torch.float32, batch * heads * splits, head_dim)
+        log_masses = planner.scratch(torch.float32, batch * heads * splits)
     first = attention.launch(
         (blocks, splits),
-        *(out, *scratch, query, key_cache, value_cache, table, seq_lens),
-        *(*out.strides[:2], *query.strides[:2], *key_cache.strides[:3], table.strides[0]),
-        *(pages, page_size, max_length, heads, group, head_dim),
-        attention_scale(scale, head_dim) * math.log2(math.e),
+        out=out,
+        parts=parts,
+        log_masses=log_masses,
+        query=query,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        page_table=table,
+        seq_lens=seq_lens,
+        out_batch_stride=out.strides[0],
+        out_head_stride=out.strides[1],
+        query_batch_stride=query.strides[0],
+        query_head_stride=query.strides[1],
+        page_stride=key_cache.strides[0],
+        token_stride=key_cache.strides[1],
+        head_stride=key_cache.strides[2],
+        table_stride=table.strides[0],
+        pages=pages,
+        page_size=page_size,
+        max_length=max_length,
+        query_heads=heads,
+        group=group,
+        head_dim=head_dim,
+        scale=attention_scale(scale, head_dim) * math.log2(math.e),
     )
     if splits == 1:
         return (first,)
-    sizes = (*out.strides[:2], max_length, splits, head_dim, min_chunk)
     grid = batch, heads, ceil_div(head_dim, merge.threads)
-    return first, merge.launch(grid, out, *scratch, seq_lens, *sizes)
+    return first, merge.launch(
+        grid,
+        out=out,
+        parts=parts,
+        log_masses=log_masses,
+        seq_lens=seq_lens,
+        out_batch_stride=out.strides[0],
+        out_head_stride=out.strides[1],
+        max_length=max_length,
+        splits=splits,
+        head_dim=head_dim,
+        min_chunk=min_chunk,
+    )
 
 
-def _shape(query: Layout, key_cache: Layout, value_cache: Layout) -> str:
+def _shape(planner: Planner, query: Layout, key_cache: Layout, value_cache: Layout) -> str:
     head_dim = query.shape[2]
     aligned = query.alignment == key_cache.alignment == value_cache.alignment == 16
     # The kernel counts offsets in vectors of 8, in 32 bits.
@@ -113,7 +143,7 @@ def _shape(query: Layout, key_cache: Layout, value_cache: Layout) -> str:
         size * stride for size, stride in zip(key_cache.shape[:2], key_cache.strides, strict=False)
     )
     if aligned and head_dim % 8 == 0 and query.dtype.itemsize == 2 and extent < 2**35 - 8:
-        return f"dim{max(64, 1 << (head_dim - 1).bit_length())}"
+        return f"dim{planner.smallest('decode_attention', 'kDim', head_dim)}"
     return "general"
 
 

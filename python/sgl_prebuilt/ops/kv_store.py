@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.rows import blocks_in_y_and_z
 from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import Layout
 
 CACHE_SHAPE = "pages page_size kv_heads head_dim"
@@ -42,7 +42,7 @@ def _check(_k: Layout, _v: Layout, key_cache: Layout, value_cache: Layout, _slot
 
 
 def _plan(
-    device: Device,
+    planner: Planner,
     key: Layout,
     value: Layout,
     key_cache: Layout,
@@ -55,15 +55,29 @@ def _plan(
     itemsize = key.dtype.itemsize
     aligned = key.alignment == value.alignment == key_cache.alignment == value_cache.alignment == 16
     word = 16 if aligned and head_dim * itemsize % 16 == 0 else itemsize
-    kernel = device.function("kv_store", f"bytes{word}")
-    strides = (*key.strides[:2], *value.strides[:2], *key_cache.strides[:3])
-    head_words = head_dim * itemsize // word
+    kernel = planner.variant("kv_store", f"bytes{word}")
+    per_word = word // itemsize
+    head_words = head_dim // per_word
     return (
         kernel.launch(
             (tokens, *blocks_in_y_and_z(heads * head_words, kernel.threads, "words in a key")),
-            *(key, value, key_cache, value_cache, slots, slots.dtype is torch.int64),
-            *[stride * itemsize // word for stride in strides],
-            *(*key_cache.shape[:2], heads, head_words),
+            key=key,
+            value=value,
+            key_cache=key_cache,
+            value_cache=value_cache,
+            slots=slots,
+            slots_are_int64=slots.dtype is torch.int64,
+            key_token_stride=key.strides[0] // per_word,
+            key_head_stride=key.strides[1] // per_word,
+            value_token_stride=value.strides[0] // per_word,
+            value_head_stride=value.strides[1] // per_word,
+            page_stride=key_cache.strides[0] // per_word,
+            token_stride=key_cache.strides[1] // per_word,
+            head_stride=key_cache.strides[2] // per_word,
+            pages=key_cache.shape[0],
+            page_size=key_cache.shape[1],
+            heads=heads,
+            head_words=head_words,
         ),
     )
 

@@ -7,9 +7,9 @@ from torch.nn import functional
 from sgl_prebuilt.ops.norm import normalise, plan_norm
 from sgl_prebuilt.ops.rows import blocks_in_y_and_z, ceil_div, empty_beside, has_rows
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
-from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout, Scratch
+from sgl_prebuilt.runtime.planner import Plan, Planner
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 _MAX_SIZE = 2**30  # leaves room in the kernel's 32-bit arithmetic
 
@@ -67,7 +67,7 @@ def _check(
 
 
 def _plan(
-    device: Device,
+    planner: Planner,
     input: Layout,
     weight: Layout,
     bias: Layout | None,
@@ -88,16 +88,30 @@ def _plan(
     if gains and shape == "vector" and input.dtype is torch.bfloat16 and gains.alignment == 16:
         shape = "norm"
     elif gains:
-        normed = Scratch().tensor(input.dtype, tokens, width)
-        before = plan_norm("plain", 0.0, device, input, gains, eps, normed, None)
+        normed = planner.scratch(input.dtype, tokens, width)
+        before = plan_norm("plain", 0.0, planner, input, gains, eps, normed, None)
         input, gains = normed, None
-    kernel = device.function("linear", f"{TYPE_NAMES[input.dtype]}_{shape}")
+    kernel = planner.variant("linear", f"{TYPE_NAMES[input.dtype]}_{shape}")
     token_blocks = blocks_in_y_and_z(tokens, kernel.constants["kTokens"], "rows of input")
     product = kernel.launch(
-        (ceil_div(outputs, 8 if gated else 16), *token_blocks),
-        *(out, input, weight, bias, gains, residual),
-        *(out.strides[0], input.strides[0], weight.strides[0], (residual or out).strides[0]),
-        *(tokens, outputs, width, gated, constant_weight, eps, scale),
+        (ceil_div(weight.shape[0], kernel.constants["kRows"]), *token_blocks),
+        out=out,
+        input=input,
+        weight=weight,
+        bias=bias,
+        gains=gains,
+        residual=residual,
+        out_stride=out.strides[0],
+        input_stride=input.strides[0],
+        weight_stride=weight.strides[0],
+        residual_stride=(residual or out).strides[0],
+        tokens=tokens,
+        outputs=outputs,
+        width=width,
+        gated=gated,
+        constant_weight=constant_weight,
+        eps=eps,
+        scale=scale,
     )
     return (*before, product)
 

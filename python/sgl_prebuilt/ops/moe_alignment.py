@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.rows import ceil_div, empty_beside, has_rows, is_count
 from sgl_prebuilt.runtime.contract import INDICES, INT32, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 MAX_EXPERTS = 8192
@@ -62,7 +62,7 @@ def slots_needed(pairs: int, experts: int, block_size: int) -> int:
 
 
 def uses_pair_kernel(pairs: int, slots_written: int) -> bool:
-    """The gate between the two kernels; docs/performance.md has the measurements behind it.
+    """Whether the single-block kernel is the faster one; docs/performance.md has the measurements.
 
     The Triton kernel compares every pair with every other, so the number of experts costs it
     nothing. But its work is quadratic in the pairs, and its one block writes all the padding.
@@ -105,28 +105,35 @@ class Alignment(NamedTuple):
                     f"{name} must have {needed} elements or more, got {layout.shape[0]}"
                 )
 
-    def plan(self, device: Device) -> Plan:
+    def plan(self, planner: Planner) -> Plan:
         ids = self.topk_ids
         tokens, top_k = ids.shape
         pairs = tokens * top_k
         fill_to = self.sorted_ids.shape[0] if self.pad_all else 0
-        arguments = (
-            *(ids, self.sorted_ids, self.expert_ids, self.total),
-            *(ids.strides[0] if tokens > 1 else top_k, max(top_k, 1), pairs, self.experts),
-            *(self.block_size, fill_to, self.drop_filtered),
-        )
+        arguments = {
+            "topk_ids": ids,
+            "sorted_ids": self.sorted_ids,
+            "expert_ids": self.expert_ids,
+            "total_out": self.total,
+            "row_stride": ids.strides[0] if tokens > 1 else top_k,
+            "top_k": max(top_k, 1),
+            "pairs": pairs,
+            "experts": self.experts,
+            "block_size": self.block_size,
+            "fill_to": fill_to,
+            "first_bucket": int(self.drop_filtered),
+        }
         written = max(slots_needed(pairs, self.experts, self.block_size), fill_to)
         if uses_pair_kernel(pairs, written):
-            size = max(8, 1 << (pairs - 1).bit_length())
-            kernel = device.function("moe_align_pairs", f"{TYPE_NAMES[ids.dtype]}_pairs{size}")
-            return (kernel.launch((1,), *arguments),)
-        kernel = device.function(
-            "moe_align_buckets", f"experts{1024 if self.experts <= 1024 else MAX_EXPERTS}"
-        )
+            size = planner.smallest("moe_align_pairs", "PAIRS", pairs)
+            kernel = planner.variant("moe_align_pairs", f"{TYPE_NAMES[ids.dtype]}_pairs{size}")
+            return (kernel.launch((1,), **arguments),)
+        size = planner.smallest("moe_align_buckets", "kMaxExperts", self.experts)
+        kernel = planner.variant("moe_align_buckets", f"experts{size}")
         # Enough blocks for a thread to have one pair, and a warp one bucket to pad.
         threads = max(pairs, 32 * (self.experts + 1), fill_to // 8)
-        blocks = min(ceil_div(threads, kernel.threads), device.gpu.multiprocessors)
-        return (kernel.launch((blocks,), *arguments, ids.dtype is torch.int64),)
+        blocks = min(ceil_div(threads, kernel.threads), planner.device.gpu.multiprocessors)
+        return (kernel.launch((blocks,), **arguments, ids_are_int64=ids.dtype is torch.int64),)
 
     def reference(self) -> None:
         ids, size = self.topk_ids.flatten().long(), self.block_size
@@ -164,7 +171,7 @@ def _declare(
         public,
         {**tensors, **others},
         check=lambda *arguments: read(*arguments).check(),
-        plan=lambda device, *arguments: read(*arguments).plan(device),
+        plan=lambda planner, *arguments: read(*arguments).plan(planner),
         reference=lambda *arguments: read(*arguments).reference(),
     )
 

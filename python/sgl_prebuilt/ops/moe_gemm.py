@@ -4,12 +4,12 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.rows import ceil_div, empty_beside, has_rows, is_count
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
-#: The tile heights that are shipped, tallest first. A block is one or more tiles.
-_TILE_ROWS = (128, 64, 16)
+#: A block is one or more tiles, and a tensor core's tile has this many rows at least.
+_BLOCK_MULTIPLE = 16
 
 
 def moe_grouped_gemm(
@@ -46,8 +46,8 @@ def _check(
     top_k: int,
     out: Layout,
 ) -> None:
-    if block_size <= 0 or block_size % _TILE_ROWS[-1]:
-        raise ValueError(f"block_size must be a multiple of {_TILE_ROWS[-1]}, got {block_size}")
+    if block_size <= 0 or block_size % _BLOCK_MULTIPLE:
+        raise ValueError(f"block_size must be a multiple of {_BLOCK_MULTIPLE}, got {block_size}")
     if top_k <= 0:
         raise ValueError(f"top_k must be positive, got {top_k}")
     if out.shape != (input.shape[0] * top_k, weights.shape[1]):
@@ -63,7 +63,7 @@ def _check(
 
 
 def plan_gemm(
-    device: Device,
+    planner: Planner,
     input: Layout,
     weights: Layout,
     sorted_ids: Layout,
@@ -79,16 +79,30 @@ def plan_gemm(
     shape = "general"
     aligned = input.alignment == weights.alignment == out.alignment == 16
     if aligned and n % 8 == k % 8 == 0 and out.dtype.itemsize == 2:
-        shape = next(f"rows{rows}" for rows in _TILE_ROWS if block_size % rows == 0)
-    kernel = device.function("moe_grouped_gemm", f"{TYPE_NAMES[out.dtype]}_{shape}")
+        heights = planner.shipped("moe_grouped_gemm", "TILE_M")
+        shape = f"rows{max(rows for rows in heights if block_size % rows == 0)}"
+    kernel = planner.variant("moe_grouped_gemm", f"{TYPE_NAMES[out.dtype]}_{shape}")
     # The total is on the device, so there is a tile for every whole block that might be used.
     row_tiles = sorted_ids.shape[0] // block_size * (block_size // kernel.constants["TILE_M"])
     return (
         kernel.launch(
             (row_tiles * ceil_div(n, kernel.constants["TILE_N"]),),
-            *(out, input, weights, sorted_ids, expert_ids, total),
-            *(out.strides[0], input.strides[0], *weights.strides[:2]),
-            *(n, k, out.shape[0], top_k, experts, block_size),
+            out=out,
+            input=input,
+            weights=weights,
+            sorted_ids=sorted_ids,
+            expert_ids=expert_ids,
+            total=total,
+            out_stride=out.strides[0],
+            input_stride=input.strides[0],
+            expert_stride=weights.strides[0],
+            weight_stride=weights.strides[1],
+            n=n,
+            k=k,
+            pairs=out.shape[0],
+            pairs_per_row=top_k,
+            experts=experts,
+            block_size=block_size,
         ),
     )
 

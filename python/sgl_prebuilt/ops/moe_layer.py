@@ -9,9 +9,9 @@ from sgl_prebuilt.ops.moe_gemm import moe_grouped_gemm, plan_gemm
 from sgl_prebuilt.ops.moe_reduce import moe_sum, plan_sum
 from sgl_prebuilt.ops.rows import empty_like
 from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
-from sgl_prebuilt.runtime.tensors import Layout, Scratch
+from sgl_prebuilt.runtime.planner import Plan, Planner
+from sgl_prebuilt.runtime.tensors import Layout
 
 
 def fused_moe(
@@ -56,7 +56,7 @@ def _check(
 
 
 def _plan(
-    device: Device,
+    planner: Planner,
     hidden: Layout,
     w1: Layout,
     w2: Layout,
@@ -67,25 +67,25 @@ def _plan(
     if 0 in out.shape:
         return ()
     (tokens, top_k), (experts, width, intermediate) = ids.shape, w2.shape
-    pairs, scratch = tokens * top_k, Scratch()
+    pairs = tokens * top_k
     block_size = block_size_for(pairs, experts)
     slots = slots_needed(pairs, experts, block_size)
     sorted_ids, expert_ids, total = (
-        scratch.tensor(torch.int32, n) for n in (slots, slots // block_size, 1)
+        planner.scratch(torch.int32, n) for n in (slots, slots // block_size, 1)
     )
     gate_up, activated, down = (
-        scratch.tensor(out.dtype, pairs, n) for n in (2 * intermediate, intermediate, width)
+        planner.scratch(out.dtype, pairs, n) for n in (2 * intermediate, intermediate, width)
     )
     by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
     alignment = Alignment(ids, block_size, experts, sorted_ids, expert_ids, total)
     alignment.check()
     blocks = sorted_ids, expert_ids, total, block_size
     return (
-        *alignment.plan(device),
-        *plan_gemm(device, hidden, w1, *blocks, top_k, gate_up),
-        *plan_activation("halves", device, gate_up, activated, weights),
-        *plan_gemm(device, activated, w2, *blocks, 1, down),
-        *plan_sum(device, by_token, out),
+        *alignment.plan(planner),
+        *plan_gemm(planner, hidden, w1, *blocks, top_k, gate_up),
+        *plan_activation("halves", planner, gate_up, activated, weights),
+        *plan_gemm(planner, activated, w2, *blocks, 1, down),
+        *plan_sum(planner, by_token, out),
     )
 
 

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.rows import blocks_in_y_and_z, fits_vectors
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -14,16 +14,27 @@ def moe_sum(input_tensor: Tensor, output_tensor: Tensor) -> None:
     _moe_sum(input_tensor, output_tensor)
 
 
-def plan_sum(device: Device, input: Layout, out: Layout) -> Plan:
+def plan_sum(planner: Planner, input: Layout, out: Layout) -> Plan:
     if 0 in out.shape:
         return ()
     tokens, top_k, width = input.shape
     aligned = fits_vectors(width, out, input)
-    kernel = device.function(
+    kernel = planner.variant(
         "moe_sum", f"{TYPE_NAMES[out.dtype]}_{'vector' if aligned else 'general'}"
     )
     grid = tokens, *blocks_in_y_and_z(width, kernel.threads * kernel.constants["kVec"], "columns")
-    return (kernel.launch(grid, out, input, out.strides[0], *input.strides[:2], top_k, width),)
+    return (
+        kernel.launch(
+            grid,
+            out=out,
+            input=input,
+            out_stride=out.strides[0],
+            token_stride=input.strides[0],
+            slot_stride=input.strides[1],
+            top_k=top_k,
+            width=width,
+        ),
+    )
 
 
 def _reference(input: Tensor, out: Tensor) -> None:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.rows import ceil_div
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INT32, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -46,7 +46,7 @@ def _check(weights: Layout, _ids: Layout, logits: Layout, *_: object) -> None:
 
 
 def _plan(
-    device: Device,
+    planner: Planner,
     weights: Layout,
     ids: Layout,
     logits: Layout,
@@ -59,14 +59,24 @@ def _plan(
         return ()
     tokens, experts = logits.shape
     scoring = "sigmoid" if soft_cap is None else "softmax"
-    variant = f"{TYPE_NAMES[logits.dtype]}_{scoring}_cached{4 if experts <= 128 else 16}"
-    kernel = device.function("moe_routing", variant)
+    cached = planner.smallest("moe_routing", "kCached", ceil_div(experts, 32))  # for each lane
+    variant = f"{TYPE_NAMES[logits.dtype]}_{scoring}_cached{cached}"
+    kernel = planner.variant("moe_routing", variant)
     return (
         kernel.launch(
             (ceil_div(tokens, kernel.threads // 32),),
-            *(weights, ids, logits, bias, tokens),
-            *(weights.strides[0], ids.strides[0], logits.strides[0]),
-            *(experts, weights.shape[1], renormalize, soft_cap or 0.0),
+            weights=weights,
+            ids=ids,
+            logits=logits,
+            bias=bias,
+            tokens=tokens,
+            weights_stride=weights.strides[0],
+            ids_stride=ids.strides[0],
+            logits_stride=logits.strides[0],
+            experts=experts,
+            top_k=weights.shape[1],
+            renormalize=renormalize,
+            soft_cap=soft_cap or 0.0,
         ),
     )
 
@@ -105,8 +115,8 @@ _topk_sigmoid = declare(
     topk_sigmoid,
     _TENSORS,
     check=_check,
-    plan=lambda device, weights, ids, logits, renormalize, bias: _plan(
-        device, weights, ids, logits, renormalize, None, bias
+    plan=lambda planner, weights, ids, logits, renormalize, bias: _plan(
+        planner, weights, ids, logits, renormalize, None, bias
     ),
     reference=lambda weights, ids, logits, renormalize, bias: _reference(
         weights, ids, logits, renormalize, None, bias

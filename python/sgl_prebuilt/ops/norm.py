@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.rows import ceil_div, empty_like, paired_rows
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -66,7 +66,7 @@ def gemma_fused_add_rmsnorm(
 def plan_norm(
     form: str,
     weight_offset: float,
-    device: Device,
+    planner: Planner,
     input: Layout,
     weight: Layout,
     eps: float,
@@ -80,17 +80,30 @@ def plan_norm(
     if ragged or input.alignment + other.alignment + weight.alignment < 3 * 16:
         shape = "general"
     else:
-        shape = _LANES_BY_BITS[min((vectors - 1).bit_length(), len(_LANES_BY_BITS) - 1)]
-    kernel = device.function("rmsnorm", f"{TYPE_NAMES[input.dtype]}_{form}_{shape}")
-    rows = paired_rows(input, other)
-    grid = (ceil_div(rows[0], kernel.threads // kernel.constants["kLanes"]),)
+        # The fewest lanes that hold the row in their registers.
+        (cached,) = planner.shipped("rmsnorm", "kCached")
+        shape = f"lanes{planner.smallest('rmsnorm', 'kLanes', ceil_div(vectors, cached))}"
+    kernel = planner.variant("rmsnorm", f"{TYPE_NAMES[input.dtype]}_{form}_{shape}")
+    rows, inner_rows, input_outer, input_inner, other_outer, other_inner = paired_rows(input, other)
+    grid = (ceil_div(rows, kernel.threads // kernel.constants["kLanes"]),)
     return (
-        kernel.launch(grid, input, other, weight, *rows, width, eps, weight_offset, pdl=enable_pdl),
+        kernel.launch(
+            grid,
+            input=input,
+            other=other,
+            weight=weight,
+            rows=rows,
+            inner_rows=inner_rows,
+            input_outer=input_outer,
+            input_inner=input_inner,
+            other_outer=other_outer,
+            other_inner=other_inner,
+            width=width,
+            eps=eps,
+            weight_offset=weight_offset,
+            pdl=enable_pdl,
+        ),
     )
-
-
-# For a row of up to 2 ** i vectors, the fewest lanes that hold it in registers, four vectors each.
-_LANES_BY_BITS = [f"lanes{lanes}" for lanes in (8, 8, 8, 8, 8, 8, 32, 32, 64, 128, 256, 512)]
 
 
 def normalise(values: Tensor, weight: Tensor, weight_offset: float, eps: float) -> Tensor:
@@ -114,14 +127,14 @@ def _declare_plain(public: Callable[..., Tensor], weight_offset: float) -> Calla
 
 def _declare_fused(public: Callable[..., None], weight_offset: float) -> Callable[..., None]:
     def plan(
-        device: Device,
+        planner: Planner,
         input: Layout,
         residual: Layout,
         weight: Layout,
         eps: float,
         pdl: bool | None,
     ) -> Plan:
-        return plan_norm("residual", weight_offset, device, input, weight, eps, residual, pdl)
+        return plan_norm("residual", weight_offset, planner, input, weight, eps, residual, pdl)
 
     def reference(input: Tensor, residual: Tensor, weight: Tensor, eps: float, _: object) -> None:
         total = input.float() + residual.float()

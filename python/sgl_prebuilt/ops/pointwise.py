@@ -8,8 +8,9 @@ from torch.nn import functional
 from sgl_prebuilt.ops.adaln import check_modulation, per_batch
 from sgl_prebuilt.ops.rows import ceil_div, empty_like, fits_vectors
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
-from sgl_prebuilt.runtime.device import Device, Function, Plan
+from sgl_prebuilt.runtime.device import LoadedVariant
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -31,7 +32,7 @@ def _shape(out: Layout, *inputs: Layout) -> str:
     return "vector" if fits_vectors(out.shape[-1], out, *inputs) else "general"
 
 
-def _grid(kernel: Function, out: Layout) -> tuple[int]:
+def _grid(kernel: LoadedVariant, out: Layout) -> tuple[int]:
     return (ceil_div(math.prod(out.shape), kernel.threads * kernel.constants["kVec"]),)
 
 
@@ -48,14 +49,28 @@ def _check_residual(x: Layout, gate: Layout, _update: Layout, out: Layout) -> No
     _require_dense(out)
 
 
-def _plan_residual(device: Device, x: Layout, gate: Layout, update: Layout, out: Layout) -> Plan:
+def _plan_residual(planner: Planner, x: Layout, gate: Layout, update: Layout, out: Layout) -> Plan:
     if 0 in x.shape:
         return ()
     variant = f"{TYPE_NAMES[x.dtype]}_{_shape(out, x, gate, update)}"
-    kernel = device.function("gated_residual", variant)
-    strides = *x.strides[:2], gate.strides[0], *update.strides[:2]
-    sizes = x.shape[1], math.prod(x.shape), x.shape[2]
-    return (kernel.launch(_grid(kernel, out), out, x, gate, update, *strides, *sizes),)
+    kernel = planner.variant("gated_residual", variant)
+    return (
+        kernel.launch(
+            _grid(kernel, out),
+            out=out,
+            x=x,
+            gate=gate,
+            update=update,
+            x_batch_stride=x.strides[0],
+            x_row_stride=x.strides[1],
+            gate_stride=gate.strides[0],
+            update_batch_stride=update.strides[0],
+            update_row_stride=update.strides[1],
+            rows_per_batch=x.shape[1],
+            size=math.prod(x.shape),
+            width=x.shape[2],
+        ),
+    )
 
 
 def _reference_residual(x: Tensor, gate: Tensor, update: Tensor, out: Tensor) -> None:
@@ -68,13 +83,22 @@ def _check_silu(x: Layout, _bias: Layout, gated: bool, out: Layout) -> None:
     _require_dense(out)
 
 
-def _plan_silu(device: Device, x: Layout, bias: Layout, gated: bool, out: Layout) -> Plan:
+def _plan_silu(planner: Planner, x: Layout, bias: Layout, gated: bool, out: Layout) -> Plan:
     if 0 in x.shape:
         return ()
     variant = f"{TYPE_NAMES[x.dtype]}_{'gated' if gated else 'plain'}_{_shape(out, x, bias)}"
-    kernel = device.function("bias_silu", variant)
-    sizes = math.prod(out.shape), out.shape[1]
-    return (kernel.launch(_grid(kernel, out), out, x, bias, x.strides[0], *sizes),)
+    kernel = planner.variant("bias_silu", variant)
+    return (
+        kernel.launch(
+            _grid(kernel, out),
+            out=out,
+            x=x,
+            bias=bias,
+            row_stride=x.strides[0],
+            size=math.prod(out.shape),
+            width=out.shape[1],
+        ),
+    )
 
 
 def _reference_silu(x: Tensor, bias: Tensor, gated: bool, out: Tensor) -> None:

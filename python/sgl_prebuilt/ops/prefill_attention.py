@@ -5,12 +5,17 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from sgl_prebuilt.ops.decode_attention import attend_to_pages, attention_scale, check_attention
+from sgl_prebuilt.ops.decode_attention import (
+    MAX_HEAD_DIM,
+    attend_to_pages,
+    attention_scale,
+    check_attention,
+)
 from sgl_prebuilt.ops.kv_store import CACHE_SHAPE
 from sgl_prebuilt.ops.rows import empty_like
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -54,7 +59,7 @@ def _check(
 
 
 def _plan(
-    device: Device,
+    planner: Planner,
     query: Layout,
     keys: Layout,
     values: Layout,
@@ -71,16 +76,38 @@ def _plan(
     shape = "general"
     aligned = query.alignment == keys.alignment == values.alignment == out.alignment == 16
     if aligned and query.dtype.itemsize == 2 and head_dim % 8 == 0 and page_size == 1 << page_bits:
-        shape = "dim64" if head_dim <= 64 else "dim128" if head_dim <= 128 else shape
-    kernel = device.function("prefill_attention", f"{TYPE_NAMES[query.dtype]}_{shape}")
+        dim = planner.smallest("prefill_attention", "DIM", head_dim)
+        if dim < MAX_HEAD_DIM:  # only the general variant is that wide
+            shape = f"dim{dim}"
+    kernel = planner.variant("prefill_attention", f"{TYPE_NAMES[query.dtype]}_{shape}")
     return (
         kernel.launch(
             ((tokens // kernel.constants["TILE_Q"] + batch) * heads,),
-            *(out, query, keys, values, table, seq_lens, starts),
-            *(*out.strides[:2], *query.strides[:2], *keys.strides[:3], table.strides[0]),
-            *(head_dim, pages, page_size, page_bits, table.shape[1] * page_size),
-            *(tokens, batch, heads, heads // kv_heads),
-            attention_scale(scale, head_dim) * math.log2(math.e),
+            out=out,
+            query=query,
+            key_cache=keys,
+            value_cache=values,
+            page_table=table,
+            seq_lens=seq_lens,
+            query_starts=starts,
+            out_token_stride=out.strides[0],
+            out_head_stride=out.strides[1],
+            query_token_stride=query.strides[0],
+            query_head_stride=query.strides[1],
+            page_stride=keys.strides[0],
+            token_stride=keys.strides[1],
+            head_stride=keys.strides[2],
+            table_stride=table.strides[0],
+            head_dim=head_dim,
+            pages=pages,
+            page_size=page_size,
+            page_bits=page_bits,
+            max_length=table.shape[1] * page_size,
+            tokens=tokens,
+            batch=batch,
+            heads=heads,
+            group=heads // kv_heads,
+            scale=attention_scale(scale, head_dim) * math.log2(math.e),
         ),
     )
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.rows import ceil_div
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -28,17 +28,28 @@ def _check(input: Layout, _quantised: Layout, scales: Layout) -> None:
         raise ValueError("input must have one column or more, got 0")
 
 
-def _plan(device: Device, input: Layout, quantised: Layout, scales: Layout) -> Plan:
+def _plan(planner: Planner, input: Layout, quantised: Layout, scales: Layout) -> Plan:
     tokens, width = input.shape
     if not tokens:
         return ()
     shape = "general"
     if input.alignment == 16 and quantised.alignment >= 8 and width % 8 == 0:
         shape = "narrow" if width <= 1024 else "wide"
-    kernel = device.function("quant_fp8", f"{TYPE_NAMES[input.dtype]}_{shape}")
+    kernel = planner.variant("quant_fp8", f"{TYPE_NAMES[input.dtype]}_{shape}")
     grid = (ceil_div(tokens, kernel.threads // kernel.constants["kLanes"]),)
-    strides = quantised.strides[0], scales.strides[0], input.strides[0]
-    return (kernel.launch(grid, quantised, scales, input, tokens, *strides, width),)
+    return (
+        kernel.launch(
+            grid,
+            out=quantised,
+            scales=scales,
+            input=input,
+            rows=tokens,
+            out_stride=quantised.strides[0],
+            scale_stride=scales.strides[0],
+            input_stride=input.strides[0],
+            width=width,
+        ),
+    )
 
 
 def _reference(input: Tensor, quantised: Tensor, scales: Tensor) -> None:

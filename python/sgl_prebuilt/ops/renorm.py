@@ -1,6 +1,8 @@
 """Keeps the top-k or top-p part of each row of probabilities, and scales it to sum to one."""
 
 import numbers
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +11,8 @@ from torch import Tensor
 from sgl_prebuilt.ops.rows import empty_like
 from sgl_prebuilt.ops.thresholds import check_vocabulary, to_masses, top_k_mask, top_p_mask
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INDICES, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -40,45 +42,57 @@ def _check(probs: Layout, *_: object) -> None:
     check_vocabulary("probs", probs.shape[1])
 
 
-def _plan(device: Device, probs: Layout, limits: Layout | None, limit: float, out: Layout) -> Plan:
-    """`limit` is an int for top-k and a float for top-p, also when `limits` overrides it."""
+def _plan(
+    by_count: bool,
+    planner: Planner,
+    probs: Layout,
+    limits: Layout | None,
+    limit: float,
+    out: Layout,
+) -> Plan:
     batch, vocabulary = probs.shape
     if not batch:
         return ()
     aligned = probs.alignment == out.alignment == 16 and vocabulary % 4 == 0
     shape = "vector" if aligned and probs.dtype is torch.float32 else "general"
-    by_count = isinstance(limit, int)
     return (
-        device.function("renorm", f"{TYPE_NAMES[probs.dtype]}_{shape}").launch(
+        planner.variant("renorm", f"{TYPE_NAMES[probs.dtype]}_{shape}").launch(
             (batch,),
-            *(out, probs, limits, limits is not None and limits.dtype is torch.int64, by_count),
-            *((limit, 1.0) if by_count else (0, limit)),
-            *(out.strides[0], probs.strides[0], vocabulary),
+            out=out,
+            probs=probs,
+            limits=limits,
+            limits_are_int64=limits is not None and limits.dtype is torch.int64,
+            by_count=by_count,
+            k=limit if by_count else 0,
+            p=1.0 if by_count else limit,
+            out_stride=out.strides[0],
+            row_stride=probs.strides[0],
+            vocabulary=vocabulary,
         ),
     )
 
 
-def _reference(probs: Tensor, limits: Tensor | None, limit: float, out: Tensor) -> None:
+def _reference(
+    by_count: bool, probs: Tensor, limits: Tensor | None, limit: float, out: Tensor
+) -> None:
     for i, row in enumerate(probs.float()):
         row, own = torch.where(row > 0, row, 0), limit if limits is None else limits[i].item()
-        if isinstance(limit, int):
+        if by_count:
             row = row * top_k_mask(row, int(own))
         else:
             row = row * top_p_mask(row, to_masses(row / row.max()), own)
         out[i] = torch.where(row > 0, row / row.sum(), 0)
 
 
-_PROBS, _OUT = Spec(FLOATS, "batch vocabulary"), Spec(FLOAT32, "batch vocabulary", written=True)
-_top_k_renorm_prob, _top_p_renorm_prob = (
-    declare(
-        public,
-        {"probs": _PROBS, **limit, "out": _OUT},
-        check=_check,
-        plan=_plan,
-        reference=_reference,
-    )
-    for public, limit in (
-        (top_k_renorm_prob, {"top_k": Spec(INDICES, "batch")}),
-        (top_p_renorm_prob, {"top_p": Spec(FLOAT32, "batch")}),
-    )
-)
+def _declare(public: Callable[..., Tensor], by_count: bool, **limits: Spec) -> Callable[..., None]:
+    tensors = {
+        "probs": Spec(FLOATS, "batch vocabulary"),
+        **limits,
+        "out": Spec(FLOAT32, "batch vocabulary", written=True),
+    }
+    plan, reference = partial(_plan, by_count), partial(_reference, by_count)
+    return declare(public, tensors, check=_check, plan=plan, reference=reference)
+
+
+_top_k_renorm_prob = _declare(top_k_renorm_prob, by_count=True, top_k=Spec(INDICES, "batch"))
+_top_p_renorm_prob = _declare(top_p_renorm_prob, by_count=False, top_p=Spec(FLOAT32, "batch"))

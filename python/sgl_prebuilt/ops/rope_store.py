@@ -9,8 +9,8 @@ from sgl_prebuilt.ops.norm import normalise
 from sgl_prebuilt.ops.rotary import rotary_reference
 from sgl_prebuilt.ops.rows import blocks_in_y_and_z
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INDICES, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -59,7 +59,7 @@ def _check(
 
 
 def _plan(
-    device: Device,
+    planner: Planner,
     qkv: Layout,
     positions: Layout,
     angles: Layout,
@@ -76,14 +76,33 @@ def _plan(
     operands = (qkv, angles, keys, values, query_gains or qkv, key_gains or qkv)
     aligned = min(operand.alignment for operand in operands) >= 8
     shape = "vector" if aligned and head_dim % 4 == 0 and head_dim <= 128 else "general"
-    kernel = device.function("rope_store", f"{TYPE_NAMES[qkv.dtype]}_{shape}")
+    kernel = planner.variant("rope_store", f"{TYPE_NAMES[qkv.dtype]}_{shape}")
     return (
         kernel.launch(
             (tokens, *blocks_in_y_and_z(heads, kernel.threads // 32, "heads")),
-            *(qkv, positions, angles, keys, values, slots, query_gains, key_gains),
-            *(positions.dtype is torch.int64, slots.dtype is torch.int64),
-            *(*qkv.strides[:2], angles.strides[0], *keys.strides[:3], angles.shape[0]),
-            *(pages, page_size, heads - 2 * kv_heads, kv_heads, head_dim, eps),
+            qkv=qkv,
+            positions=positions,
+            cos_sin=angles,
+            key_cache=keys,
+            value_cache=values,
+            slots=slots,
+            query_gains=query_gains,
+            key_gains=key_gains,
+            positions_are_int64=positions.dtype is torch.int64,
+            slots_are_int64=slots.dtype is torch.int64,
+            qkv_token_stride=qkv.strides[0],
+            qkv_head_stride=qkv.strides[1],
+            cos_sin_stride=angles.strides[0],
+            page_stride=keys.strides[0],
+            token_stride=keys.strides[1],
+            head_stride=keys.strides[2],
+            cached_positions=angles.shape[0],
+            pages=pages,
+            page_size=page_size,
+            query_heads=heads - 2 * kv_heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            eps=eps,
         ),
     )
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.rows import blocks_in_y_and_z
 from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
@@ -60,7 +60,7 @@ def _heads(layout: Layout | None, head_size: int) -> tuple[int, int, int]:
 
 
 def _plan(
-    device: Device,
+    planner: Planner,
     positions: Layout,
     query: Layout,
     key: Layout | None,
@@ -74,16 +74,27 @@ def _plan(
     aligned = query.alignment == (key or query).alignment == cache.alignment == 16
     shape = "vector" if aligned and pairs % 8 == head_size % 8 == 0 else "general"
     types = f"{TYPE_NAMES[query.dtype]}_{TYPE_NAMES[cache.dtype]}"
-    kernel = device.function("rotary", f"{types}_{'neox' if is_neox else 'gptj'}_{shape}")
-    query_heads, *query_strides = _heads(query, head_size)
-    key_heads, *key_strides = _heads(key, head_size)
+    kernel = planner.variant("rotary", f"{types}_{'neox' if is_neox else 'gptj'}_{shape}")
+    query_heads, query_token_stride, query_head_stride = _heads(query, head_size)
+    key_heads, key_token_stride, key_head_stride = _heads(key, head_size)
     items = (query_heads + key_heads) * pairs // kernel.constants["kVec"]
     return (
         kernel.launch(
             (tokens, *blocks_in_y_and_z(items, kernel.threads, "pairs in a token")),
-            *(positions, query, key, cache, positions.dtype is torch.int64),
-            *(*query_strides, *key_strides, cache.strides[0], cache.shape[0]),
-            *(query_heads, key_heads, pairs),
+            positions=positions,
+            query=query,
+            key=key,
+            cos_sin=cache,
+            positions_are_int64=positions.dtype is torch.int64,
+            query_token_stride=query_token_stride,
+            query_head_stride=query_head_stride,
+            key_token_stride=key_token_stride,
+            key_head_stride=key_head_stride,
+            cos_sin_stride=cache.strides[0],
+            cached_positions=cache.shape[0],
+            query_heads=query_heads,
+            key_heads=key_heads,
+            pairs=pairs,
         ),
     )
 

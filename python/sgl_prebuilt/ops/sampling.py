@@ -8,8 +8,8 @@ from torch import Tensor
 from sgl_prebuilt.ops.rows import fits_vectors, has_rows
 from sgl_prebuilt.ops.thresholds import check_vocabulary, to_masses, top_k_mask, top_p_mask
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INDICES, INT32, INT64, Spec
-from sgl_prebuilt.runtime.device import Device, Plan
 from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 _GREEDY_BELOW = 9.999999974752427e-07  # 1e-6 in fp32, as the kernel compares it
@@ -57,7 +57,7 @@ def _check(logits: Layout, *_: object) -> None:
 
 
 def _plan(
-    device: Device,
+    planner: Planner,
     logits: Layout,
     temperature: Layout,
     seeds: Layout,
@@ -73,10 +73,19 @@ def _plan(
     aligned = fits_vectors(vocabulary, logits)
     variant = f"{TYPE_NAMES[logits.dtype]}_{'vector' if aligned else 'general'}"
     return (
-        device.function("sampling", variant).launch(
+        planner.variant("sampling", variant).launch(
             (batch,),
-            *(out, invalid, logits, temperature, seeds, offsets, top_k, top_p),
-            *(offsets.dtype is torch.int64, logits.strides[0], vocabulary),
+            tokens=out,
+            invalid=invalid,
+            logits=logits,
+            temperatures=temperature,
+            seeds=seeds,
+            offsets=offsets,
+            top_ks=top_k,
+            top_ps=top_p,
+            offsets_are_int64=offsets.dtype is torch.int64,
+            row_stride=logits.strides[0],
+            vocabulary=vocabulary,
         ),
     )
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from sgl_prebuilt.errors import PackError
 
-FORMAT = 2
+FORMAT = 3
 #: The first release that reads it, which the wheels of other projects therefore require.
-FIRST_READER = "0.2.0"
+FIRST_READER = "0.3.0"
 MANIFEST_FILE = "manifest.json"
 
 #: Kernel, variant and target names become file names.
@@ -24,17 +24,21 @@ SCALAR_BITS = {
     **{f"{sign}{bits}": bits for sign in "iu" for bits in (8, 16, 32, 64)},
     "fp32": 32,
     "fp64": 64,
+    "fp16": 16,
+    "bf16": 16,
 }
-POINTEE_TYPES = ("void", *SCALAR_BITS, "fp8e4nv", "fp8e5", "fp16", "bf16")
-#: The type of a pointer that the compiler appended and the kernel never uses.
-HIDDEN = "hidden"
-#: An option of a recorded variant whose source read `tl.target_info` while it was compiled.
-ASKS_TARGET = "asks_target"
+POINTEE_TYPES = ("void", *SCALAR_BITS, "fp8e4nv", "fp8e5")
+TENSOR_MAP = "tensormap"
+#: Pointers that Triton appends: one that is passed as null, and one to the launch's scratch memory.
+HIDDEN, SCRATCH = "hidden", "scratch"
+
+#: What a variant may require of the launcher. A release excludes one that requires anything else.
+FEATURES = frozenset({"cluster", "cooperative", "exact_chip", "half_scalar", SCRATCH, TENSOR_MAP})
 
 
 class Param(NamedTuple):
     name: str
-    #: A key of SCALAR_BITS, "*" and one of POINTEE_TYPES, or HIDDEN.
+    #: A key of SCALAR_BITS, "*" and one of POINTEE_TYPES, TENSOR_MAP, HIDDEN or SCRATCH.
     type: str
     #: The compiler was promised that the value (for a pointer, the address) is a multiple of this.
     divisor: int
@@ -42,7 +46,7 @@ class Param(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return SCALAR_BITS.get(self.type, 64)
+        return 1024 if self.type == TENSOR_MAP else SCALAR_BITS.get(self.type, 64)
 
     @property
     def size(self) -> int:
@@ -65,6 +69,11 @@ class Entry:
     registers: int
     stack: int
     pdl: bool
+    #: Some of FEATURES. Formats 1 and 2 have none of the fields from here on.
+    requires: tuple[str, ...] = ()
+    cluster: tuple[int, ...] = (1, 1, 1)
+    #: Bytes of scratch memory for each block.
+    scratch: int = 0
 
     @property
     def shared(self) -> int:
@@ -73,7 +82,13 @@ class Entry:
     @property
     def visible_params(self) -> list[Param]:
         """Those that a caller passes."""
-        return [param for param in self.params if param.type != HIDDEN]
+        return [param for param in self.params if param.type not in (HIDDEN, SCRATCH)]
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Entry":
+        known = _known_fields(cls, fields)
+        tuples = {name: tuple(known[name]) for name in ("requires", "cluster") if name in known}
+        return cls(**known | tuples | {"params": tuple(map(Param._make, known["params"]))})
 
 
 class Choice(NamedTuple):
@@ -111,14 +126,16 @@ class Unit:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Unit":
-        variants = {
-            name: Entry(**{**entry, "params": tuple(map(Param._make, entry["params"]))})
-            for name, entry in fields["variants"].items()
-        }
+        variants, excluded = {}, dict(fields["excluded"])
+        for name, entry in fields["variants"].items():
+            if lacking := sorted(set(entry.get("requires", ())) - FEATURES):
+                excluded[name] = f"it requires {', '.join(lacking)}: upgrade sgl-prebuilt"
+            else:
+                variants[name] = Entry.from_json(entry)
         return cls(
             fields["language"],
             variants,
-            dict(fields["excluded"]),
+            excluded,
             # Format 1 has none of these.
             list(fields.get("arguments", [])),
             dict(fields.get("defaults", {})),
@@ -146,7 +163,7 @@ class Manifest:
                 f"it has pack format {fields['format']!r}, and this release reads up to "
                 f"{FORMAT}: upgrade sgl-prebuilt"
             )
-        manifest = cls(**fields)
+        manifest = cls(**_known_fields(cls, fields))
         if not re.fullmatch(r"cu\d{3,}", manifest.flavour):
             raise ValueError(f"{manifest.flavour!r} is not a flavour")
         for text in (manifest.name, manifest.version, *manifest.compilers.values()):
@@ -159,6 +176,11 @@ class Manifest:
         if not all(NAME.fullmatch(target) for target in manifest.targets):
             raise ValueError(f"{manifest.targets!r} are not targets")
         return manifest
+
+
+def _known_fields(record: type, fields: dict[str, Any]) -> dict[str, Any]:
+    """A later release may add fields. One that must not be ignored comes with a new feature."""
+    return {name: fields[name] for name in record.__annotations__ if name in fields}
 
 
 def unit_file(kernel: str, target: str) -> str:

@@ -13,8 +13,6 @@ from sgl_prebuilt.recording.sources import Inexpressible
 
 _ALWAYS_STATED = ("num_warps", "num_stages", "enable_fp_fusion")
 _UNSUPPORTED = {
-    "num_ctas": "thread block clusters (num_ctas > 1)",
-    "launch_cooperative_grid": "a cooperative launch",
     "ir_override": "an IR override",
     "instrumentation_mode": "instrumentation",
     "arch": "code for another GPU (TRITON_OVERRIDE_ARCH)",

@@ -1,6 +1,5 @@
 """Stream capture in segments, with eager calls between them."""
 
-import ctypes
 import functools
 import gc
 import threading
@@ -13,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from sgl_prebuilt._launcher import captured_nodes, restart_capture
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_THREAD_LOCAL_MODE = 1
 _PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 #: torch's random generators serve one capture at a time.
 _one_capture = threading.Lock()
@@ -128,29 +128,29 @@ class Capture:
 
     def _end(self) -> None:
         """Also runs the segment, since the eager call after it may depend on the data."""
-        if _is_spoilt(self._stream):
+        nodes = captured_nodes(self._stream.cuda_stream)
+        if nodes is None:
             raise RuntimeError("the function did something that CUDA cannot capture")
-        has_work = self._close()
+        self._close()
         for buffer, result in self._undelivered:
             buffer.copy_(result)
         self._undelivered = []
-        if has_work:
+        if nodes:
             self.steps.append(self.graphs[-1].replay)
             self.graphs[-1].replay()
 
-    def _close(self) -> bool:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+    def _close(self) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns of an empty graph, which is usual here
             self.graphs[-1].capture_end()
         _thread.capture = None
-        return not any("Graph is empty" in str(warning.message) for warning in caught)
 
     def _abandon(self) -> None:
         # torch releases its allocators and generators only at the end of a capture that succeeds.
         # So the spoilt one is swapped for an empty one behind its back.
         if _thread.capture is self:
             _thread.capture = None
-            _restart_capture(self._stream)
+            restart_capture(self._stream.cuda_stream)
             self._close()
         self._stream.synchronize()  # segments have run, and their graphs must outlive that
 
@@ -191,21 +191,3 @@ def _unowned(tensor: Tensor) -> Tensor:
         owner.data_ptr(), tensor.device, owner.nbytes()
     )
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _is_spoilt(stream: torch.cuda.Stream) -> bool:
-    status, active = ctypes.c_int(), 1
-    _driver().cuStreamIsCapturing(ctypes.c_void_p(stream.cuda_stream), ctypes.byref(status))
-    return status.value != active
-
-
-def _restart_capture(stream: torch.cuda.Stream) -> None:
-    handle, graph = ctypes.c_void_p(stream.cuda_stream), ctypes.c_void_p()
-    if _driver().cuStreamEndCapture(handle, ctypes.byref(graph)) == 0 and graph:
-        _driver().cuGraphDestroy(graph)
-    _driver().cuStreamBeginCapture_v2(handle, _THREAD_LOCAL_MODE)

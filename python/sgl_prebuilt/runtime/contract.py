@@ -52,7 +52,7 @@ class Contract:
         for name, position, like, dtypes, ranks, links, written in self._rules:
             if given[position] is None:
                 continue
-            _, dtype, shape, strides, _ = given[position]
+            _, dtype, shape, strides, _, _ = given[position]
             if dtype not in dtypes if like is None else dtype is not given[like][1]:
                 expected = (
                     " or ".join(map(str, dtypes))

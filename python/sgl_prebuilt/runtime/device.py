@@ -1,32 +1,39 @@
 """A pack on one GPU: picks the target, and loads each variant when it is first wanted."""
 
+import sys
 import threading
 from typing import NamedTuple
 
 from sgl_prebuilt import _launcher
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.machine import gpus, require_driver, require_target
-from sgl_prebuilt.pack.manifest import ASKS_TARGET, Constant, Entry, Param, Unit
+from sgl_prebuilt.pack.manifest import HIDDEN, SCRATCH, TENSOR_MAP, Entry, Param, Unit
 from sgl_prebuilt.pack.reader import Pack, installed_pack
+from sgl_prebuilt.runtime.tensor_map import TensorMapFields
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
-Argument = Layout | int | float | None
-Launch = tuple[object, tuple[int, ...], tuple[Argument, ...], bool | None]
-Plan = tuple[Launch, ...]
+Argument = Layout | TensorMapFields | int | float | None
+#: One step of a plan: the variant's handle, the grid, the arguments by name, and `pdl`.
+Launch = tuple[object, tuple[int, ...], dict[str, Argument], bool | None]
 
 _DTYPES = {f"*{name}": dtype for dtype, name in TYPE_NAMES.items()}
+#: Param::Kind in the launcher. A number's kind is the first letter of its type.
+_KINDS = {TENSOR_MAP: "m", SCRATCH: "s", HIDDEN: "n"}
 
 
-class Function(NamedTuple):
-    """A variant that is ready to launch."""
-
+class LoadedVariant(NamedTuple):
     handle: object
     threads: int
     #: The integer constants that it was compiled with for this target.
     constants: dict[str, int]
 
     def launch(
-        self, grid: tuple[int, ...], *arguments: Argument, pdl: bool | None = None
+        self,
+        grid: tuple[int, ...],
+        /,
+        *,
+        pdl: bool | None = None,
+        **arguments: Argument,
     ) -> Launch:
         """One step of a plan. PDL is on where the variant has it, unless `pdl` is False."""
         return self.handle, grid, arguments, pdl
@@ -40,24 +47,44 @@ class Device:
         self._pack = pack
         self._units: dict[str, Unit] = {}
         self._libraries: dict[str, object] = {}
-        self._functions: dict[tuple[str, str], Function] = {}
+        self._variants: dict[tuple[str, str], LoadedVariant] = {}
+        self._shipped: dict[tuple[str, str], list[int]] = {}
         self._loading = threading.Lock()
 
-    def function(self, kernel: str, variant: str) -> Function:
-        key = kernel, variant
-        if key not in self._functions:
+    def variant(self, kernel: str, name: str) -> LoadedVariant:
+        key = kernel, name
+        if key not in self._variants:
             with self._loading:
-                if key not in self._functions:
-                    self._functions[key] = self._load(kernel, variant)
-        return self._functions[key]
+                if key not in self._variants:
+                    self._variants[key] = self._load(kernel, name)
+        return self._variants[key]
+
+    def shipped(self, kernel: str, constant: str) -> list[int]:
+        """An integer constant's values among the kernel's variants, in ascending order."""
+        key = kernel, constant
+        if key not in self._shipped:
+            values = {entry.constants[constant] for entry in self.unit(kernel).variants.values()}
+            self._shipped[key] = sorted(value for value in values if isinstance(value, int))
+        return self._shipped[key]
 
     def unit(self, kernel: str) -> Unit:
         """The kernel for this GPU's target. Variants that this GPU cannot run are excluded."""
         if kernel not in self._units:
+            self._require_kernel(kernel)
             unit = self._pack.unit(kernel, self.target.name)
             reasons = {name: self._obstacle(entry) for name, entry in unit.variants.items()}
             self._units[kernel] = unit.excluding({name: r for name, r in reasons.items() if r})
         return self._units[kernel]
+
+    def _require_kernel(self, kernel: str) -> None:
+        kernels, absent = (
+            self._pack.manifest.kernels,
+            f"{self._pack} has no {kernel} for {self.gpu}",
+        )
+        if kernel not in kernels:
+            raise UnsupportedError(f"{absent}; its kernels are {', '.join(kernels)}")
+        if self.target.name not in kernels[kernel]:
+            raise UnsupportedError(f"{absent}; it ships for {', '.join(kernels[kernel])}")
 
     def _obstacle(self, entry: Entry) -> str | None:
         if entry.shared > self.gpu.max_shared:
@@ -65,37 +92,41 @@ class Device:
                 f"it needs {entry.shared} bytes of shared memory, "
                 f"and this GPU has {self.gpu.max_shared}"
             )
-        if entry.options.get(ASKS_TARGET) and self.gpu.capability != self.target.capability:
+        if "exact_chip" in entry.requires and self.gpu.capability != self.target.capability:
             return (
                 f"its source asks which GPU it is compiled for, so its {self.target.name} code "
                 f"does not serve sm_{self.gpu.capability}; build with --archs {self.gpu.capability}"
             )
         return None
 
-    def _load(self, kernel: str, variant: str) -> Function:
+    def _load(self, kernel: str, variant: str) -> LoadedVariant:
         entry = self._entry(kernel, variant)
         if entry.cubin not in self._libraries:
             cubin = self._pack.cubin(entry)
             self._libraries[entry.cubin] = _launcher.load_library(cubin, entry.cubin)
-        handle = _launcher.load_function(
+        settings = (
+            entry.threads,
+            entry.dynamic_shared,
+            entry.cluster,
+            self.unit(kernel).language == "triton",  # whose grids count clusters, not blocks
+            "cooperative" in entry.requires,
+            entry.pdl,
+            entry.scratch,
+        )
+        handle = _launcher.load_variant(
             self._libraries[entry.cubin],
             entry.symbol,
             f"{kernel}/{variant}",
             self.gpu.ordinal,
-            entry.threads,
-            entry.dynamic_shared,
-            entry.pdl,
+            settings,
             tuple(map(_native_param, entry.params)),
         )
-        return Function(handle, entry.threads, _integers(entry.constants))
+        integers = {name: n for name, n in entry.constants.items() if isinstance(n, int)}
+        return LoadedVariant(handle, entry.threads, integers)
 
     def _entry(self, kernel: str, variant: str) -> Entry:
         manifest, target = self._pack.manifest, self.target.name
         absent = f"{self._pack} has no {kernel}/{variant} for {self.gpu}"
-        if kernel not in manifest.kernels:
-            raise UnsupportedError(f"{absent}; its kernels are {', '.join(manifest.kernels)}")
-        if target not in manifest.kernels[kernel]:
-            raise UnsupportedError(f"{absent}; it ships for {', '.join(manifest.kernels[kernel])}")
         unit = self.unit(kernel)
         if variant in unit.excluded:
             units = {other: self._pack.unit(kernel, other) for other in manifest.kernels[kernel]}
@@ -129,10 +160,7 @@ def installed_device(ordinal: int) -> Device:
     return _installed[0][ordinal]
 
 
-def _native_param(param: Param) -> tuple[str, str, int, int, object]:
-    kind = param.type[0].replace("*", "p")  # or i, u, f, or h for hidden
-    return param.name, kind, param.bits, param.divisor, _DTYPES.get(param.type)
-
-
-def _integers(constants: dict[str, Constant]) -> dict[str, int]:
-    return {name: value for name, value in constants.items() if isinstance(value, int)}
+def _native_param(param: Param) -> tuple[str, str, int, int, int, object]:
+    kind = "p" if param.type.startswith("*") else _KINDS.get(param.type, param.type[0])
+    name = sys.intern(param.name)  # as a plan's keywords are, which makes finding them quick
+    return name, kind, param.bits, param.divisor, param.offset, _DTYPES.get(param.type)

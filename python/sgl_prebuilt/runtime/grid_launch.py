@@ -89,7 +89,7 @@ def load(device: Device, kernel: str, variant: str, given: Mapping[str, Any]) ->
     entry = device.unit(kernel).variants[variant]
     places = {name: position for position, name in enumerate(given)}
     positions = tuple(places[param.name] for param in entry.visible_params)
-    return Selection(device.function(kernel, variant).handle, positions, entry)
+    return Selection(device.variant(kernel, variant).handle, positions, entry)
 
 
 def _remember(

@@ -14,6 +14,7 @@ from sgl_prebuilt.pack.manifest import Unit
 from sgl_prebuilt.runtime import variant_fit
 from sgl_prebuilt.runtime.device import Devices
 from sgl_prebuilt.runtime.grid_launch import Grid, GridLauncher, Selection, load
+from sgl_prebuilt.runtime.tensor_map import TensorMapFields
 
 _MAX_LISTED = 12
 
@@ -107,7 +108,8 @@ class _DeclaredLauncher(GridLauncher):
             raise TypeError(f"{self._name}: {error}") from None
 
     def _device_of(self, given: dict[str, Any]) -> int:
-        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
+        values = {n: v.base if isinstance(v, TensorMapFields) else v for n, v in given.items()}
+        tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
         devices = {tensor.device: name for name, tensor in tensors.items()}
         if len(devices) > 1 or any(device.type != "cuda" for device in devices):
             found = " and ".join(f"{name} on {device}" for device, name in devices.items())

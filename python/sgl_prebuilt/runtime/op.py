@@ -15,7 +15,8 @@ from torch.compiler import is_dynamo_compiling
 from sgl_prebuilt import _launcher
 from sgl_prebuilt.errors import Error
 from sgl_prebuilt.runtime.contract import Contract, Spec
-from sgl_prebuilt.runtime.device import Plan, installed_device
+from sgl_prebuilt.runtime.device import installed_device
+from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.signature import Parameter, parameters_of, schema
 from sgl_prebuilt.runtime.tensors import PLAIN_TYPES, layout_of
 
@@ -33,7 +34,7 @@ def declare(
     """Registers `torch.ops.sgl_prebuilt.<public's name>`, and returns its primitive.
 
     The primitive takes `public`'s arguments by position (see `Parameter.in_primitive`), and then
-    each of `tensors` that `public` does not have. `check` and `plan` (after a Device) get these
+    each of `tensors` that `public` does not have. `check` and `plan` (after a Planner) get these
     with a Layout for each tensor; `check` raises ValueError for what `tensors` cannot express.
     `reference` gets the tensors themselves, and is what runs on the CPU.
     """
@@ -121,12 +122,13 @@ class _Op:
     def _fake(self, *arguments: Any) -> None:
         self._check_tensors(*arguments)
 
-    def _make_plan(self, ordinal: int, arguments: tuple[Any, ...]) -> Plan:
+    def _make_plan(self, ordinal: int, arguments: tuple[Any, ...]) -> tuple[Plan, int]:
         try:
             self._contract.check(arguments)
             if self._extra_check:
                 self._extra_check(*arguments)
-            return self._plan(installed_device(ordinal), *arguments)
+            planner = Planner(installed_device(ordinal))
+            return self._plan(planner, *arguments), planner.scratch_bytes
         except (TypeError, ValueError, Error) as error:
             self._blame(error)
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from sgl_prebuilt.pack.manifest import Entry, Param
+from sgl_prebuilt.pack.manifest import TENSOR_MAP, Entry, Param
+from sgl_prebuilt.runtime.tensor_map import TensorMapFields
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages")
 
-_MAX_FLOAT32 = torch.finfo(torch.float32).max
+_LARGEST = {name: torch.finfo(t).max for t, name in TYPE_NAMES.items() if t.is_floating_point}
 
 
 def misfit(entry: Entry, given: Mapping[str, Any]) -> str | None:
@@ -54,17 +55,19 @@ def _equal(value: Any, constant: Any) -> bool:
 
 
 def _wanted(param: Param, value: Any) -> str | None:
+    if param.type == TENSOR_MAP:
+        return None if isinstance(value, TensorMapFields) else "a sgl_prebuilt.tensor_map(...)"
     if param.type.startswith("*"):
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             return "a dense tensor"
         if param.type not in ("*void", f"*{TYPE_NAMES.get(value.dtype)}"):
             return f"of {param.type[1:]}"
         return f"aligned to {param.divisor} bytes" if value.data_ptr() % param.divisor else None
-    if param.type.startswith("fp"):
+    if param.type.startswith(("fp", "bf")):
         if not isinstance(value, numbers.Real):
             return "a number"
-        too_large = param.bits == 32 and _MAX_FLOAT32 < abs(float(value)) < math.inf
-        return "within fp32" if too_large else None
+        too_large = _LARGEST[param.type] < abs(float(value)) < math.inf
+        return f"within {param.type}" if too_large else None
     if not isinstance(value, numbers.Integral):
         return "an integer"
     lowest = -(2 ** (param.bits - 1)) if param.type.startswith("i") else 0

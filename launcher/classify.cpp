@@ -1,9 +1,11 @@
-#include "kernel.h"
+#include "classify.h"
 
+#include <cmath>
 #include <cstring>
 
-#include "launch.h"
+#include "tensor_map.h"
 #include "tensors.h"
+#include "variant.h"
 
 namespace sglang::launcher {
 namespace {
@@ -14,6 +16,14 @@ int64_t integer_class(int64_t value) {
   int64_t width = 0;
   for (const int bits : {1, 7, 8, 15, 16, 31, 32}) width += magnitude >> bits != 0;
   return width << 8 | (value < 0) << 7 | (value == 1) << 6 | __builtin_ctzll(value | 16);
+}
+
+// Tells apart any two numbers of which only one is within the range of fp16, bf16 or fp32.
+int64_t float_class(double value) {
+  int64_t width = 0;
+  for (const double largest : {65504.0, 0x1.fep127, 0x1.fffffep127})
+    width += std::abs(value) > largest;
+  return std::isinf(value) ? 0 : width;
 }
 
 class Key {
@@ -31,13 +41,16 @@ class Key {
       const double number = PyFloat_AsDouble(value);
       int64_t bits;
       std::memcpy(&bits, &number, sizeof bits);
-      return add_word('f', constant ? bits : overflows_float32(number));
+      return add_word('f', constant ? bits : float_class(number));
     }
     TensorView view;
     if (read_any_cuda_tensor(value, view)) {
       has_tensor_ = true;
       return add_word('t',
                       view.device << 32 | view.dtype << 8 | __builtin_ctzll(view.address | 16));
+    }
+    if (Py_TYPE(value) == reinterpret_cast<PyTypeObject*>(hooks.tensor_map_type)) {
+      return add_word('m', 0) && add(TensorMap::base_of(value), false);
     }
     if (!constant) return false;
     objects_.push_back(value);
@@ -73,18 +86,6 @@ class Key {
   bool has_tensor_ = false;
 };
 
-// `lead` becomes the first tensor on the function's device, whose type says how to find the stream.
-uint64_t address_of(PyObject* value, TensorView& lead) {
-  TensorView view;
-  if (read_any_cuda_tensor(value, view)) {
-    if (!lead.table && view.device == lead.device) lead.table = view.table;
-    return view.address;
-  }
-  if (value == Py_None) return 0;
-  if (PyLong_Check(value)) return to_int(value);
-  return to_int(own(PyObject_CallMethod(value, "data_ptr", nullptr)).get());
-}
-
 }  // namespace
 
 PyObject* classify(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
@@ -95,39 +96,6 @@ PyObject* classify(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
       if (!key.add(item(arguments[0], i), item(arguments[1], i) == Py_True)) return share(Py_None);
     }
     return key.finish();
-  });
-}
-
-PyObject* launch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  return guarded([&] {
-    if (count != 4) fail(PyExc_TypeError, "%s", "launch takes 4 arguments");
-    const Function& function = from_capsule<Function>(arguments[0]);
-    const Grid grid = read_grid(function, arguments[1]);
-    TensorView lead;
-    lead.table = nullptr;
-    lead.device = function.device;
-
-    uint64_t slots[kMaxParams];
-    Py_ssize_t next = 0;
-    for (size_t i = 0; i < function.params.size(); ++i) {
-      const Param& param = function.params[i];
-      slots[i] = 0;
-      if (param.kind == Param::kHidden) continue;
-      PyObject* value = item(arguments[2], to_int(item(arguments[3], next++)));
-      if (param.kind == Param::kPointer) {
-        require_aligned(function, param, slots[i] = address_of(value, lead));
-      } else if (param.kind == Param::kFloat) {
-        slots[i] = encode_float(param, to_double(value));
-      } else {
-        slots[i] = encode_int(function, param, value);
-      }
-    }
-    if (!grid.empty()) {
-      const CUstream stream = current_stream(lead);
-      const ContextScope scope(function.context);
-      submit(function, grid, function.supports_pdl, stream, slots);
-    }
-    return share(Py_None);
   });
 }
 

@@ -5,6 +5,10 @@
 
 #include "python.h"
 
+// CUDA 13's header has only the next version of this, which a 12.0 driver lacks.
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus*, cuuint64_t*,
+                                              CUgraph*, const CUgraphNode**, size_t*);
+
 namespace sglang::launcher {
 
 // Every one of these exists in a CUDA 12.0 driver.
@@ -25,6 +29,12 @@ namespace sglang::launcher {
   X(cuKernelGetFunction)           \
   X(cuFuncGetAttribute)            \
   X(cuFuncSetAttribute)            \
+  X(cuTensorMapEncodeTiled)        \
+  X(cuStreamBeginCapture_v2)       \
+  X(cuStreamEndCapture)            \
+  X(cuStreamGetCaptureInfo_v2)     \
+  X(cuGraphGetNodes)               \
+  X(cuGraphDestroy)                \
   X(cuLaunchKernelEx)              \
   X(cuThreadExchangeStreamCaptureMode)
 

@@ -113,9 +113,9 @@ class Dispatcher {
       if (!argument) return nullptr;
       PyTuple_SetItem(described.get(), i, argument.release());
     }
-    const Ref launches = own(PyObject_CallFunction(planner_.get(), "iO", device, described.get()));
+    const Ref plan = own(PyObject_CallFunction(planner_.get(), "iO", device, described.get()));
     auto cached = std::make_shared<const Cached>(
-        Cached{std::string(signature.bytes()), Plan(launches.get(), tensors, count, device)});
+        Cached{std::string(signature.bytes()), Plan(plan.get(), tensors, count, device)});
     if (plans_.size() >= kMaxPlans) plans_.clear();
     plans_.emplace(cached->signature, cached);
     return cached;

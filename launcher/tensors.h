@@ -13,9 +13,10 @@ constexpr int kMaxDims = MAX_DIMS;
 // What runtime/tensors.py hands over once.
 struct TorchHooks {
   PyObject* layout_type;
+  PyObject* tensor_map_type;
   PyObject* code_by_dtype;  // DLPack's type code * 256 + bits
   PyObject* dtype_by_code;
-  PyObject* allocate;        // (like, bytes) -> tensor
+  PyObject* allocate;        // (a tensor on the device or None, device, bytes) -> tensor
   PyObject* current_stream;  // (device) -> int, for the types that have no exchange table
 };
 extern TorchHooks hooks;
@@ -41,6 +42,23 @@ bool read_cuda_tensor(PyObject* object, TensorView& view);
 bool read_any_cuda_tensor(PyObject* object, TensorView& view);
 
 CUstream current_stream(const TensorView& view);
+
+// Device memory for one call. torch's allocator is ordered by stream, so the block may be freed as
+// soon as its launches are submitted.
+class Scratch {
+ public:
+  Scratch(PyObject* like, int64_t device, int64_t bytes);
+  uint64_t address() const { return address_; }
+
+ private:
+  Ref tensor_;
+  uint64_t address_ = 0;
+};
+
+constexpr int64_t kScratchAlignment = 256;
+
+// The fields of runtime.tensors.Layout that the launcher reads back.
+enum LayoutField { kLayoutPosition = 0, kLayoutDtype = 1, kLayoutOffset = 5 };
 
 // The Layout tuple that a launch plan sees in place of the argument; null for an unknown dtype.
 Ref make_layout(const TensorView& view, int position);

@@ -1,8 +1,10 @@
 // The module sgl_prebuilt._launcher; _launcher.pyi documents its functions.
+#include "capture.h"
+#include "classify.h"
 #include "dispatcher.h"
-#include "function.h"
-#include "kernel.h"
+#include "grid_launch.h"
 #include "tensors.h"
+#include "variant.h"
 
 namespace sglang::launcher {
 namespace {
@@ -41,9 +43,9 @@ PyObject* py_devices(PyObject*, PyObject*) {
 PyObject* py_configure(PyObject*, PyObject* args) {
   return guarded([&] {
     TorchHooks given;
-    if (!PyArg_ParseTuple(args, "O!O!O!OO", &PyType_Type, &given.layout_type, &PyDict_Type,
-                          &given.code_by_dtype, &PyDict_Type, &given.dtype_by_code, &given.allocate,
-                          &given.current_stream)) {
+    if (!PyArg_ParseTuple(args, "O!O!O!O!OO", &PyType_Type, &given.layout_type, &PyType_Type,
+                          &given.tensor_map_type, &PyDict_Type, &given.code_by_dtype, &PyDict_Type,
+                          &given.dtype_by_code, &given.allocate, &given.current_stream)) {
       throw PythonError{};
     }
     Py_INCREF(args);  // keeps the hooks alive for good
@@ -67,10 +69,12 @@ PyMethodDef methods[] = {
     {"configure", py_configure, METH_VARARGS, nullptr},
     {"register_tensor_type", py_register_tensor_type, METH_VARARGS, nullptr},
     {"load_library", load_library, METH_VARARGS, nullptr},
-    {"load_function", load_function, METH_VARARGS, nullptr},
+    {"load_variant", load_variant, METH_VARARGS, nullptr},
     {"make_dispatcher", make_dispatcher, METH_VARARGS, nullptr},
     {"classify", fastcall(classify), METH_FASTCALL, nullptr},
     {"launch", fastcall(launch), METH_FASTCALL, nullptr},
+    {"captured_nodes", captured_nodes, METH_O, nullptr},
+    {"restart_capture", restart_capture, METH_O, nullptr},
     {},
 };
 
@@ -84,7 +88,10 @@ PyMODINIT_FUNC PyInit__launcher() {
   using namespace sglang::launcher;
   return guarded([] {
     Ref module = own(PyModule_Create(&definition));
-    if (PyModule_AddIntConstant(module.get(), "MAX_DIMS", kMaxDims) != 0) throw PythonError{};
+    if (PyModule_AddIntConstant(module.get(), "MAX_DIMS", kMaxDims) != 0 ||
+        PyModule_AddIntConstant(module.get(), "SCRATCH_ALIGNMENT", kScratchAlignment) != 0) {
+      throw PythonError{};
+    }
     return module;
   });
 }

@@ -135,6 +135,16 @@ CUstream current_stream(const TensorView& view) {
   return static_cast<CUstream>(stream);
 }
 
+Scratch::Scratch(PyObject* like, int64_t device, int64_t bytes) {
+  if (bytes == 0) return;
+  tensor_ = own(PyObject_CallFunction(hooks.allocate, "OLL", like, device, bytes));
+  TensorView view;
+  if (!read_any_cuda_tensor(tensor_.get(), view)) {
+    fail(PyExc_RuntimeError, "%s", "scratch memory was not allocated as a CUDA tensor");
+  }
+  address_ = view.address;
+}
+
 Ref make_layout(const TensorView& view, int position) {
   PyObject* dtype = PyDict_GetItem(hooks.dtype_by_code, own(PyLong_FromLong(view.dtype)).get());
   if (!dtype) return nullptr;
@@ -146,7 +156,7 @@ Ref make_layout(const TensorView& view, int position) {
   const Ref shape = int_tuple(view.shape, view.ndim);
   const Ref strides = int_tuple(view.strides, view.ndim);
   const Ref fields =
-      own(Py_BuildValue("((iOOOl))", position, dtype, shape.get(), strides.get(), alignment));
+      own(Py_BuildValue("((iOOOli))", position, dtype, shape.get(), strides.get(), alignment, 0));
   // tuple.__new__ directly: a named tuple's own is Python code, and this runs at every miss.
   static const auto new_tuple = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
   return own(new_tuple(reinterpret_cast<PyTypeObject*>(hooks.layout_type), fields.get(), nullptr));

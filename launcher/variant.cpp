@@ -1,0 +1,98 @@
+#include "variant.h"
+
+#include <algorithm>
+
+namespace sglang::launcher {
+namespace {
+
+constexpr unsigned kPortableCluster = 8;
+
+void read_params(PyObject* tuple, LoadedVariant& variant) {
+  const char* label = variant.label.c_str();
+  if (static_cast<size_t>(tuple_size(tuple)) > kMaxParams) {
+    fail(PyExc_ValueError, "%s has more than %zu parameters", label, kMaxParams);
+  }
+  for (Py_ssize_t i = 0; i < tuple_size(tuple); ++i) {
+    PyObject *name, *dtype;
+    int kind, bits, divisor;
+    unsigned offset;
+    if (!PyArg_ParseTuple(item(tuple, i), "UCiiIO", &name, &kind, &bits, &divisor, &offset,
+                          &dtype)) {
+      throw PythonError{};
+    }
+    if (divisor < 1 || divisor > 16)
+      fail(PyExc_ValueError, "%s: %U has a bad divisor", label, name);
+    variant.params.push_back(
+        {share(name), static_cast<Param::Kind>(kind), bits, divisor, offset, share(dtype)});
+    variant.param_bytes = std::max(variant.param_bytes, offset + variant.params.back().size());
+  }
+  if (variant.param_bytes > kMaxParamBytes) {
+    fail(PyExc_ValueError, "%s has more than %zu bytes of parameters", label, kMaxParamBytes);
+  }
+}
+
+// An attribute belongs to the CUDA function, which several variants may share, so it only rises.
+void raise_attribute(const LoadedVariant& variant, CUfunction_attribute attribute, int wanted) {
+  const char* label = variant.label.c_str();
+  int value;
+  check(driver().cuFuncGetAttribute(&value, attribute, variant.handle), "cuFuncGetAttribute",
+        label);
+  if (wanted <= value) return;
+  check(driver().cuFuncSetAttribute(variant.handle, attribute, wanted), "cuFuncSetAttribute",
+        label);
+}
+
+}  // namespace
+
+// Code stays loaded until the process ends: a captured graph may hold on to it.
+PyObject* load_library(PyObject*, PyObject* args) {
+  return guarded([&] {
+    const char *image, *label;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "y#s", &image, &size, &label)) throw PythonError{};
+    auto library = std::make_unique<Library>();
+    const RelaxedCaptureScope relaxed;
+    check(driver().cuLibraryLoadData(&library->handle, image, nullptr, nullptr, 0, nullptr, nullptr,
+                                     0),
+          "cuLibraryLoadData", label);
+    return to_capsule(std::move(library));
+  });
+}
+
+PyObject* load_variant(PyObject*, PyObject* args) {
+  return guarded([&] {
+    auto variant = std::make_unique<LoadedVariant>();
+    LaunchSettings& settings = variant->settings;
+    PyObject *library, *params;
+    const char *symbol, *label;
+    if (!PyArg_ParseTuple(args, "Ossi(II(III)pppL)O", &library, &symbol, &label, &variant->device,
+                          &settings.threads, &settings.dynamic_shared, &settings.cluster[0],
+                          &settings.cluster[1], &settings.cluster[2],
+                          &settings.grid_counts_clusters, &settings.cooperative, &settings.pdl,
+                          &settings.scratch_per_block, &params)) {
+      throw PythonError{};
+    }
+    variant->label = label;
+    if (!settings.cluster_blocks()) fail(PyExc_ValueError, "%s has an empty cluster", label);
+    read_params(params, *variant);
+
+    const Driver& cuda = driver();
+    const RelaxedCaptureScope relaxed;
+    CUdevice device;
+    check(cuda.cuDeviceGet(&device, variant->device), "cuDeviceGet");
+    check(cuda.cuDevicePrimaryCtxRetain(&variant->context, device), "cuDevicePrimaryCtxRetain");
+    const ContextScope scope(variant->context);
+    CUkernel kernel;
+    check(cuda.cuLibraryGetKernel(&kernel, from_capsule<Library>(library).handle, symbol),
+          "cuLibraryGetKernel", label);
+    check(cuda.cuKernelGetFunction(&variant->handle, kernel), "cuKernelGetFunction", label);
+    raise_attribute(*variant, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                    settings.dynamic_shared);
+    if (settings.cluster_blocks() > kPortableCluster) {
+      raise_attribute(*variant, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
+    }
+    return to_capsule(std::move(variant));
+  });
+}
+
+}  // namespace sglang::launcher
