@@ -11,7 +11,7 @@ import torch
 import sgl_prebuilt as sp
 from benchmarks.kernels import randn
 from benchmarks.timing import Checked, copies_past_l2, device_us, print_machine
-from sgl_prebuilt.inference.attention import SdpaPrefill, TritonPrefill
+from sgl_prebuilt.inference.model.attention import SdpaPrefill, TritonPrefill
 
 HEADS, KV_HEADS, PAGE_SIZE = 32, 8, 16
 

@@ -11,8 +11,8 @@ import torch
 
 import sgl_prebuilt as sp
 from benchmarks.timing import print_machine
-from sgl_prebuilt.inference.benchmark import save_shape
-from sgl_prebuilt.inference.shapes import SHAPES
+from sgl_prebuilt.bench.measure import save_shape
+from sgl_prebuilt.bench.shapes import SHAPES
 
 #: Powers of two, and lengths just past a bucket, where padding costs most.
 LENGTHS = (16, 33, 65, 128, 129, 193, 256, 257, 512, 769, 1024, 1089, 2048, 4096, 8192)

@@ -26,8 +26,8 @@ import aiohttp
 import torch
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.inference.benchmark import save_shape
-from sgl_prebuilt.inference.shapes import SHAPES
+from sgl_prebuilt.bench.measure import save_shape
+from sgl_prebuilt.bench.shapes import SHAPES
 
 STREAMS, PROMPT, WARM_UPS, REPEATS = 256, 128, 2, 5
 CACHE_TOKENS = STREAMS * 1024

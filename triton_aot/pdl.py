@@ -1,4 +1,4 @@
-"""Programmatic dependent launch, as in cuda/common.cuh."""
+"""Programmatic dependent launch, as in cuda/common/common.cuh."""
 
 import triton
 import triton.language as tl

@@ -8,7 +8,7 @@ import typing as _typing
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
-from sgl_prebuilt._import_hook import after_import as _after_import
+from sgl_prebuilt._shared.import_hook import after_import as _after_import
 from sgl_prebuilt.errors import (
     BuildError as BuildError,
     CheckpointError as CheckpointError,
@@ -21,17 +21,17 @@ from sgl_prebuilt.errors import (
 
 if _typing.TYPE_CHECKING:
     from sgl_prebuilt._version import __version__ as __version__
+    from sgl_prebuilt.diffusion.guard import BitExactGuard as BitExactGuard
     from sgl_prebuilt.diffusion.sana import patch_sana as patch_sana, unpatch_sana as unpatch_sana
-    from sgl_prebuilt.inference.attention import (
+    from sgl_prebuilt.graphs.breakable import BreakableGraph as BreakableGraph
+    from sgl_prebuilt.graphs.capture import eager_break as eager_break
+    from sgl_prebuilt.inference.engine import Engine as Engine
+    from sgl_prebuilt.inference.model.attention import (
         PrefillAttention as PrefillAttention,
         register_attention_backend as register_attention_backend,
     )
-    from sgl_prebuilt.inference.engine import Engine as Engine
     from sgl_prebuilt.ops import *  # noqa: F403
     from sgl_prebuilt.recording.activation import use_recorded_kernels as use_recorded_kernels
-    from sgl_prebuilt.runtime.capture import eager_break as eager_break
-    from sgl_prebuilt.runtime.graphs import BreakableGraph as BreakableGraph
-    from sgl_prebuilt.runtime.guard import BitExactGuard as BitExactGuard
     from sgl_prebuilt.runtime.kernels import load_kernels as load_kernels
     from sgl_prebuilt.runtime.tensor_map import tensor_map as tensor_map
 
@@ -39,13 +39,13 @@ if _typing.TYPE_CHECKING:
 _HOMES = {
     "__version__": "_version",
     "Engine": "inference.engine",
-    "PrefillAttention": "inference.attention",
-    "register_attention_backend": "inference.attention",
-    "BreakableGraph": "runtime.graphs",
-    "eager_break": "runtime.capture",
+    "PrefillAttention": "inference.model.attention",
+    "register_attention_backend": "inference.model.attention",
+    "BreakableGraph": "graphs.breakable",
+    "eager_break": "graphs.capture",
     "patch_sana": "diffusion.sana",
     "unpatch_sana": "diffusion.sana",
-    "BitExactGuard": "runtime.guard",
+    "BitExactGuard": "diffusion.guard",
     "load_kernels": "runtime.kernels",
     "tensor_map": "runtime.tensor_map",
     "use_recorded_kernels": "recording.activation",

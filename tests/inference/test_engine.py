@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.inference.benchmark import save_shape
-from sgl_prebuilt.inference.shapes import SHAPES
+from sgl_prebuilt.bench.measure import save_shape
+from sgl_prebuilt.bench.shapes import SHAPES
 from support.checkpoints import BOS, edit_json, greedy, random_prompts
 
 

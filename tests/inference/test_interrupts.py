@@ -10,7 +10,7 @@ import pytest
 
 import sgl_prebuilt as sp
 from sgl_prebuilt import inference
-from sgl_prebuilt.inference.output_text import OutputText
+from sgl_prebuilt.inference.requests.output_text import OutputText
 from support.checkpoints import greedy, save_byte_tokenizer, save_tiny
 
 PACKAGE = str(Path(inference.__file__).parent)

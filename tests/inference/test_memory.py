@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.inference.sampling_params import SamplingParams
+from sgl_prebuilt.inference.requests.sampling_params import SamplingParams
 from support.checkpoints import edit_json, greedy
 
 UNDER_A_LIMIT = """

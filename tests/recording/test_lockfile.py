@@ -5,22 +5,27 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.pack.manifest import Choice
+from sgl_prebuilt.pack.manifest import TunedChoice
 from sgl_prebuilt.recording import lockfile
-from sgl_prebuilt.recording.lockfile import Kernel, Launch, Recording
+from sgl_prebuilt.recording.lockfile import RecordedFunction, Recording, Specialisation
 from support import commands
 
 constants = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 launches = st.builds(
-    Launch, st.text(), st.dictionaries(st.text(), constants, max_size=2), st.just({"num_warps": 4})
+    Specialisation,
+    st.text(),
+    st.dictionaries(st.text(), constants, max_size=2),
+    st.just({"num_warps": 4}),
 )
-choices = st.builds(Choice, st.sampled_from("ab"), st.sampled_from("xy"), st.just(90), st.just("v"))
+choices = st.builds(
+    TunedChoice, st.sampled_from("ab"), st.sampled_from("xy"), st.just(90), st.just("v")
+)
 
 
 def recording_of(function="f", lines=("pass",), launches=(), choices=(), triton="3.6.0"):
     name = lockfile.source_name(function, list(lines))
     variants = {launch.name: launch for launch in launches}
-    kernel = Kernel(function, "module", [90], variants, list(choices))
+    kernel = RecordedFunction(function, "module", [90], variants, list(choices))
     return Recording(triton, {name: kernel}, {name: list(lines)})
 
 
@@ -45,12 +50,12 @@ def test_merging_keeps_everything_and_survives_the_file(parts):
 
 
 def test_the_newest_choice_comes_first():
-    old, new = (Choice("key", config, 90, "v") for config in ("old", "new"))
+    old, new = (TunedChoice("key", config, 90, "v") for config in ("old", "new"))
     merged = lockfile.merge([recording_of(choices=[old]), recording_of(choices=[new])])
     assert [kernel.choices for kernel in merged.kernels.values()] == [[new, old]]
 
 
-SAMPLE = recording_of(launches=[Launch("x: *fp32", {"BLOCK": 128}, {"num_warps": 4})])
+SAMPLE = recording_of(launches=[Specialisation("x: *fp32", {"BLOCK": 128}, {"num_warps": 4})])
 TEXT = lockfile.serialise(SAMPLE, indent=1)
 
 
@@ -87,7 +92,7 @@ def test_what_git_merged_is_read_whole_or_refused_with_the_way_out(
 ):
     def recording(launched):
         return lockfile.merge(
-            recording_of(name, launches=[Launch("", {"N": n}, {}, gpus=(90,))])
+            recording_of(name, launches=[Specialisation("", {"N": n}, {}, gpus=(90,))])
             for name, n in launched
         )
 
@@ -105,7 +110,7 @@ def test_what_git_merged_is_read_whole_or_refused_with_the_way_out(
 
 
 def test_a_conflict_between_added_variants_is_resolved(tmp_path):
-    sides = [recording_of(launches=[Launch("", {"N": n}, {})]) for n in (1, 2)]
+    sides = [recording_of(launches=[Specialisation("", {"N": n}, {})]) for n in (1, 2)]
     for name, recording in (("base", recording_of()), ("ours", sides[0]), ("theirs", sides[1])):
         lockfile.write(recording, tmp_path / name)
     commands.run("git", "merge-file", "ours", "base", "theirs", cwd=tmp_path, status=1)

@@ -17,7 +17,8 @@ ENDLESS = {"text": "a", "sampling_params": greedy(90_000)}
 BRIEF = {"text": "a", "sampling_params": greedy(2)}
 ROOMY = ("--device", "cpu", "--max-total-tokens", 100_000)
 IMPATIENT = """
-from sgl_prebuilt.serving import probe, watchdog
+from sgl_prebuilt.serving import probe
+from sgl_prebuilt.serving.workers import watchdog
 watchdog.SUSPECT_SECONDS, watchdog.SILENCE_SECONDS, probe.PROBE_SECONDS = 2, 4, 2
 """
 #: At SIGUSR1 a process's main thread sleeps for as long as a file exists, as in a long step.
@@ -65,7 +66,9 @@ def test_hangs_at_the_start_in_a_step_and_in_the_successor(model, tmp_path, monk
 
     def running_workers():
         assert starting.process.poll() is None, starting.log
-        return [c for c in starting.children() if "sgl_prebuilt.serving.worker" in c.cmdline()]
+        return [
+            c for c in starting.children() if "sgl_prebuilt.serving.workers.process" in c.cmdline()
+        ]
 
     wait_for(running_workers)[0].suspend()
     with starting as server:
@@ -100,7 +103,7 @@ def busy_process():
 def test_a_process_that_computes_without_a_heartbeat_gets_the_whole_timeout(
     busy_process, starting, flag
 ):
-    from sgl_prebuilt.serving.watchdog import SILENCE_SECONDS, Timeouts, Watchdog
+    from sgl_prebuilt.serving.workers.watchdog import SILENCE_SECONDS, Timeouts, Watchdog
 
     (ours, theirs), limit = os.pipe(), SILENCE_SECONDS + 2
     with closing(Watchdog(busy_process.pid, ours, Timeouts(limit, limit))) as watchdog:

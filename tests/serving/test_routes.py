@@ -3,7 +3,7 @@ import json
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from sgl_prebuilt.serving.fields import _INERT
+from sgl_prebuilt.serving.api.fields import _INERT
 from support.checkpoints import greedy
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, strategies as st
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.inference.vision import SmolVlmTower
+from sgl_prebuilt.inference.requests.vision import SmolVlmTower
 from sgl_prebuilt.serving.transport.choice import Machine, choose_transport, describe_machine
 from sgl_prebuilt.serving.transport.ledger import ALIGNMENT, Ledger
 from sgl_prebuilt.serving.transport.memory import FabricMemory, IpcMemory, VmmMemory, memory_for

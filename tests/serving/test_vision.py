@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.inference.checkpoint import locate
+from sgl_prebuilt.inference.checkpoint.files import locate
 from support import commands
 from support.checkpoints import greedy
 from support.server import Server, wait_for

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from sgl_prebuilt.inference.shapes import SHAPES, shape
+from sgl_prebuilt.bench.shapes import SHAPES, shape
 
 _GRANITE = {
     "vocab_size": 49_155,

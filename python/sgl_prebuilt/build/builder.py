@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sgl_prebuilt._locking import locked
+from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.build.compiled import Compiled
 from sgl_prebuilt.build.declarations import CudaKernel, RecordedKernel, TritonKernel
 from sgl_prebuilt.build.jobs import Declared, Job, collect_jobs

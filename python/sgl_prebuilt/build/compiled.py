@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sgl_prebuilt.build.declarations import Variant
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.cubin import Cubin, Function, parse_cubin
+from sgl_prebuilt.pack.cubin import Cubin, CubinKernel, parse_cubin
 from sgl_prebuilt.pack.manifest import SCRATCH, TENSOR_MAP, Constant, Entry, Param, digest
 
 
@@ -39,7 +39,7 @@ def make_entry(
     file: str,
     cubin: bytes,
     symbol: str,
-    function: Function,
+    function: CubinKernel,
     *,
     options: Mapping[str, Constant],
     dynamic_shared: int,
@@ -79,7 +79,7 @@ def make_entry(
     )
 
 
-def _lay_out(declared: list[tuple[str, str, int]], function: Function) -> list[Param]:
+def _lay_out(declared: list[tuple[str, str, int]], function: CubinKernel) -> list[Param]:
     """Offsets follow from the declaration, so that the audit compares two independent accounts."""
     params, end = [], 0
     for index, (name, type_, divisor) in enumerate(declared):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
-from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS, TENSOR_MAP, Choice, Constant
+from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS, TENSOR_MAP, Constant, TunedChoice
 from sgl_prebuilt.pack.targets import Target
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -82,7 +82,7 @@ class Excluded:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelDeclaration:
     language: ClassVar[str]
     #: The name of the function in `source`, and of the kernel in the pack.
     name: str
@@ -97,13 +97,13 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class CudaKernel(Kernel):
+class CudaKernel(KernelDeclaration):
     language = "cuda"
     namespace: str = "sglang"
 
 
 @dataclass(frozen=True)
-class TritonKernel(Kernel):
+class TritonKernel(KernelDeclaration):
     language = "triton"
 
 
@@ -122,4 +122,4 @@ class RecordedKernel(TritonKernel):
     """A kernel from a recording. Nobody chose its variants by target, so a misfit is excluded."""
 
     function: str = ""
-    choices: Sequence[Choice] = ()
+    choices: Sequence[TunedChoice] = ()

@@ -10,7 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sgl_prebuilt.build.declarations import IDENTIFIER, CudaKernel, Excluded, Kernel, Variant
+from sgl_prebuilt.build.declarations import (
+    IDENTIFIER,
+    CudaKernel,
+    Excluded,
+    KernelDeclaration,
+    Variant,
+)
 from sgl_prebuilt.build.source_tree import report_left_out, walk
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.audit import holes
@@ -32,7 +38,7 @@ _OPTIONS_WITH_FIELDS = {
 
 @dataclass(frozen=True)
 class Declared:
-    kernel: Kernel
+    kernel: KernelDeclaration
     #: The file that declares it, and the folder of its source.
     origin: Path
     folder: Path
@@ -52,7 +58,7 @@ class Job:
     excluded: dict[str, str]
 
     @property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> KernelDeclaration:
         return self.declared.kernel
 
     def __str__(self) -> str:
@@ -64,7 +70,9 @@ def read_variant_lists(folders: Sequence[Path]) -> list[Declared]:
     for path in sorted(path for folder in folders for path in _variant_lists(folder)):
         with _blaming(path, str(path)):
             kernels = runpy.run_path(str(path)).get("KERNELS")
-        if not isinstance(kernels, list) or not all(isinstance(k, Kernel) for k in kernels):
+        if not isinstance(kernels, list) or not all(
+            isinstance(k, KernelDeclaration) for k in kernels
+        ):
             raise BuildError(f"{path}: set KERNELS to a list of CudaKernel or TritonKernel")
         found += [Declared(kernel, path, path.parent) for kernel in kernels]
     if not found:
@@ -149,7 +157,7 @@ def _kernel_jobs(declared: Declared, targets: Sequence[Target]) -> list[Job]:
     return jobs
 
 
-def _check_variant(variant: Variant, kernel: Kernel, target: Target) -> None:
+def _check_variant(variant: Variant, kernel: KernelDeclaration, target: Target) -> None:
     names = [*(param.name for param in variant.params()), *variant.constants]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is given twice; make it one parameter, or one constant")
@@ -177,7 +185,7 @@ def _check_variant(variant: Variant, kernel: Kernel, target: Target) -> None:
         raise ValueError(f"write {_OPTIONS_WITH_FIELDS[option]}=, not the option {option}")
 
 
-def _check_cluster(variant: Variant, kernel: Kernel, target: Target) -> None:
+def _check_cluster(variant: Variant, kernel: KernelDeclaration, target: Target) -> None:
     sizes, axes = variant.cluster, 3 if isinstance(kernel, CudaKernel) else 1
     whole = isinstance(sizes, Sequence) and all(type(size) is int and size > 0 for size in sizes)
     if not whole or not 0 < len(sizes) <= axes or math.prod(sizes) > _MAX_CLUSTER:

@@ -14,9 +14,9 @@ from packaging.version import Version
 from pyproject_metadata import StandardMetadata
 from wheel.wheelfile import WheelFile
 
-from sgl_prebuilt._folders import cache_root
-from sgl_prebuilt._locking import locked
-from sgl_prebuilt._publishing import write_whole
+from sgl_prebuilt._shared.folders import cache_root
+from sgl_prebuilt._shared.locking import locked
+from sgl_prebuilt._shared.publishing import write_whole
 from sgl_prebuilt.build.builder import Builder, Project, select_targets
 from sgl_prebuilt.build.declarations import TritonKernel
 from sgl_prebuilt.build.jobs import Declared

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 
-from sgl_prebuilt._folders import cache_root
-from sgl_prebuilt._locking import locked
+from sgl_prebuilt._shared.folders import cache_root
+from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.build.declarations import Excluded, Expression, RecordedKernel, RecordedVariant
 from sgl_prebuilt.build.jobs import Declared
 from sgl_prebuilt.build.kernel_project import entry_points_file, read_metadata
@@ -14,8 +14,8 @@ from sgl_prebuilt.build.triton_lowering import unlaunchable
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.targets import Target
-from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Launch, Recording, serialise
-from sgl_prebuilt.recording.versions import require_recordable
+from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Recording, Specialisation, serialise
+from sgl_prebuilt.recording.triton.versions import require_recordable
 
 
 def recorded_project(
@@ -75,7 +75,7 @@ def _write_sources(recording: Recording, package: str) -> Path:
 
 
 def _variants(
-    launches: dict[str, Launch], left_out: bool, target: Target
+    launches: dict[str, Specialisation], left_out: bool, target: Target
 ) -> Iterator[RecordedVariant | Excluded]:
     for name, launch in launches.items():
         if left_out:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from sgl_prebuilt._messages import shorten
+from sgl_prebuilt._shared.messages import shorten
 
 _CLUTTER = {
     "it belongs to version control": r"\.(git|hg|svn|jj|gitignore|gitattributes|gitmodules)",

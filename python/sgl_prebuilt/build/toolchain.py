@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sgl_prebuilt._extras import require_extra
-from sgl_prebuilt._folders import cache_root
-from sgl_prebuilt._locking import locked
+from sgl_prebuilt._shared.extras import require_extra
+from sgl_prebuilt._shared.folders import cache_root
+from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.build.pythons import why_unfit
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import Flavour, Matrix

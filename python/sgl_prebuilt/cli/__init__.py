@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sgl_prebuilt._messages import shorten
+from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt._version import __version__
 from sgl_prebuilt.cli import (
     bench,

@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from sgl_prebuilt.inference.benchmark import copy_bandwidth
-    from sgl_prebuilt.inference.placement import choose_device
+    from sgl_prebuilt.bench.measure import copy_bandwidth
+    from sgl_prebuilt.inference.execution.placement import choose_device
 
     if args.new_tokens < 2:
         raise ValueError(f"--new-tokens must be 2 or more, got {args.new_tokens}")
@@ -70,11 +70,11 @@ def run(args: argparse.Namespace) -> int:
 def _measure(
     args: argparse.Namespace, model: str, device: Any, bandwidth: float
 ) -> Iterator[dict[str, Any]]:
-    from sgl_prebuilt.inference import benchmark
-    from sgl_prebuilt.inference.checkpoint import locate
-    from sgl_prebuilt.inference.config import read_config
+    from sgl_prebuilt.bench import measure as benchmark
+    from sgl_prebuilt.bench.shapes import SHAPES
+    from sgl_prebuilt.inference.checkpoint.config import read_config
+    from sgl_prebuilt.inference.checkpoint.files import locate
     from sgl_prebuilt.inference.engine import Engine
-    from sgl_prebuilt.inference.shapes import SHAPES
 
     cases = args.cases or ([(1, 128)] if args.model else _SUITE[model])
     with tempfile.TemporaryDirectory() as scratch:

@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from sgl_prebuilt._extras import require_extra
+from sgl_prebuilt._shared.extras import require_extra
 from sgl_prebuilt.errors import BuildError
 
 

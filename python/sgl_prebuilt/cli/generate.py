@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     prompt = args.prompt if args.prompt is not None else _read_prompt(args.prompt_file)
     from sgl_prebuilt.inference.engine import Engine
-    from sgl_prebuilt.inference.sampling_params import SamplingParams
+    from sgl_prebuilt.inference.requests.sampling_params import SamplingParams
 
     keys = ("max_new_tokens", "temperature", "top_k", "top_p", "stop", "ignore_eos")
     params = {**{key: getattr(args, key) for key in keys}, "sampling_seed": args.seed}

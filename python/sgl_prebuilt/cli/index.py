@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from sgl_prebuilt.index import publish
+from sgl_prebuilt.pack.index import publish
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from sgl_prebuilt._extras import require_extra
+from sgl_prebuilt._shared.extras import require_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 
-from sgl_prebuilt._extras import require_extra
+from sgl_prebuilt._shared.extras import require_extra
 
 _ENGINE_OPTIONS = (
     "context_length",
@@ -62,12 +62,12 @@ def run(args: argparse.Namespace) -> int:
     import uvloop
 
     from sgl_prebuilt.serving.front_end import Limits
-    from sgl_prebuilt.serving.server import Server, Settings
-    from sgl_prebuilt.serving.watchdog import Timeouts
+    from sgl_prebuilt.serving.server import Server, ServerSettings
+    from sgl_prebuilt.serving.workers.watchdog import Timeouts
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("sgl_prebuilt").setLevel(logging.INFO)
-    settings = Settings(
+    settings = ServerSettings(
         model=args.model,
         served_model_name=args.served_model_name or args.model,
         host=args.host,

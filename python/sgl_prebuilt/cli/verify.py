@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from sgl_prebuilt._messages import shorten
+from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.errors import PackError
 from sgl_prebuilt.pack.verify import Verdict, verify_installed, verify_wheel
 

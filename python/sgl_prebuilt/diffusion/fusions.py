@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sgl_prebuilt import ops
+from sgl_prebuilt.diffusion.guard import BitExactGuard
 from sgl_prebuilt.runtime.contract import FLOATS
-from sgl_prebuilt.runtime.guard import BitExactGuard
 
 
 class Fusions:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sgl_prebuilt._extras import require_extra
+from sgl_prebuilt._shared.extras import require_extra
 from sgl_prebuilt.diffusion.fusions import Fusions
-from sgl_prebuilt.runtime.graphs import BreakableGraph
-from sgl_prebuilt.runtime.guard import BitExactGuard
+from sgl_prebuilt.diffusion.guard import BitExactGuard
+from sgl_prebuilt.graphs.breakable import BreakableGraph
 
 _MARK = "_sgl_prebuilt_patch"
 

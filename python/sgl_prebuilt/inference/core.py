@@ -7,20 +7,20 @@ from pathlib import Path
 
 import torch
 
-from sgl_prebuilt.inference.attention import PREFILL_BACKENDS
-from sgl_prebuilt.inference.checkpoint import locate
-from sgl_prebuilt.inference.config import read_config, read_generation_settings
-from sgl_prebuilt.inference.generation_config import check_generation_settings
-from sgl_prebuilt.inference.intake import Intake
-from sgl_prebuilt.inference.kv_cache import PagePool
-from sgl_prebuilt.inference.loading import Loader
+from sgl_prebuilt.inference.checkpoint.config import read_config, read_generation_settings
+from sgl_prebuilt.inference.checkpoint.files import locate
+from sgl_prebuilt.inference.checkpoint.generation_config import check_generation_settings
+from sgl_prebuilt.inference.execution.loading import Loader
+from sgl_prebuilt.inference.execution.placement import choose_device, choose_dtype
+from sgl_prebuilt.inference.execution.prefill_policy import resolve_prefill
+from sgl_prebuilt.inference.execution.runner import Runner
 from sgl_prebuilt.inference.memory import room_for
-from sgl_prebuilt.inference.model import Model
-from sgl_prebuilt.inference.placement import choose_device, choose_dtype
-from sgl_prebuilt.inference.prefill_policy import resolve_prefill
-from sgl_prebuilt.inference.request import Request
-from sgl_prebuilt.inference.runner import Runner
-from sgl_prebuilt.inference.scheduler import Scheduler, Step
+from sgl_prebuilt.inference.model.attention import PREFILL_BACKENDS
+from sgl_prebuilt.inference.model.decoder import Model
+from sgl_prebuilt.inference.requests.intake import Intake
+from sgl_prebuilt.inference.requests.request import Request
+from sgl_prebuilt.inference.scheduling.kv_cache import PagePool
+from sgl_prebuilt.inference.scheduling.scheduler import Scheduler, Step
 
 _log = logging.getLogger("sgl_prebuilt")
 

@@ -10,8 +10,8 @@ import torch
 
 from sgl_prebuilt.errors import NumericalError
 from sgl_prebuilt.inference.core import Core, CoreOptions
-from sgl_prebuilt.inference.prompts import normalise
-from sgl_prebuilt.inference.request import Request
+from sgl_prebuilt.inference.requests.prompts import normalise
+from sgl_prebuilt.inference.requests.request import Request
 
 Result = TypeVar("Result")
 

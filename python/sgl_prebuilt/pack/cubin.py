@@ -24,7 +24,7 @@ _BLOCK_THREADS = 1024
 
 
 @dataclass(frozen=True)
-class Function:
+class CubinKernel:
     #: (offset, size) of each parameter, in order.
     params: list[tuple[int, int]]
     #: The block sizes that it may be launched with: Triton fixes one, __launch_bounds__ the most.
@@ -39,7 +39,7 @@ class Cubin:
     target: str
     #: The release of the ptxas that assembled it, such as "12.9".
     cuda: str
-    functions: dict[str, Function]
+    functions: dict[str, CubinKernel]
     #: Every function and variable that it defines, apart from the compiler's own helpers.
     symbols: list[str]
 
@@ -105,7 +105,7 @@ def _describe(elf: Elf) -> Cubin:
         if symbol.type == _STT_FUNC and symbol.other & _STO_CUDA_ENTRY:
             params, threads = _launch_shape(elf.contents(f".nv.info.{symbol.name}"))
             shared = elf.sections.get(f".nv.shared.{symbol.name}")
-            functions[symbol.name] = Function(
+            functions[symbol.name] = CubinKernel(
                 params,
                 threads,
                 static_shared=max(shared.size - reserved, 0) if shared else 0,

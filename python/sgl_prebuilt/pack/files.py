@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from sgl_prebuilt._messages import shorten
+from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.errors import PackError
 
 File = Path | zipfile.Path

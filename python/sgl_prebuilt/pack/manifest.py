@@ -91,7 +91,7 @@ class Entry:
         return cls(**known | tuples | {"params": tuple(map(Param._make, known["params"]))})
 
 
-class Choice(NamedTuple):
+class TunedChoice(NamedTuple):
     """The config that an autotuner chose for some arguments, as a recording has it."""
 
     key: str
@@ -114,7 +114,7 @@ class Unit:
     arguments: list[str] = field(default_factory=list)
     defaults: dict[str, Constant] = field(default_factory=dict)
     #: A recorded kernel's, the preferred first.
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[TunedChoice] = field(default_factory=list)
 
     def excluding(self, reasons: dict[str, str]) -> "Unit":
         return replace(
@@ -139,7 +139,7 @@ class Unit:
             # Format 1 has none of these.
             list(fields.get("arguments", [])),
             dict(fields.get("defaults", {})),
-            list(map(Choice._make, fields.get("choices", []))),
+            list(map(TunedChoice._make, fields.get("choices", []))),
         )
 
 

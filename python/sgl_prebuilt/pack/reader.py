@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sgl_prebuilt._messages import shorten
+from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.errors import PackError
 from sgl_prebuilt.pack.files import MAX_BINARY_BYTES, MAX_TEXT_BYTES, read_at_most
 from sgl_prebuilt.pack.manifest import MANIFEST_FILE, Entry, Manifest, Unit, digest, unit_file

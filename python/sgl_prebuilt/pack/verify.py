@@ -11,7 +11,7 @@ from email.parser import BytesHeaderParser
 from itertools import islice
 from pathlib import Path
 
-from sgl_prebuilt._messages import shorten
+from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.errors import PackError
 from sgl_prebuilt.pack.audit import audit_pack
 from sgl_prebuilt.pack.elf import Elf

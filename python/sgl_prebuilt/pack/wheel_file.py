@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from sgl_prebuilt._messages import shorten
+from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.errors import PackError
 from sgl_prebuilt.pack.files import MAX_TEXT_BYTES
 from sgl_prebuilt.pack.manifest import MANIFEST_FILE

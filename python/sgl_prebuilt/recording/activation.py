@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from sgl_prebuilt._import_hook import after_import
+from sgl_prebuilt._shared.import_hook import after_import
 from sgl_prebuilt.errors import Error, PackError
 from sgl_prebuilt.pack.locate import open_pack
 from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.recording.lockfile import ENTRY_POINTS
-from sgl_prebuilt.recording.versions import require_recordable
+from sgl_prebuilt.recording.triton.versions import require_recordable
 
 _VARIABLE = "SGL_PREBUILT_STARTUP"
 _STARTUP = Path(__file__).with_name("startup")
@@ -29,7 +29,7 @@ def use_recorded_kernels(*packs: str | os.PathLike[str], strict: bool = False) -
 
     def serve() -> None:
         require_recordable(sys.modules["triton"].__version__)
-        from sgl_prebuilt.recording import playback
+        from sgl_prebuilt.recording.triton import playback
 
         playback.serve(opened, strict)
 
@@ -75,7 +75,7 @@ def start_from_environment() -> None:
 
 def _record(output: Path, spare: Path) -> None:
     require_recordable(sys.modules["triton"].__version__)
-    from sgl_prebuilt.recording import recorder
     from sgl_prebuilt.recording.journal import Journal
+    from sgl_prebuilt.recording.triton import recorder
 
     recorder.start(Journal(output, spare))

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sgl_prebuilt._folders import cache_root
-from sgl_prebuilt._locking import locked
+from sgl_prebuilt._shared.folders import cache_root
+from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording import lockfile

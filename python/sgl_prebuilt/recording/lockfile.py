@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sgl_prebuilt._publishing import write_whole
+from sgl_prebuilt._shared.publishing import write_whole
 from sgl_prebuilt.errors import RecordingError
-from sgl_prebuilt.pack.manifest import NAME, Choice, Constant, digest
+from sgl_prebuilt.pack.manifest import NAME, Constant, TunedChoice, digest
 from sgl_prebuilt.recording.conflicts import conflict_sides
 
 FORMAT = 2
@@ -27,7 +27,7 @@ class NewerFormat(RecordingError):
 
 
 @dataclass(frozen=True)
-class Launch:
+class Specialisation:
     """One specialisation: all that Triton's code for a launch depends on, beside its source."""
 
     signature: str
@@ -48,14 +48,14 @@ class Launch:
 
 
 @dataclass
-class Kernel:
+class RecordedFunction:
     function: str
     #: Where it was first seen, for the reader; a kernel is known by its source alone.
     module: str
     gpus: list[int] = field(default_factory=list)
-    variants: dict[str, Launch] = field(default_factory=dict)
+    variants: dict[str, Specialisation] = field(default_factory=dict)
     #: The newest first.
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[TunedChoice] = field(default_factory=list)
 
     @property
     def unsupported(self) -> list[str]:
@@ -67,7 +67,7 @@ class Kernel:
 class Recording:
     triton: str
     #: By the name of their source.
-    kernels: dict[str, Kernel] = field(default_factory=dict)
+    kernels: dict[str, RecordedFunction] = field(default_factory=dict)
     #: The lines of a Python file for each @triton.jit function, named by `source_name`.
     sources: dict[str, list[str]] = field(default_factory=dict)
     #: The bitcode files that variants link, named by `library_name`.
@@ -100,7 +100,7 @@ def merge(recordings: Iterable[Recording]) -> Recording:
         merged.sources.update(recording.sources)
         merged.libraries.update(recording.libraries)
         for name, kernel in recording.kernels.items():
-            into = merged.kernels.setdefault(name, Kernel(kernel.function, kernel.module))
+            into = merged.kernels.setdefault(name, RecordedFunction(kernel.function, kernel.module))
             into.gpus = sorted({*into.gpus, *kernel.gpus})
             for variant, launch in kernel.variants.items():
                 known = into.variants.get(variant, launch)
@@ -194,11 +194,11 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _parse_kernel(fields: dict[str, Any]) -> Kernel:
+def _parse_kernel(fields: dict[str, Any]) -> RecordedFunction:
     gpus = [_typed(gpu, int) for gpu in fields["gpus"]]
     # Format 1 names the GPUs of a kernel only, which settles a variant's if there is just one.
     implied = {"gpus": gpus if len(gpus) == 1 else []}
-    return Kernel(
+    return RecordedFunction(
         _typed(fields["function"], str),
         _typed(fields["module"], str),
         gpus,
@@ -214,8 +214,8 @@ def _parse_launch(
     signature: Any = "",
     unsupported: Any = "",
     symbol: Any = "",
-) -> Launch:
-    return Launch(
+) -> Specialisation:
+    return Specialisation(
         _typed(signature, str),
         _typed(constants, dict),
         _typed(options, dict),
@@ -225,8 +225,10 @@ def _parse_launch(
     )
 
 
-def _parse_choice(key: Any, config: Any, gpu: Any, variant: Any) -> Choice:
-    return Choice(_typed(key, str), _typed(config, str), _typed(gpu, int), _typed(variant, str))
+def _parse_choice(key: Any, config: Any, gpu: Any, variant: Any) -> TunedChoice:
+    return TunedChoice(
+        _typed(key, str), _typed(config, str), _typed(gpu, int), _typed(variant, str)
+    )
 
 
 def _check_names(recording: Recording) -> None:

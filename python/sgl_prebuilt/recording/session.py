@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sgl_prebuilt._locking import locked
+from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.errors import Error, RecordingError
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording import lockfile

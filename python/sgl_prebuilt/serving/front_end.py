@@ -9,15 +9,15 @@ from dataclasses import dataclass
 
 import torch
 
-from sgl_prebuilt.inference.intake import Checked, Intake
-from sgl_prebuilt.inference.prompts import Prompt, Prompts
-from sgl_prebuilt.inference.request import ImageFeatures
+from sgl_prebuilt.inference.requests.intake import Checked, Intake
+from sgl_prebuilt.inference.requests.prompts import Prompt, Prompts
+from sgl_prebuilt.inference.requests.request import ImageFeatures
 from sgl_prebuilt.serving.errors import Refusal
 from sgl_prebuilt.serving.generation import Generation, Output
-from sgl_prebuilt.serving.messages import Job
 from sgl_prebuilt.serving.readers import Readers
 from sgl_prebuilt.serving.reading import Asked, Unread, blaming_client
-from sgl_prebuilt.serving.workers import Workers
+from sgl_prebuilt.serving.workers.messages import Job
+from sgl_prebuilt.serving.workers.pool import Workers
 
 _MAX_LOGGED_KEYS = 1000
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from sgl_prebuilt.inference.intake import Intake
+from sgl_prebuilt.inference.requests.intake import Intake
 from sgl_prebuilt.serving.channel import Channel, parent_channel, spawn
 from sgl_prebuilt.serving.errors import Refusal
 from sgl_prebuilt.serving.reading import Asked, Rules, Unread, read

@@ -11,14 +11,14 @@ import torch
 from pydantic import ValidationError
 
 from sgl_prebuilt.errors import CheckpointError
-from sgl_prebuilt.inference.intake import Intake
-from sgl_prebuilt.inference.prompts import Prompt, Prompts, check_rank, normalise
+from sgl_prebuilt.inference.requests.intake import Intake
+from sgl_prebuilt.inference.requests.prompts import Prompt, Prompts, check_rank, normalise
+from sgl_prebuilt.serving.api.fields import Leftovers
+from sgl_prebuilt.serving.api.openai_requests import Chat, Completion
+from sgl_prebuilt.serving.api.protocol import Body, Writer
+from sgl_prebuilt.serving.api.sglang import Generate
 from sgl_prebuilt.serving.errors import Refusal
-from sgl_prebuilt.serving.fields import Leftovers
-from sgl_prebuilt.serving.messages import Job
-from sgl_prebuilt.serving.openai_api import Chat, Completion
-from sgl_prebuilt.serving.protocol import Body, Writer
-from sgl_prebuilt.serving.sglang_api import Generate
+from sgl_prebuilt.serving.workers.messages import Job
 
 ROUTES: dict[str, type[Body]] = {
     "/generate": Generate,

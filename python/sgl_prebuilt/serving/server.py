@@ -14,11 +14,11 @@ import torch
 import uvicorn
 
 from sgl_prebuilt._version import __version__
-from sgl_prebuilt.inference.checkpoint import locate
-from sgl_prebuilt.inference.config import read_config
-from sgl_prebuilt.inference.intake import Intake
-from sgl_prebuilt.inference.placement import choose_device, choose_dtype
-from sgl_prebuilt.inference.vision import SmolVlmTower
+from sgl_prebuilt.inference.checkpoint.config import read_config
+from sgl_prebuilt.inference.checkpoint.files import locate
+from sgl_prebuilt.inference.execution.placement import choose_device, choose_dtype
+from sgl_prebuilt.inference.requests.intake import Intake
+from sgl_prebuilt.inference.requests.vision import SmolVlmTower
 from sgl_prebuilt.serving.app import App
 from sgl_prebuilt.serving.connections import Connections, allow_open_files
 from sgl_prebuilt.serving.front_end import FrontEnd, Limits
@@ -28,8 +28,8 @@ from sgl_prebuilt.serving.transport.choice import Machine, choose_transport, des
 from sgl_prebuilt.serving.transport.courier import Courier
 from sgl_prebuilt.serving.transport.memory import memory_for
 from sgl_prebuilt.serving.transport.parcels import Sender
-from sgl_prebuilt.serving.watchdog import Timeouts
-from sgl_prebuilt.serving.workers import Workers
+from sgl_prebuilt.serving.workers.pool import Workers
+from sgl_prebuilt.serving.workers.watchdog import Timeouts
 
 _log = logging.getLogger("sgl_prebuilt")
 
@@ -41,7 +41,7 @@ _LISTENING_DESCRIPTORS = 32
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     model: str
     served_model_name: str
     host: str
@@ -66,7 +66,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._listener = _bind(settings.host, settings.port)  # first, since it fails most often
         devices = _place_workers(settings.device, settings.dp_size)

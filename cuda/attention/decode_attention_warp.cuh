@@ -1,0 +1,200 @@
+// One warp's share of decode attention: a running softmax over some of a sequence's tokens, for
+// up to kHeadTile query heads that share a KV head.
+#pragma once
+
+#include <cmath>
+
+#include "../common/reduce.cuh"
+#include "../common/tensor_core.cuh"
+
+namespace sglang {
+
+constexpr int kHeadTile = 8;
+constexpr int kTokenTile = 16;
+
+template <typename T>
+struct AttentionTask {
+  const T* query;  // at the tile's first head
+  const T* keys;   // at the KV head
+  const T* values;
+  const int* page_table;  // at the sequence
+  int64_t query_head_stride, page_stride, token_stride;
+  int pages, page_size, heads, head_dim;
+  int begin, end, step;  // the warp takes kTokenTile tokens at begin, begin + step, ...
+  float scale;           // for exp2
+  int first_page;  // of this lane's first token, which is asked for before the length is known
+
+  __device__ int page_of(int token) const {
+    return token < end ? page_table[token / page_size] : -1;
+  }
+
+  // Negative for a token that is past the end, or on a page that the cache does not have.
+  __device__ int64_t offset(int token, int page) const {
+    if (token >= end || page < 0 || page >= pages) return -1;
+    return page * page_stride + token % page_size * token_stride;
+  }
+};
+
+template <int kDim>
+struct WarpSoftmax {
+  float peak[kHeadTile];
+  float mass[kHeadTile];
+  float sum[kHeadTile][kDim + 4];  // padded against bank conflicts
+};
+
+// exp2(score - peak), and 0 rather than NaN while nothing has been seen.
+__device__ __forceinline__ float relative_weight(float score, float peak) {
+  return score == -INFINITY ? 0.f : exp2f(score - peak);
+}
+
+// Two stages, each a tile's keys and then its values. Rows are padded against bank conflicts.
+template <int kDim>
+struct TileStages {
+  static constexpr int kRowBytes = 2 * kDim + 16, kTileBytes = kTokenTile * kRowBytes;
+  static constexpr int kBytes = 2 * 2 * kTileBytes;
+};
+
+// The next tile is copied while this one is worked on, and the page of the one after is looked up.
+// `result` lies over the stages. With g and t as in tensor_core.cuh:
+//   scores  = Q K^T    the lane gets head g, tokens {2t, 2t + 1, 2t + 8, 2t + 9}
+//   output' = V^T P^T  that is just the fragment needed for P^T; the lane gets heads {2t, 2t + 1}
+template <typename T, int kDim>
+__device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>& task,
+                                                         WarpSoftmax<kDim>& result) {
+  using Stages = TileStages<kDim>;
+  constexpr int kSteps = kDim / 16, kLanesPerRow = kDim / 8;
+  constexpr uint32_t kAbsent = UINT32_MAX;
+  const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
+  const uint32_t stages = __cvta_generic_to_shared(&result);
+
+  // Returns a bit for each token that is present.
+  auto request = [&](int tile, int page, int stage) {
+    const int64_t offset = task.offset(tile + lane % kTokenTile, page);
+    const uint32_t vectors = offset < 0 ? kAbsent : offset / 8;  // the plan has checked the range
+    const int dim = lane % kLanesPerRow * 8;
+    const auto* keys = reinterpret_cast<const uint4*>(task.keys + min(dim, task.head_dim - 8));
+    const auto* values = reinterpret_cast<const uint4*>(task.values + min(dim, task.head_dim - 8));
+#pragma unroll
+    for (int first = 0; first < kTokenTile; first += kWarp / kLanesPerRow) {
+      const int token = first + lane / kLanesPerRow;
+      const uint32_t at = __shfl_sync(kAllLanes, vectors, token);
+      const bool wanted = at != kAbsent && dim < task.head_dim;
+      const uint32_t to =
+          stages + stage * 2 * Stages::kTileBytes + token * Stages::kRowBytes + 2 * dim;
+      copy_async(to, keys + (wanted ? at : 0), wanted);
+      copy_async(to + Stages::kTileBytes, values + (wanted ? at : 0), wanted);
+    }
+    return __ballot_sync(kAllLanes, offset >= 0);
+  };
+
+  int page = task.page_of(task.begin + task.step + lane % kTokenTile);
+  uint32_t upcoming = task.begin < task.end ? request(task.begin, task.first_page, 0) : 0;
+  commit_copies();
+  uint32_t q[kSteps][2] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * kSteps; ++i) {
+    if (g < task.heads && 8 * i < task.head_dim) {
+      q[i / 2][i % 2] = load<2>(task.query + g * task.query_head_stride + 8 * i + 2 * t).pairs[0];
+    }
+  }
+  float peak = -INFINITY, mass = 0, sum[kSteps][4] = {};
+  const uint32_t own_row = (lane % 8 + lane / 16 * 8) * Stages::kRowBytes + lane / 8 % 2 * 16;
+
+  for (int tile = task.begin, stage = 0; tile < task.end; tile += task.step, stage ^= 1) {
+    const uint32_t present = upcoming;
+    if (tile + task.step < task.end) upcoming = request(tile + task.step, page, stage ^ 1);
+    commit_copies();
+    page = task.page_of(tile + 2 * task.step + lane % kTokenTile);
+    await_copies<1>();
+
+    const uint32_t keys = stages + stage * 2 * Stages::kTileBytes + own_row;
+    float products[2][4] = {}, scores[4], tile_peak = peak;
+    uint32_t m[4];
+#pragma unroll
+    for (int s = 0; s < kSteps; ++s) {
+      load_matrices<false>(m, keys + 32 * s);
+      mma<T>(products[0], q[s][0], 0, q[s][1], 0, m[0], m[1]);
+      mma<T>(products[1], q[s][0], 0, q[s][1], 0, m[2], m[3]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool seen = present >> (i / 2 * 8 + 2 * t + i % 2) & 1;
+      scores[i] = seen ? products[i / 2][i % 2] * task.scale : -INFINITY;
+      tile_peak = fmaxf(tile_peak, scores[i]);
+    }
+    tile_peak = warp_reduce<4>(tile_peak, Max{});
+    const float decay = relative_weight(peak, tile_peak);
+    peak = tile_peak;
+    mass *= decay;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) mass += scores[i] = relative_weight(scores[i], peak);
+
+    const uint32_t p0 = round_pair<T>(scores[0], scores[1]),
+                   p1 = round_pair<T>(scores[2], scores[3]);
+    const float decays[2] = {__shfl_sync(kAllLanes, decay, 8 * t),
+                             __shfl_sync(kAllLanes, decay, 8 * t + 4)};
+#pragma unroll
+    for (int s = 0; s < kSteps; ++s) {
+      load_matrices<true>(m, keys + Stages::kTileBytes + 32 * s);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum[s][i] *= decays[i % 2];
+      mma<T>(sum[s], m[0], m[1], m[2], m[3], p0, p1);
+    }
+    __syncwarp();  // before this stage is written again
+  }
+
+  mass = warp_reduce<4>(mass, Sum{});
+  if (t == 0) {
+    result.peak[g] = peak;
+    result.mass[g] = mass;
+  }
+#pragma unroll
+  for (int s = 0; s < kSteps; ++s) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) result.sum[2 * t + i % 2][16 * s + g + i / 2 * 8] = sum[s][i];
+  }
+}
+
+// For fp32, odd head sizes and misaligned views: a head and a token at a time.
+template <typename T, int kDim>
+__device__ __forceinline__ void attend_generally(const AttentionTask<T>& task,
+                                                 WarpSoftmax<kDim>& result) {
+  constexpr int kPerLane = kDim / kWarp;
+  const int lane = threadIdx.x % kWarp;
+  auto read = [&](const T* row, int i) {
+    return i * kWarp + lane < task.head_dim ? static_cast<float>(row[i * kWarp + lane]) : 0.f;
+  };
+  for (int head = 0; head < task.heads; ++head) {
+    float q[kPerLane], sum[kPerLane] = {}, peak = -INFINITY, mass = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) q[i] = read(task.query + head * task.query_head_stride, i);
+    for (int tile = task.begin; tile < task.end; tile += task.step) {
+#pragma unroll 1
+      for (int token = tile; token < tile + kTokenTile; ++token) {
+        const int64_t offset = task.offset(token, task.page_of(token));
+        if (offset < 0) continue;
+        float score = 0;
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) score += q[i] * read(task.keys + offset, i);
+        score = warp_reduce(score, Sum{}) * task.scale;
+        const float new_peak = fmaxf(peak, score);
+        const float decay = relative_weight(peak, new_peak);
+        const float weight = relative_weight(score, new_peak);
+        peak = new_peak;
+        mass = mass * decay + weight;
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) {
+          sum[i] = sum[i] * decay + weight * read(task.values + offset, i);
+        }
+      }
+    }
+    if (lane == 0) {
+      result.peak[head] = peak;
+      result.mass[head] = mass;
+    }
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) result.sum[head][i * kWarp + lane] = sum[i];
+  }
+}
+
+}  // namespace sglang

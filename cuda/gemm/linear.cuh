@@ -1,0 +1,142 @@
+// A matrix product for a few tokens, bound by reading the weights, with its neighbours fused in:
+//   out = residual + scale * gate(weight @ rmsnorm(input) + bias)
+#pragma once
+
+#include "../common/tensor_core.cuh"
+
+namespace sglang {
+
+constexpr int kLinearRows = 16, kLinearTokens = 8;
+
+// Sixteen bytes of weights, which are read once; or zeros.
+__device__ __forceinline__ uint4 stream_in(const void* from, bool wanted) {
+  uint4 words{};
+  if (wanted) {
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(from));
+  }
+  return words;
+}
+
+__device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+  const auto product =
+      __hmul2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
+  return reinterpret_cast<const uint32_t&>(product);
+}
+
+// A block takes 16 rows of weights (if gated, 8 gates and their 8 ups) and kTokens tokens, and its
+// warps share the columns. Weights go straight into tensor-core fragments: a dot product may take
+// the columns in any order, so each lane just takes 16 bytes of them.
+//
+// The norm's gains are applied to the input, and its 1 / rms to the result. That needs the range
+// of bf16. With `constant_weight`, the first weights are read while the previous kernel still runs.
+template <typename T, bool kTensorCores, bool kNorm, int kRows, int kTokens, int kChunks,
+          int kThreads>
+__global__ void __launch_bounds__(kThreads, 2)
+    linear(T* out, const T* input, const T* weight, const T* bias, const T* gains,
+           const T* residual, int64_t out_stride, int64_t input_stride, int64_t weight_stride,
+           int64_t residual_stride, int tokens, int outputs, int width, int gated,
+           int constant_weight, float eps, float scale) {
+  static_assert(kRows == kLinearRows && kTokens == kLinearTokens,
+                "the plan sizes the grid by these");
+  static_assert(!kNorm || (kTensorCores && std::is_same_v<T, __nv_bfloat16>));
+  constexpr int kWarps = kThreads / kWarp, kRound = kWarps * kChunks * 32;
+  __shared__ float sums[kWarps][kLinearRows + 1][kTokens];  // the last row has the sums of squares
+  const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+  const int first_output = blockIdx.x * (gated ? kLinearRows / 2 : kLinearRows);
+  const int first_token = block_in_y_and_z() * kTokens;
+  const int64_t upper_row = min(first_output + g, outputs - 1);
+  const int64_t lower_row = gated ? upper_row + outputs : min(first_output + g + 8, outputs - 1);
+  const T *upper = weight + upper_row * weight_stride, *lower = weight + lower_row * weight_stride;
+
+  // The result that this thread finishes, if any.
+  const int own_row = threadIdx.x % kLinearRows, own_token = threadIdx.x / kLinearRows;
+  const int output = first_output + own_row;
+  const int64_t token = first_token + own_token;
+  const bool finishes = own_token < kTokens && token < tokens && output < outputs &&
+                        (!gated || own_row < kLinearRows / 2);
+
+  // A warp takes whole cache lines: two chunks of 32 columns side by side.
+  auto column_of = [&](int start, int chunk) {
+    return start + (chunk / 2 * kWarps + warp) * 64 + chunk % 2 * 32 + t * 8;
+  };
+  [[maybe_unused]] uint4 uppers[kChunks], lowers[kChunks];
+  auto request_weights = [&](int start) {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      const int column = column_of(start, c);
+      uppers[c] = stream_in(upper + column, column < width);
+      lowers[c] = stream_in(lower + column, column < width);
+    }
+  };
+
+  if (!kTensorCores || !constant_weight) await_predecessor();
+  if constexpr (kTensorCores) request_weights(0);
+  if (kNorm && threadIdx.x * 16 < width) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(gains + threadIdx.x * 16));
+  }
+  if (kTensorCores && constant_weight) await_predecessor();
+
+  T own_bias{}, up_bias{}, own_residual{};
+  if (finishes && bias) own_bias = bias[output];
+  if (finishes && bias && gated) up_bias = bias[outputs + output];
+  if (finishes && residual) own_residual = residual[token * residual_stride + output];
+
+  float products[4] = {}, squares[4] = {};
+  if constexpr (kTensorCores) {
+    // A lane past the last token repeats it, which costs less than leaving it out.
+    const T* row = input + min(first_token + g, tokens - 1) * input_stride;
+    for (int start = 0; start < width; start += kRound) {
+      uint4 values[kChunks] = {};
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) {
+        const int column = column_of(start, c);
+        if (column < width) values[c] = *reinterpret_cast<const uint4*>(row + column);
+      }
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) {
+        uint4 x = values[c];
+        if constexpr (kNorm) {
+          // The diagonal of x times its own transpose holds each token's sum of squares.
+          mma<T>(squares, x.x, 0, x.y, 0, x.x, x.y);
+          mma<T>(squares, x.z, 0, x.w, 0, x.z, x.w);
+          const uint4 gain =
+              *reinterpret_cast<const uint4*>(gains + min(column_of(start, c), width - 8));
+          x = {multiply_bf16_pairs(x.x, gain.x), multiply_bf16_pairs(x.y, gain.y),
+               multiply_bf16_pairs(x.z, gain.z), multiply_bf16_pairs(x.w, gain.w)};
+        }
+        mma<T>(products, uppers[c].x, lowers[c].x, uppers[c].y, lowers[c].y, x.x, x.y);
+        mma<T>(products, uppers[c].z, lowers[c].z, uppers[c].w, lowers[c].w, x.z, x.w);
+      }
+      if (start + kRound < width) request_weights(start + kRound);
+    }
+  } else {
+    for (int column = warp; column < width; column += kWarps) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const T* row = input + min(first_token + 2 * t + i % 2, tokens - 1) * input_stride;
+        products[i] +=
+            static_cast<float>((i < 2 ? upper : lower)[column]) * static_cast<float>(row[column]);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[warp][g + i / 2 * 8][2 * t + i % 2] = products[i];
+  if (kNorm && t == g / 2) sums[warp][kLinearRows][g] = g % 2 ? squares[1] : squares[0];
+  __syncthreads();
+
+  if (!finishes) return;
+  auto total = [&](int row) {
+    float sum = 0;
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) sum += sums[w][row][own_token];
+    return sum;
+  };
+  const float rstd = kNorm ? rsqrtf(total(kLinearRows) / width + eps) : 1.f;
+  float y = total(own_row) * rstd + static_cast<float>(own_bias);
+  if (gated) y = y / (1 + expf(-y)) * (total(own_row + 8) * rstd + static_cast<float>(up_bias));
+  out[token * out_stride + output] = static_cast<T>(static_cast<float>(own_residual) + scale * y);
+}
+
+}  // namespace sglang

@@ -1,0 +1,1 @@
+"""Small helpers that several packages use. They need only the standard library."""

@@ -1,0 +1,1 @@
+"""What `sgl-prebuilt bench` measures, and the model shapes that it knows."""

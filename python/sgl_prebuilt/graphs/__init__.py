@@ -1,0 +1,1 @@
+"""CUDA graphs that break at marked functions, and the stream capture behind them."""

@@ -1,0 +1,1 @@
+"""Reads a checkpoint's files: its configuration and its weights."""

@@ -1,0 +1,1 @@
+"""Puts a model on a device, and runs the scheduler's steps on it."""

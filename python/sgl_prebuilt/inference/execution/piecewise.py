@@ -1,0 +1,77 @@
+"""A prefill's layers as a graph for each bucket of token counts, broken at attention."""
+
+from functools import partial
+
+from torch import Tensor
+
+from sgl_prebuilt.graphs.breakable import BreakableGraph
+from sgl_prebuilt.graphs.capture import eager_break
+from sgl_prebuilt.inference.checkpoint.config import ModelConfig
+from sgl_prebuilt.inference.execution.step_inputs import bucket
+from sgl_prebuilt.inference.model.attention import Attention
+from sgl_prebuilt.inference.model.decoder import Batch, KvCache, Model
+
+# A graph pays only while the host takes longer to launch a layer than the device to run it; past
+# that its padding and its breaks cost. Measured on an H100 with a fast host.
+_HOST_LEAD_US = 35
+_MULTIPLY_ADDS_PER_US = 3e8
+_MAX_TOKENS = 2048
+_STEP = 64
+_MAX_BYTES = 2 * 2**30
+
+
+def token_bucket(tokens: int) -> int:
+    return bucket(tokens, _STEP)
+
+
+class _StepAttention:
+    """What the graphs call at their breaks: the attention of whichever step is running."""
+
+    attention: Attention
+    tokens: int
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        out = query.new_zeros(query.shape)  # so all padding is alike, and reaches few experts
+        self._attend(out, query, keys, values, scale)
+        return out
+
+    @eager_break
+    def _attend(
+        self, out: Tensor, query: Tensor, keys: Tensor, values: Tensor, scale: float
+    ) -> None:
+        out[: self.tokens] = self.attention(query[: self.tokens], keys, values, scale)
+
+
+class PiecewiseLayers:
+    def __init__(self, model: Model, kv_cache: KvCache, attention_host_us: float) -> None:
+        self._attention = _StepAttention()
+        self.max_tokens = _most_tokens(model.config, attention_host_us)
+        self.graphs = BreakableGraph(
+            partial(_run_layers, model, kv_cache, self._attention),
+            max_graphs=len(set(map(token_bucket, range(1, self.max_tokens + 1)))),
+            max_bytes=_MAX_BYTES,
+            read_only=True,
+        )
+
+    def __call__(self, x: Tensor, batch: Batch, tokens: int) -> Tensor:
+        """The rows past `tokens` are padding."""
+        self._attention.attention, self._attention.tokens = batch.attention, tokens
+        return self.graphs(x, batch.positions, batch.slots)
+
+
+def _run_layers(
+    model: Model,
+    kv_cache: KvCache,
+    attention: Attention,
+    x: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    return model.run_layers(x.clone(), Batch(positions, slots, attention), kv_cache)
+
+
+def _most_tokens(config: ModelConfig, attention_host_us: float) -> int:
+    mlp = config.moe.top_k * config.moe.intermediate if config.moe else config.intermediate
+    per_token = config.attention_weights + 3 * config.hidden * mlp
+    tokens = int((_HOST_LEAD_US + attention_host_us) * _MULTIPLY_ADDS_PER_US / per_token)
+    return min(max(tokens - tokens % _STEP, _STEP), _MAX_TOKENS)

@@ -1,0 +1,205 @@
+"""Runs the scheduler's steps on the model: prefill piecewise or eagerly, decode as one graph."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgl_prebuilt.graphs.breakable import BreakableGraph
+from sgl_prebuilt.inference.execution.piecewise import PiecewiseLayers, token_bucket
+from sgl_prebuilt.inference.execution.step_inputs import (
+    PackedInputs,
+    bucket,
+    fill_sampling,
+    step_fields,
+)
+from sgl_prebuilt.inference.model.attention import DecodeAttention, PrefillAttention
+from sgl_prebuilt.inference.model.decoder import Batch, KvCache, Model
+from sgl_prebuilt.inference.requests.request import ImageFeatures
+from sgl_prebuilt.inference.scheduling.scheduler import Step
+from sgl_prebuilt.ops.sampling import sample_and_check
+
+#: The shortest context that gets a decode graph of its own.
+_MIN_GRAPH_TOKENS = 256
+_MAX_DECODE_GRAPHS = 512
+_BATCH_STEP = 32
+
+
+class Runner:
+    """A step leaves a row for each request in `logits` and `sampled`, until the next step."""
+
+    def __init__(
+        self,
+        model: Model,
+        kv_cache: KvCache,
+        max_requests: int,
+        prefill_backend: type[PrefillAttention],
+        *,
+        decode_graphs: bool,
+        prefill_graphs: bool,
+    ) -> None:
+        self._model, self._kv_cache, self._prefill_backend = model, kv_cache, prefill_backend
+        self._page_size = kv_cache[0][0].shape[1]
+        self._device = kv_cache[0][0].device
+        self._piecewise = None
+        if prefill_graphs:
+            self._piecewise = PiecewiseLayers(model, kv_cache, prefill_backend.host_us)
+        self._decoders: dict[tuple[int, int], _Decoder] = {}
+        rows = bucket(max_requests, _BATCH_STEP)
+        self.logits = model.embedding.new_empty((rows, model.config.vocabulary))
+        #: Each row's token, then whether its logits were invalid. One copy fetches both.
+        self._outputs = model.embedding.new_zeros((2, rows), dtype=torch.int32)
+        #: Also where decode steps read their tokens, so that one can follow another unaided.
+        self.sampled = self._outputs[0]
+        self._run_decoder = partial(_run_decoder, model, kv_cache, self.logits, self._outputs)
+        self._decode_graphs = None
+        if decode_graphs:
+            self._decode_graphs = BreakableGraph(
+                self._run_decoder, max_graphs=_MAX_DECODE_GRAPHS, device=self._device
+            )
+        # Two, since a step's tokens are read while the next step's are on their way.
+        pinned = self._device.type == "cuda"
+        self._downloads = list(torch.empty((2, 2, rows), dtype=torch.int32, pin_memory=pinned))
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> None:
+        (self._prefill if step.prefill else self._decode)(step)
+
+    @torch.inference_mode()
+    def download(self, rows: int) -> Callable[[], list[list[int]]]:
+        """Starts to fetch the last step's results. The function that it returns waits for them,
+        and gives two lists: the tokens, and whether each one's logits were invalid."""
+        self._downloads.reverse()
+        outputs = self._downloads[0].copy_(self._outputs, non_blocking=True)
+        on_gpu = self._device.type == "cuda"
+        arrived = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
+
+        def wait() -> list[list[int]]:
+            if arrived is not None:
+                arrived.synchronize()
+            return list(outputs.numpy()[:, :rows].tolist())
+
+        return wait
+
+    def _prefill(self, step: Step) -> None:
+        requests, size = step.requests, self._page_size
+        starts = [0, *accumulate(end - start for start, end in step.spans)]
+        max_pages = max(len(request.pages) for request in requests)
+        tokens = rows = starts[-1]
+        piecewise = self._piecewise
+        if piecewise and tokens <= piecewise.max_tokens:
+            rows = token_bucket(tokens)
+        else:
+            piecewise = None
+        counts = {"tokens": rows, "starts": len(starts), "outputs": len(requests)}
+        inputs = PackedInputs(
+            step_fields(rows, len(requests), max_pages)
+            | {k: (torch.int32, n) for k, n in counts.items()},
+            self._device,
+        )
+        table = inputs.host["table"].reshape(len(requests), -1)
+        for row, (request, (start, end)) in enumerate(zip(requests, step.spans, strict=True)):
+            table[row, : len(request.pages)] = request.pages
+            positions = np.arange(start, end)
+            slots = table[row, positions // size] * size + positions % size
+            slots[positions < request.shared_tokens] = -1
+            columns = {"tokens": request.tokens[start:end], "positions": positions, "slots": slots}
+            for name, values in columns.items():
+                inputs.host[name][starts[row] : starts[row + 1]] = values
+        inputs.host["slots"][tokens:] = -1
+        inputs.fill("seq_lens", [end for _, end in step.spans])
+        inputs.fill("starts", starts)
+        inputs.fill("outputs", [start - 1 for start in starts[1:]])
+        fill_sampling(inputs, requests)
+        inputs.upload()
+        given = inputs.device
+        attention = self._prefill_backend(
+            given["table"].view(len(requests), -1), given["seq_lens"], given["starts"], step.spans
+        )
+        model, batch = self._model, Batch(given["positions"], given["slots"], attention)
+        x = model.embed(given["tokens"])
+        for request, span, first_row in zip(requests, step.spans, starts, strict=False):
+            if request.images:
+                _insert_images(x[first_row:], request.images, *span)
+        x = piecewise(x, batch, tokens) if piecewise else model.run_layers(x, batch, self._kv_cache)
+        _sample(model, x.index_select(0, given["outputs"]), given, self.logits, self._outputs)
+
+    def _decode(self, step: Step) -> None:
+        requests = step.requests
+        rows = bucket(len(requests), _BATCH_STEP) if self._decode_graphs else len(requests)
+        longest = max(_MIN_GRAPH_TOKENS // self._page_size, *(len(r.pages) for r in requests))
+        key = rows, 1 << (longest - 1).bit_length()
+        if key not in self._decoders:
+            if not self._decode_graphs:
+                self._decoders.clear()
+            self._decoders[key] = _Decoder(*key, self._page_size, self._device)
+        decoder = self._decoders[key]
+        decoder.load(step)
+        if not step.chained:
+            tokens = torch.tensor([request.tokens[-1] for request in requests], dtype=torch.int32)
+            self.sampled[: len(requests)].copy_(tokens, non_blocking=True)
+        (self._decode_graphs or self._run_decoder)(decoder)
+
+
+def _insert_images(x: Tensor, images: ImageFeatures, start: int, end: int) -> None:
+    """`x` begins with the embedding of position `start`."""
+    first, last = bisect_left(images.positions, start), bisect_left(images.positions, end)
+    rows = torch.tensor(images.positions[first:last], dtype=torch.int64) - start
+    x[rows.to(x.device, non_blocking=True)] = images.rows[first:last].to(x)
+
+
+def _run_decoder(
+    model: Model, kv_cache: KvCache, logits: Tensor, outputs: Tensor, decoder: "_Decoder"
+) -> None:
+    inputs = decoder.inputs.device
+    x = model.embed(outputs[0, : len(inputs["seq_lens"])])
+    model.run_layers(x, Batch(inputs["positions"], inputs["slots"], decoder.attention), kv_cache)
+    _sample(model, x, inputs, logits, outputs)
+
+
+def _sample(
+    model: Model, x: Tensor, inputs: dict[str, Tensor], logits: Tensor, outputs: Tensor
+) -> None:
+    logits = model.head(x, out=logits[: len(x)])
+    # With the length as its offset, a request draws alike in any batch, and after preemption.
+    stream, filters = (inputs["seeds"], inputs["seq_lens"]), (inputs["top_k"], inputs["top_p"])
+    sample_and_check(logits, inputs["temperature"], *stream, *filters, *outputs[:, : len(x)])
+
+
+class _Decoder:
+    """The inputs of decode steps of one size. A padding row has no context, and stores nothing."""
+
+    def __init__(self, rows: int, max_pages: int, page_size: int, device: torch.device) -> None:
+        self.inputs = PackedInputs(step_fields(rows, rows, max_pages), device)
+        on_device = self.inputs.device
+        self.attention = DecodeAttention(on_device["table"].view(rows, -1), on_device["seq_lens"])
+        self._table = self.inputs.host["table"].reshape(rows, -1)
+        self._page_size = page_size
+        # For each row, the list of pages that it was last filled from, and how much of it.
+        self._filled: list[tuple[list[int], int]] = [([], 0)] * rows
+
+    def load(self, step: Step) -> None:
+        inputs, size, requests = self.inputs, self._page_size, step.requests
+        regrouped = False
+        for row, request in enumerate(requests):
+            pages, done = self._filled[row]
+            if pages is not request.pages:
+                regrouped, done = True, 0
+            if done < len(request.pages):
+                self._table[row, done : len(request.pages)] = request.pages[done:]
+                self._filled[row] = request.pages, len(request.pages)
+        if regrouped:
+            fill_sampling(inputs, requests)
+            self._filled[len(requests) :] = [([], 0)] * (len(self._filled) - len(requests))
+        positions = [start for start, _ in step.spans]
+        slots = [
+            r.pages[p // size] * size + p % size for r, p in zip(requests, positions, strict=True)
+        ]
+        inputs.fill("positions", positions)
+        inputs.fill("slots", slots, padding=-1)
+        inputs.fill("seq_lens", [end for _, end in step.spans])
+        inputs.upload()

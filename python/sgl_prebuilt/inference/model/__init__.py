@@ -1,0 +1,1 @@
+"""The decoder and its layers, written on the ops."""

@@ -1,0 +1,131 @@
+"""Decides what each step runs. It knows pages and tokens, and nothing of tensors."""
+
+from collections import deque
+from typing import NamedTuple
+
+from sgl_prebuilt.inference.requests.request import Request
+from sgl_prebuilt.inference.scheduling.kv_cache import PagePool
+
+
+class Step(NamedTuple):
+    requests: list[Request]
+    #: For each request, the positions at which the tokens to run start and end.
+    spans: list[tuple[int, int]]
+    prefill: bool = False
+    #: The tokens to run are the ones that the step before is still sampling.
+    chained: bool = False
+
+
+class Scheduler:
+    """First come, first served, with prompts before decoding, in chunks of a bounded size.
+
+    When pages run out, the newest request gives up its own and waits; its tokens are kept, and run
+    again as a prompt. Every request must fit in the pool by itself, so the oldest always advances.
+    """
+
+    def __init__(self, pool: PagePool, max_running: int, chunk_tokens: int) -> None:
+        self._pool = pool
+        self._max_running = max_running
+        self._chunk_tokens = chunk_tokens
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []
+        self._part_way: Request | None = None
+        self._may_admit = False
+
+    def add(self, request: Request, *, first: bool = False) -> None:
+        self._waiting.insert(0 if first else len(self._waiting), request)
+        self._may_admit = True
+
+    def next_step(self) -> Step | None:
+        self.retire()
+        if prefill := self._prefill_step():
+            return prefill
+        self._may_admit = False
+        index = 0
+        while index < len(self._running):
+            if self._make_room(self._running[index]):
+                index += 1
+            else:
+                self._preempt_newest()
+        return self._decode_step(chained=False) if self._running else None
+
+    def step_after(self, step: Step) -> Step | None:
+        """The next step, if that can be known before `step` has its results."""
+        if step.prefill or self._may_admit:
+            self.retire()
+            return self._prefill_step()
+        if step.requests != self._running:
+            return None
+        if any(request.finish_reason or request.remaining <= 1 for request in step.requests):
+            return None
+        return self._decode_step(chained=True) if all(map(self._make_room, step.requests)) else None
+
+    def retire(self) -> None:
+        """Takes back the pages of finished requests."""
+        for request in self._running:
+            if request.finish_reason:
+                self._release(request)
+        self._running = [request for request in self._running if not request.finish_reason]
+        if self._waiting and self._waiting[0].finish_reason:
+            self._waiting = deque(r for r in self._waiting if not r.finish_reason)
+
+    def discard_pages(self, request: Request) -> None:
+        """Keeps nothing that a running request wrote. Unless it has finished, it runs again."""
+        self._running.remove(request)
+        request.scheduled = 0
+        self._release(request)
+        self.add(request, first=True)
+
+    def _prefill_step(self) -> Step | None:
+        # Only the newest can be part-way through its prompt. So by the time a request is admitted,
+        # any page that it shares is filled, or is being filled by the same step.
+        step, budget = Step([], [], prefill=True), self._chunk_tokens
+        unfinished = [r for r in self._running[-1:] if r is self._part_way]
+        while budget and (request := unfinished.pop() if unfinished else self._admit()):
+            start = request.scheduled
+            request.scheduled = min(len(request.tokens), start + budget)
+            budget -= request.scheduled - start
+            self._part_way = request if request.scheduled < len(request.tokens) else None
+            step.requests.append(request)
+            step.spans.append((start, request.scheduled))
+        return step if step.requests else None
+
+    def _decode_step(self, *, chained: bool) -> Step:
+        for request in self._running:
+            request.scheduled += 1
+        spans = [(request.scheduled - 1, request.scheduled) for request in self._running]
+        return Step(list(self._running), spans, chained=chained)
+
+    def _admit(self) -> Request | None:
+        while self._waiting and self._waiting[0].finish_reason:
+            self._waiting.popleft()
+        if not self._waiting or len(self._running) == self._max_running:
+            return None
+        # A spare page for each running request, or a newcomer would be preempted at once.
+        taken = self._pool.take_for(self._waiting[0].cache_keys(), spare=len(self._running))
+        if taken is None:
+            return None
+        request = self._waiting.popleft()
+        request.pages, request.shared_tokens = taken
+        request.scheduled = min(request.shared_tokens, len(request.tokens) - 1)
+        if request.cached_tokens is None:
+            request.cached_tokens = request.scheduled
+        self._running.append(request)
+        return request
+
+    def _make_room(self, request: Request) -> bool:
+        """For the next token's key and value."""
+        if request.scheduled == len(request.pages) * self._pool.page_size:
+            if not self._pool.free:
+                return False
+            request.pages.append(self._pool.take())
+        return True
+
+    def _preempt_newest(self) -> None:
+        request = self._running.pop()
+        self._release(request)
+        self._waiting.appendleft(request)
+
+    def _release(self, request: Request) -> None:
+        self._pool.release(request.pages, request.cache_keys()[: request.scheduled])
+        request.pages = []

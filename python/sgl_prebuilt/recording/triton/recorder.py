@@ -1,0 +1,138 @@
+"""Notes each specialisation that this process launches through Triton, and each tuning's result."""
+
+import atexit
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import triton
+from triton.runtime import Autotuner, JITFunction
+
+from sgl_prebuilt.pack.manifest import TunedChoice
+from sgl_prebuilt.recording.journal import Journal, note_name
+from sgl_prebuilt.recording.lockfile import RecordedFunction, Recording
+from sgl_prebuilt.recording.session import read_if_any
+from sgl_prebuilt.recording.triton.patching import wrap
+from sgl_prebuilt.recording.triton.specialiser import Specialiser, current_capability
+from sgl_prebuilt.recording.triton.tuning import Tuning, replay_tunings, tuning_key
+
+
+class _ThreadState(threading.local):
+    #: While an autotuner tries configs, most of which the program will never launch.
+    timing = False
+    last_variant = ""
+
+
+class _Recorder:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._thread = _ThreadState()
+        self._variants: dict[tuple[object, ...], str] = {}
+        self._libraries: set[str] = set()
+        #: For each autotuner, by key: the configs of tunings whose result has not been launched.
+        self._tunings: dict[Any, dict[str, tuple[Any, dict[str, Any]]]] = {}
+        self._unsaved: dict[str, Recording] = {}
+
+    def run(self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compiled = original(function, *args, **kwargs)
+        if compiled is not None and not self._thread.timing:
+            # To Triton's cache 1, 1.0 and True are one constant; playback tells them apart.
+            seen = (compiled, *map(type, args), *map(type, kwargs.values()))
+            if seen not in self._variants:
+                given = dict(zip(function.arg_names, args, strict=False)) | kwargs
+                del given["grid"], given["warmup"]
+                self._variants[seen] = ""
+                with _sparing_the_program(function):
+                    self._variants[seen] = self._note_launch(function, given, compiled.name)
+            self._thread.last_variant = self._variants[seen]
+        return compiled
+
+    def bench(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        was_timing, self._thread.timing = self._thread.timing, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._thread.timing = was_timing
+
+    def choose(self, tuning: Tuning) -> Any:
+        """Keeps an earlier run's choice, since only that one is recorded for its launches."""
+        self._tunings.setdefault(tuning.tuner, {})[tuning.key] = tuning.function, tuning.texts
+        with _sparing_the_program(tuning.function):
+            kernel = self._earlier.get(Specialiser(tuning.function).source)
+            choices = (c for c in kernel.choices if c.gpu == current_capability()) if kernel else ()
+            return next(iter(tuning.recorded(choices)), None)
+        return None
+
+    def tune(self, original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(tuner, *args, **kwargs)
+        if (waiting := self._tunings.get(tuner)) and not self._thread.timing:
+            key = tuning_key(tuner, dict(zip(tuner.arg_names, args, strict=False)) | kwargs)
+            if key in waiting:
+                function, texts = waiting.pop(key)
+                with _sparing_the_program(function):
+                    # Triton's cache on disk gives back a config that is equal, but not the same.
+                    best = tuner.best_config
+                    same = [text for text, config in texts.items() if config is best]
+                    text = (same or [text for text, config in texts.items() if config == best])[0]
+                    choice = TunedChoice(key, text, current_capability(), self._thread.last_variant)
+                    self._save(_note(Specialiser(function), {}, choices=[choice]))
+        return result
+
+    def retry(self) -> None:
+        for name, note in list(self._unsaved.items()):
+            try:
+                self._journal.save(name, note)
+            except OSError as error:
+                message = f"sgl-prebuilt cannot save launches, and will try again: {error.strerror}"
+                warnings.warn(message, stacklevel=1)
+                return
+            self._unsaved.pop(name, None)
+
+    @cached_property
+    def _earlier(self) -> dict[str, RecordedFunction]:
+        recording = read_if_any(self._journal.output)
+        return recording.kernels if recording else {}
+
+    def _note_launch(self, function: Any, given: dict[str, Any], symbol: str) -> str:
+        """Returns the variant's name."""
+        specialiser = Specialiser(function)
+        launch, files, libraries = specialiser.specialise(given)
+        if new := {name: data for name, data in libraries.items() if name not in self._libraries}:
+            self._libraries.update(new)
+            self._save(Recording(triton.__version__, libraries=new))
+        symbol = "" if symbol == specialiser.name else symbol
+        launch = replace(launch, gpus=(current_capability(),), symbol=symbol)
+        self._save(_note(specialiser, files, variants={launch.name: launch}))
+        return launch.name
+
+    def _save(self, note: Recording) -> None:
+        """At once, since workers are often killed."""
+        self._unsaved[note_name()] = note
+        self.retry()
+
+
+def _note(specialiser: Specialiser, files: dict[str, list[str]], **seen: Any) -> Recording:
+    kernel = RecordedFunction(specialiser.name, specialiser.module, [current_capability()], **seen)
+    return Recording(triton.__version__, {specialiser.source: kernel}, specialiser.files | files)
+
+
+@contextmanager
+def _sparing_the_program(function: Any) -> Iterator[None]:
+    """A program is not to fail for being watched."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"sgl-prebuilt could not record {function}: {error!r}", stacklevel=1)
+
+
+def start(journal: Journal) -> None:
+    recorder = _Recorder(journal)
+    wrap(JITFunction, "run", recorder.run)
+    wrap(Autotuner, "run", recorder.tune)
+    wrap(Autotuner, "_bench", recorder.bench)
+    replay_tunings(recorder.choose)
+    atexit.register(recorder.retry)

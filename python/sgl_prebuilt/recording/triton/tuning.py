@@ -1,0 +1,114 @@
+"""An autotuner's keys and configs as a recording spells them, and the replay of a tuning."""
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from triton.runtime import Autotuner
+from triton.runtime.jit import JITFunction
+
+from sgl_prebuilt.pack.manifest import TunedChoice
+from sgl_prebuilt.recording.triton.patching import wrap
+from sgl_prebuilt.recording.triton.sources import Inexpressible, Sources
+
+
+class Tuning:
+    """An autotuner that has met a new key, with the configs that its own pruning left."""
+
+    def __init__(
+        self, tuner: Any, function: Any, given: dict[str, Any], configs: list[Any]
+    ) -> None:
+        self.tuner, self.function, self.given, self.configs = tuner, function, given, configs
+        self.key = tuning_key(tuner, given)
+        #: Each config by its text. Configs that differ only in their pre_hook are numbered.
+        self.texts: dict[str, Any] = {}
+        seen: Counter[str] = Counter()
+        for config in configs:
+            text = ", ".join(f"{n}={_identity(v)}" for n, v in sorted(config.all_kwargs().items()))
+            seen[text] += 1
+            self.texts[text if seen[text] == 1 else f"{text} #{seen[text]}"] = config
+
+    def recorded(self, choices: Iterable[TunedChoice]) -> list[Any]:
+        """The configs that were chosen for this key, in the order of `choices`."""
+        # Recording format 1 spelt keys and configs as they print.
+        keys = self.key, _key_text(self.tuner, self.given, _printed)
+        candidates = {_printed_config(config): config for config in self.configs} | self.texts
+        texts = dict.fromkeys(choice.config for choice in choices if choice.key in keys)
+        return [candidates[text] for text in texts if text in candidates]
+
+
+def replay_tunings(choose: Callable[[Tuning], Any]) -> None:
+    """Has each tuning won by the config that `choose` returns; for None, it really runs.
+
+    Only the timings are replaced. All else that a tuning does, such as resetting arguments to zero
+    and calling hooks, is left to Triton, whose releases differ in it.
+    """
+
+    def prune(original: Callable[..., Any], tuner: Any, kwargs: dict[str, Any]) -> Any:
+        configs, function = original(tuner, kwargs), _tuned_function(tuner)
+        tuner._sgl_prebuilt_winner = None
+        if function and "warmup" in kwargs:  # Autotuner.warmup also prunes, but times nothing
+            tuning = Tuning(tuner, function, tuner.nargs | kwargs, list(configs))
+            tuner._sgl_prebuilt_winner = choose(tuning)
+        return configs
+
+    def bench(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (winner := getattr(tuner, "_sgl_prebuilt_winner", None)) is None:
+            return original(tuner, *args, **kwargs)
+        return [0.0 if kwargs["config"] is winner else math.inf] * 3
+
+    def through_disk(original: Callable[..., Any], tuner: Any, *args: Any) -> Any:
+        if getattr(tuner, "_sgl_prebuilt_winner", None) is None:
+            return original(tuner, *args)
+        args[-1]()  # the benchmark, whose made-up timings must not reach Triton's cache
+        return False
+
+    wrap(Autotuner, "prune_configs", prune)
+    wrap(Autotuner, "_bench", bench)
+    wrap(Autotuner, "check_disk_cache", through_disk)
+
+
+def tuning_key(tuner: Any, given: dict[str, Any]) -> str:
+    """What an autotuner tells launches apart by: its key arguments, and every dtype."""
+    return _key_text(tuner, given, _key_identity)
+
+
+def _key_text(tuner: Any, given: dict[str, Any], spell: Callable[[Any], str]) -> str:
+    names = [name for name in tuner.arg_names if name in given]
+    keys = [f"{name}={spell(given[name])}" for name in names if name in tuner.keys]
+    dtypes = [f"{name}: {given[name].dtype}" for name in names if hasattr(given[name], "dtype")]
+    return ", ".join([*keys, *dtypes])
+
+
+def _key_identity(value: Any) -> str:
+    """Keys are compared as a dict compares them, to which 1, 1.0 and True are the same."""
+    if isinstance(value, numbers.Real):
+        return repr(int(value) if float(value).is_integer() else float(value))  # type: ignore[call-overload]
+    return _identity(value)
+
+
+def _identity(value: Any) -> str:
+    """Tells functions apart by their source, and is the same in every process."""
+    with suppress(Inexpressible):
+        return Sources().expression(value, set())
+    return _printed(value)
+
+
+def _printed(value: Any) -> str:
+    # A tensor's repr would synchronise, and as a key it counts by identity anyway.
+    return "tensor" if hasattr(value, "data_ptr") else repr(value)
+
+
+def _printed_config(config: Any) -> str:
+    return ", ".join(f"{name}={_printed(value)}" for name, value in config.all_kwargs().items())
+
+
+def _tuned_function(tuner: Any) -> Any:
+    """The JITFunction under an autotuner, or None under the interpreter."""
+    function = tuner.fn
+    while not isinstance(function, JITFunction) and hasattr(function, "fn"):
+        function = function.fn
+    return function if isinstance(function, JITFunction) else None

@@ -1,0 +1,1 @@
+"""The formats of requests and answers: SGLang's and OpenAI's."""

@@ -1,0 +1,69 @@
+"""SGLang's /generate."""
+
+from typing import Any
+
+from sgl_prebuilt.inference.requests.intake import Intake
+from sgl_prebuilt.serving.api.fields import Leftovers, is_inert
+from sgl_prebuilt.serving.api.protocol import Body, Inputs, Writer
+from sgl_prebuilt.serving.generation import Output
+
+
+class Generate(Body):
+    text: Any = None
+    input_ids: Any = None
+    sampling_params: Any = None
+    image_data: Any = None
+
+    def inputs(self, intake: Intake, leftovers: Leftovers) -> Inputs:
+        if (self.text is None) == (self.input_ids is None):
+            raise ValueError("give either text or input_ids, and not both")
+        _judge_images(self.image_data, leftovers)
+        given = self.sampling_params
+        params = list(map(_tidy, given)) if isinstance(given, list) else _tidy(given)
+        return Inputs(self.text, self.input_ids, params, self.image_data)
+
+    def writer(self, model: str) -> Writer:
+        return _Results()
+
+
+class _Results(Writer):
+    def answer(self, outputs: list[Output], batched: bool) -> Any:
+        return [_result(output) for output in outputs] if batched else _result(outputs[0])
+
+    def events(self, output: Output, batched: bool) -> list[Any]:
+        return [{**_result(output), "index": output.index} if batched else _result(output)]
+
+
+def _tidy(params: Any) -> Any:
+    """Drops the keys that do nothing, and reads 16.0 as 16. The engine judges the rest."""
+    if not isinstance(params, dict):
+        return params
+    return {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in params.items()
+        if key == "max_new_tokens" or not (is_inert(key, value) or (key, value) == ("stop", ""))
+    }
+
+
+def _judge_images(given: Any, leftovers: Leftovers) -> None:
+    if isinstance(given, dict):
+        leftovers.judge({key: v for key, v in given.items() if key != "url"}, "image_data.")
+    elif isinstance(given, list):
+        for item in given:
+            _judge_images(item, leftovers)
+
+
+def _result(output: Output) -> dict[str, Any]:
+    return {
+        "text": output.text,
+        "output_ids": output.ids,
+        "meta_info": {
+            "id": output.id,
+            "finish_reason": output.finish_reason,
+            "prompt_tokens": output.prompt_tokens,
+            "completion_tokens": len(output.ids),
+            "cached_tokens": output.cached_tokens,
+            "dp_rank": output.rank,
+            "e2e_latency": output.latency,
+        },
+    }

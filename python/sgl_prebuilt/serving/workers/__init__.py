@@ -1,0 +1,1 @@
+"""The worker processes, and the front end's side of them."""

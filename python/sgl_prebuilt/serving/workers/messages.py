@@ -1,0 +1,82 @@
+"""What the front end and a worker say to each other."""
+
+from array import array
+from typing import Any, NamedTuple
+
+from sgl_prebuilt.inference.requests.intake import Checked
+from sgl_prebuilt.inference.requests.sampling_params import SamplingParams
+from sgl_prebuilt.serving.transport.parcels import Parcel
+
+
+class Start(NamedTuple):
+    engine_arguments: dict[str, Any]
+    #: The workers on its device, itself included.
+    sharers: int
+
+
+class ImageParcel(NamedTuple):
+    parcel: Parcel
+    positions: list[int]
+    digest: int
+
+
+class Job(NamedTuple):
+    """A checked prompt. Its ids are an array, since pickling a long list would hold the GIL."""
+
+    ids: "array[int]"
+    params: SamplingParams
+    max_new_tokens: int
+
+    @classmethod
+    def of(cls, checked: Checked) -> "Job":
+        return cls(array("i", checked.ids), checked.params, checked.max_new_tokens)
+
+
+class Submit(NamedTuple):
+    key: int
+    job: Job
+    images: ImageParcel | None = None
+
+
+class Abort(NamedTuple):
+    key: int
+
+
+class Ping(NamedTuple):
+    """A worker sends it back between two steps."""
+
+
+class Flush(NamedTuple):
+    """Asks a worker to empty its prefix cache."""
+
+
+class Flushed(NamedTuple):
+    done: bool
+
+
+class Ready(NamedTuple):
+    cache_tokens: int
+    prefill: str
+
+
+class CannotStart(NamedTuple):
+    reason: str
+
+
+class Acknowledge(NamedTuple):
+    name: int
+
+
+class Rejected(NamedTuple):
+    key: int
+    reason: str
+    status: int = 503
+
+
+#: (key, new ids, new text, finish reason, cached tokens). Plain, as it is pickled in bulk.
+Delta = tuple[int, list[int], str, dict[str, Any] | None, int]
+
+
+class Progress(NamedTuple):
+    deltas: list[Delta]
+    used_pages: int
