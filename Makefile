@@ -36,6 +36,7 @@ lint: install .venv/.lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
+	PYTHONPATH=python .venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
 
 lint-workflows: .venv/.wheel .venv/.workflows

@@ -1,10 +1,16 @@
 """Appends the flavour to the version of a wheel. An sdist stays untagged."""
 
-import json
-import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "python"))
+
+from sgl_prebuilt.build.options import read_options  # noqa: E402
+from sgl_prebuilt.errors import BuildError  # noqa: E402
+from sgl_prebuilt.pack.flavours import load_matrix  # noqa: E402
 
 
 class LocalVersion:
@@ -18,9 +24,8 @@ class LocalVersion:
     def dynamic_metadata(self, settings: Mapping[str, Any], _project: object) -> dict[str, str]:
         if not self.tagged:
             return {"version": settings["release"]}
-        matrix = json.loads(Path(__file__).with_name("flavours.json").read_text())
-        flavour = os.environ.get("SGL_PREBUILT_CUDA") or matrix["default"]
-        if flavour not in matrix["flavours"]:
-            known = ", ".join(matrix["flavours"])
-            raise SystemExit(f"SGL_PREBUILT_CUDA: unknown flavour {flavour!r}; choose from {known}")
+        try:
+            flavour = read_options(load_matrix(ROOT / "wheels/flavours.json")).flavour.name
+        except BuildError as error:
+            raise SystemExit(f"error: {error}") from None
         return {"version": f"{settings['release']}+{flavour}"}

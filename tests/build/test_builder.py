@@ -11,9 +11,10 @@ import pytest
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.build import CudaKernel, Variant, builder as builder_module, toolchain
-from sgl_prebuilt.build.builder import Builder, Project, select_targets
+from sgl_prebuilt.build.builder import Builder, Project
 from sgl_prebuilt.build.jobs import read_variant_lists
 from sgl_prebuilt.build.nvcc import translation_unit
+from sgl_prebuilt.build.options import read_options, select_targets
 from sgl_prebuilt.pack.flavours import INSTALLED_MATRIX, load_matrix
 from sgl_prebuilt.pack.reader import Pack, installed_pack
 
@@ -22,7 +23,7 @@ MATRIX = load_matrix()
 FLAVOUR = MATRIX.flavours[installed_pack().manifest.flavour]
 
 FILL = """
-#include "value.cuh"
+#include "../common/value.cuh"
 namespace sglang {
 template <int kShared>
 __global__ void __launch_bounds__(128) fill(float* out, int count) {
@@ -50,7 +51,8 @@ class Workspace:
     def __init__(self, root):
         self.root, self.sources, self.output = root, root / "my kernels $(x)", root / "pack"
         self.sources.mkdir()
-        self.write("value.cuh", "constexpr float kValue = 1;")
+        (root / "common").mkdir()
+        self.write("../common/value.cuh", "constexpr float kValue = 1;")
 
     def write(self, name, text):
         (self.sources / name).write_text(textwrap.dedent(text))
@@ -69,9 +71,10 @@ class Workspace:
 
     def build(self, archs="80,90a"):
         """The jobs that were compiled."""
-        project = Project("demo", f"1.0+{FLAVOUR.name}", read_variant_lists([self.sources]))
-        targets = select_targets(FLAVOUR, archs)
-        compiled = Builder(MATRIX, FLAVOUR).build(project, targets, self.root / "work", self.output)
+        kernels = read_variant_lists([self.sources])
+        project = Project("demo", f"1.0+{FLAVOUR.name}", kernels, strict=True)
+        builder = Builder(read_options(MATRIX, FLAVOUR.name, archs))
+        compiled = builder.build(project, self.root / "work", self.output)
         return sorted(map(str, compiled))
 
     def assert_refused(self, message, archs="80,90a"):
@@ -115,7 +118,7 @@ def test_a_build_and_its_rebuilds(workspace):
 
     os.utime(workspace.sources / "fill.cuh")
     assert workspace.build() == []
-    workspace.write("value.cuh", "constexpr float kValue = 2;")
+    workspace.write("../common/value.cuh", "constexpr float kValue = 2;")
     assert workspace.build("90a") == ["fill for sm_90a"]
     rebuilt = Pack(workspace.output).manifest.kernels["fill"]["sm_90a"]
     assert rebuilt != pack.manifest.kernels["fill"]["sm_90a"]
@@ -242,7 +245,7 @@ def test_a_triton_kernel_past_its_targets_shared_memory(workspace):
 
 
 def test_a_users_cuda_must_be_the_flavours(workspace, monkeypatch):
-    own = Builder(MATRIX, FLAVOUR)._cuda.root
+    own = toolchain.cuda_toolchain(MATRIX, FLAVOUR).root
     (workspace.root / "bin").mkdir()
     for tool in ("nvcc", "ptxas"):
         (workspace.root / "bin" / tool).write_text("#!/bin/sh\necho release 11.8, V11.8.89")

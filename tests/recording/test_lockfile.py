@@ -7,7 +7,12 @@ from hypothesis import given, settings, strategies as st
 import sgl_prebuilt as sp
 from sgl_prebuilt.pack.manifest import TunedChoice
 from sgl_prebuilt.recording import lockfile
-from sgl_prebuilt.recording.lockfile import RecordedFunction, Recording, Specialisation
+from sgl_prebuilt.recording.triton.section import (
+    RecordedFunction,
+    Specialisation,
+    TritonSection,
+    source_name,
+)
 from support import commands
 
 constants = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
@@ -23,10 +28,10 @@ choices = st.builds(
 
 
 def recording_of(function="f", lines=("pass",), launches=(), choices=(), triton="3.6.0"):
-    name = lockfile.source_name(function, list(lines))
+    name = source_name(function, list(lines))
     variants = {launch.name: launch for launch in launches}
     kernel = RecordedFunction(function, "module", [90], variants, list(choices))
-    return Recording(triton, {name: kernel}, {name: list(lines)})
+    return {"triton": TritonSection(triton, {name: kernel}, {name: list(lines)})}
 
 
 recordings = st.builds(
@@ -44,15 +49,15 @@ def test_merging_keeps_everything_and_survives_the_file(parts):
     assert lockfile.parse(lockfile.serialise(merged).encode()) == merged
     assert lockfile.merge([merged, merged]) == merged
     for part in parts:
-        for name, kernel in part.kernels.items():
-            assert kernel.variants.items() <= merged.kernels[name].variants.items()
-            assert set(kernel.choices) <= set(merged.kernels[name].choices)
+        for name, kernel in part["triton"].kernels.items():
+            assert kernel.variants.items() <= merged["triton"].kernels[name].variants.items()
+            assert set(kernel.choices) <= set(merged["triton"].kernels[name].choices)
 
 
 def test_the_newest_choice_comes_first():
     old, new = (TunedChoice("key", config, 90, "v") for config in ("old", "new"))
     merged = lockfile.merge([recording_of(choices=[old]), recording_of(choices=[new])])
-    assert [kernel.choices for kernel in merged.kernels.values()] == [[new, old]]
+    assert [kernel.choices for kernel in merged["triton"].kernels.values()] == [[new, old]]
 
 
 SAMPLE = recording_of(launches=[Specialisation("x: *fp32", {"BLOCK": 128}, {"num_warps": 4})])
@@ -74,7 +79,8 @@ def test_a_bom_and_crlf(tmp_path):
         (TEXT.replace("128", "256"), "the variant 'v.* was edited"),
         (TEXT.replace('"sources"', '"kernels": {}, "sources"'), "'kernels' twice"),
         ("<<<<<<< ours\n[\n=======\n{\n>>>>>>> theirs\n", "merge conflict.*git show :3:./bad.lock"),
-        (json.dumps({**json.loads(TEXT), "sources": {}}), "the source of 'f_.* is missing"),
+        (TEXT.replace('"sources": {', '"sources": {}, "x": {'), "the source of 'f_.* is missing"),
+        (json.dumps({**json.loads(TEXT), "ninja": {}}), "a section for 'ninja': upgrade"),
     ],
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, text, complaint):

@@ -50,7 +50,7 @@ def machine(warm, tmp_path, monkeypatch):
 
 
 def values(machine):
-    (kernel,) = lockfile.read(machine.lock).kernels.values()
+    (kernel,) = lockfile.read(machine.lock)["triton"].kernels.values()
     assert list(machine.lock.parent.iterdir()) == [machine.lock]
     return sorted(launch.constants["VALUE"] for launch in kernel.variants.values())
 

@@ -43,7 +43,9 @@ def test_recording_format_1_opens_whole():
     for kernel in released["kernels"].values():
         for variant in kernel["variants"].values():
             variant["gpus"] = kernel["gpus"]
-    assert migrated == released | {"format": 2, "libraries": {}}
+    section = {"version": released["triton"], "libraries": {}}
+    section |= {name: released[name] for name in ("kernels", "sources")}
+    assert migrated == {"format": 2, "triton": section}
 
 
 @pytest.mark.fake_driver

@@ -2,13 +2,14 @@
 
 import argparse
 import json
-import os
 import sys
 from pathlib import Path
 
-from sgl_prebuilt.build.builder import Builder, Project, select_targets
+from sgl_prebuilt.build.builder import Builder, Project
 from sgl_prebuilt.build.jobs import read_variant_lists
+from sgl_prebuilt.build.options import read_options
 from sgl_prebuilt.build.toolchain import cuda_toolchain
+from sgl_prebuilt.build.workspace import workspace
 from sgl_prebuilt.errors import Error
 from sgl_prebuilt.pack.flavours import load_matrix
 
@@ -28,18 +29,17 @@ def main() -> None:
     pack.add_argument("sources", type=Path, nargs="+")
     args = parser.parse_args()
 
-    matrix = load_matrix(args.matrix)
-    flavour = matrix.flavours[args.flavour]
-    targets = select_targets(flavour, os.environ.get("SGL_PREBUILT_ARCHS", ""))
+    options = read_options(load_matrix(args.matrix), args.flavour)
     if args.command == "toolchain":
-        cuda = cuda_toolchain(matrix, flavour)
+        cuda = cuda_toolchain(options.matrix, options.flavour)
         print(json.dumps({"cxx": str(cuda.cxx), "include": str(cuda.include)}))
     else:
-        builder = Builder(matrix, flavour, os.environ.get("SGL_PREBUILT_TRITON"))
         pairs = (limit.split("=") for limit in args.launcher_limits)
         limits = {name.lower(): int(number) for name, number in pairs}
-        project = Project(args.name, args.version, read_variant_lists(args.sources), limits)
-        builder.build(project, targets, args.work, args.output)
+        kernels = read_variant_lists(args.sources)
+        project = Project(args.name, args.version, kernels, limits, strict=True)
+        with workspace():
+            Builder(options).build(project, args.work, args.output)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
 """Builds a pack: compiles what is out of date, in parallel, then assembles and audits it."""
 
 import os
-import platform
-import re
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,15 +15,14 @@ from sgl_prebuilt.build.compiled import Compiled
 from sgl_prebuilt.build.declarations import CudaKernel, RecordedKernel, TritonKernel
 from sgl_prebuilt.build.jobs import Declared, Job, collect_jobs
 from sgl_prebuilt.build.nvcc import compile_cuda
+from sgl_prebuilt.build.options import BuildOptions
 from sgl_prebuilt.build.toolchain import cuda_toolchain, triton_toolchain
 from sgl_prebuilt.build.triton_lowering import compile_triton
 from sgl_prebuilt.build.unit_cache import UnitCache
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.audit import audit_pack
-from sgl_prebuilt.pack.flavours import Flavour, Matrix
 from sgl_prebuilt.pack.manifest import MANIFEST_FILE, Manifest, Unit, digest, to_json, unit_file
 from sgl_prebuilt.pack.reader import Pack
-from sgl_prebuilt.pack.targets import TARGETS, Target
 
 
 @dataclass(frozen=True)
@@ -34,52 +31,23 @@ class Project:
     version: str
     kernels: Sequence[Declared]
     launcher_limits: dict[str, int] = field(default_factory=dict)
-
-
-def select_targets(flavour: Flavour, archs: str = "", gpus: Collection[int] = ()) -> list[Target]:
-    """The targets that `archs` ("80,90a") names, or else the flavour's and those of `gpus`."""
-    possible = flavour.possible_targets
-    wanted = {f"sm_{arch.removeprefix('sm_')}" for arch in re.findall(r"[^,;\s]+", archs)}
-    if unknown := wanted.difference(possible):
-        raise BuildError(
-            f"{flavour.name} has no target {', '.join(sorted(unknown))}; "
-            f"it has {', '.join(possible)}"
-        )
-    if not wanted:
-        wanted = {*flavour.local_targets, *(n for n in possible if TARGETS[n].capability in gpus)}
-    if not wanted:
-        raise BuildError(f"{flavour.name} has no default targets on {platform.machine()}")
-    targets = [TARGETS[name] for name in possible if name in wanted]
-    for gpu in sorted(set(gpus) - {target.capability for target in targets}):
-        print(f"warning: {_why_not_built(gpu, flavour)}", file=sys.stderr)
-    return targets
-
-
-def _why_not_built(gpu: int, flavour: Flavour) -> str:
-    own = next((target for target in TARGETS.values() if target.capability == gpu), None)
-    if own is None:
-        cause = "this release has no target for it"
-    elif own.name in flavour.possible_targets:
-        cause = f"--archs leaves out {own.name}"
-    else:
-        cause = "it needs a flavour of CUDA {}.{} or later (--cuda)".format(*own.first_cuda)
-    return f"the wheel gets no code of its own for the recorded GPU sm_{gpu}, because {cause}"
+    #: As for this package's own kernels: a warning of nvcc's fails the build, and so does a symbol
+    #: outside the kernel's namespace.
+    strict: bool = False
 
 
 class Builder:
-    def __init__(self, matrix: Matrix, flavour: Flavour, triton_version: str | None = None) -> None:
-        self._flavour = flavour
-        self._cuda = cuda_toolchain(matrix, flavour)
-        self._triton_version = triton_version or matrix.triton
+    def __init__(self, options: BuildOptions) -> None:
+        self._options = options
+        self._cuda = cuda_toolchain(options.matrix, options.flavour)
 
-    def build(
-        self, project: Project, targets: Sequence[Target], work: Path, output: Path
-    ) -> list[Job]:
+    def build(self, project: Project, work: Path, output: Path) -> list[Job]:
         """Writes the pack to `output`, and returns the jobs that had to be compiled."""
-        jobs = collect_jobs(project.kernels, targets)
+        targets = self._options.targets
+        jobs = collect_jobs(project.kernels, targets, project.strict)
         compilers = {"nvcc": self._cuda.version, "ptxas": self._cuda.version}
         if any(isinstance(job.kernel, TritonKernel) for job in jobs):
-            compilers["triton"] = self._triton_version
+            compilers["triton"] = self._options.triton
 
         with locked(work):
             cache = UnitCache(work, compilers, {kernel.folder for kernel in project.kernels})
@@ -93,7 +61,7 @@ class Builder:
             manifest = Manifest(
                 project.name,
                 project.version,
-                self._flavour.name,
+                self._options.flavour.name,
                 compilers,
                 names,
                 kernels,
@@ -135,7 +103,7 @@ class Builder:
             return Compiled({}, {}, [])
         if isinstance(job.kernel, CudaKernel):
             return compile_cuda(job, job.kernel, self._cuda, scratch)
-        return compile_triton(job, self._cuda, triton_toolchain(self._triton_version), scratch)
+        return compile_triton(job, self._cuda, triton_toolchain(self._options.triton), scratch)
 
 
 def _unit(job: Job, compiled: Compiled) -> Unit:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS, TENSOR_MAP, Constant, TunedChoice
@@ -99,7 +100,13 @@ class KernelDeclaration:
 @dataclass(frozen=True)
 class CudaKernel(KernelDeclaration):
     language = "cuda"
+    #: Where the function is: "a", "a::b", or "" for the global namespace.
     namespace: str = "sglang"
+    #: Absolute, or relative to the variant list.
+    include_dirs: Sequence[str | Path] = ()
+    defines: Mapping[str, int | float | str] = field(default_factory=dict)
+    #: Added to the builder's own. A `-std` or `-O` here replaces its -std=c++17 or -O3.
+    nvcc_flags: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

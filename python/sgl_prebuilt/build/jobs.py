@@ -17,6 +17,7 @@ from sgl_prebuilt.build.declarations import (
     KernelDeclaration,
     Variant,
 )
+from sgl_prebuilt.build.nvcc_settings import check_nvcc_settings
 from sgl_prebuilt.build.source_tree import report_left_out, walk
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.audit import holes
@@ -56,6 +57,7 @@ class Job:
     target: Target
     variants: list[Variant]
     excluded: dict[str, str]
+    strict: bool
 
     @property
     def kernel(self) -> KernelDeclaration:
@@ -92,7 +94,9 @@ def _variant_lists(folder: Path) -> Iterator[Path]:
             report_left_out(path, "it sets KERNELS, but its name does not end in _variants.py")
 
 
-def collect_jobs(kernels: Sequence[Declared], targets: Sequence[Target]) -> list[Job]:
+def collect_jobs(
+    kernels: Sequence[Declared], targets: Sequence[Target], strict: bool = False
+) -> list[Job]:
     jobs: list[Job] = []
     origins: dict[str, Path] = {}
     for declared in kernels:
@@ -101,7 +105,7 @@ def collect_jobs(kernels: Sequence[Declared], targets: Sequence[Target]) -> list
             if name in origins:
                 raise ValueError(f"{origins[name]} declares the same name; rename one")
             origins[name] = declared.origin
-            jobs += _kernel_jobs(declared, targets)
+            jobs += _kernel_jobs(declared, targets, strict)
     return jobs
 
 
@@ -119,11 +123,11 @@ def _blaming(path: Path, subject: str) -> Iterator[None]:
         raise BuildError(f"{subject}: {cause}") from None
 
 
-def _kernel_jobs(declared: Declared, targets: Sequence[Target]) -> list[Job]:
+def _kernel_jobs(declared: Declared, targets: Sequence[Target], strict: bool) -> list[Job]:
     kernel = declared.kernel
     _require_name(kernel.name, IDENTIFIER)
     if isinstance(kernel, CudaKernel):
-        _require_name(kernel.namespace, IDENTIFIER)
+        check_nvcc_settings(kernel, declared.folder)
     source = (declared.folder / kernel.source).resolve()
     if not source.is_file():
         raise ValueError(f"its source {source} is missing; give a path from the variant list")
@@ -149,7 +153,7 @@ def _kernel_jobs(declared: Declared, targets: Sequence[Target]) -> list[Job]:
         if not all(reason.strip() for reason in excluded.values()):
             raise ValueError(f"an exclusion for {target.name} gives no reason")
         names[target.name] = {item.name for item in items}
-        jobs.append(Job(declared, source, target, variants, excluded))
+        jobs.append(Job(declared, source, target, variants, excluded, strict))
     if missing := holes(kernel.name, names):
         raise ValueError("; ".join(missing))
     if not any(names.values()):

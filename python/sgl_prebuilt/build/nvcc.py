@@ -33,47 +33,46 @@ _CPP_TYPES = {
 
 
 def translation_unit(kernel: CudaKernel, header: str, variants: list[Variant]) -> str:
-    """Includes outside the namespace, instantiations inside it."""
-    lines = [f'#include "{header}"', "", f"namespace {kernel.namespace} {{"]
+    """The defines and the source, and then an instance of the kernel for each variant."""
+    instances = []
     for variant in variants:
         params = ", ".join(map(_cpp_param, variant.params()))
         template = "template " if variant.constants else ""
-        lines.append(f"{template}__global__ void {_instance(kernel, variant)}({params});")
+        instances.append(f"{template}__global__ void {_instance(kernel, variant)}({params});")
     # Two variants may come to the same instance on some target, and then share it.
-    return "\n".join([*dict.fromkeys(lines), "}", ""])
+    instances = list(dict.fromkeys(instances))
+    if kernel.namespace:
+        instances = [f"namespace {kernel.namespace} {{", *instances, "}"]
+    values = {n: int(v) if isinstance(v, bool) else v for n, v in kernel.defines.items()}
+    defines = [f"#define {name} {value}" for name, value in values.items()]
+    return "\n".join([*defines, f'#include "{header}"', "", *instances, ""])
 
 
 def compile_cuda(job: Job, kernel: CudaKernel, cuda: CudaToolchain, scratch: Path) -> Compiled:
     unit = scratch / f"{kernel.name}_unit.cu"
     unit.write_text(translation_unit(kernel, job.source.name, job.variants))
-    # nvcc hands its arguments to a shell, so the source folder goes by a plain name.
-    (scratch / "src").symlink_to(job.source.parent)
-    command: list[str | Path] = [
-        *(cuda.nvcc, "-ccbin", cuda.cxx, "-std=c++17", "-O3", "-cubin", "-Isrc"),
-        f"-gencode=arch=compute_{job.target.name[3:]},code={job.target.name}",
-        f"-fmad={str(kernel.fuse_multiply_add).lower()}",
-        *("-Werror=all-warnings", "-MMD", "-MF", "unit.d", "-o", "unit.cubin", unit.name),
-    ]
-    # NVCC_APPEND_FLAGS and its like would change the code without a trace in the manifest.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("NVCC_")}
-    run_tool(command, f"compiling {job} ({job.source})", cwd=scratch, env=env)
-
+    _run_nvcc(job, kernel, cuda, unit)
     data, cubin = read_cubin(scratch / "unit.cubin")
     demangled = run_tool([cuda.demangler, "--", *cubin.symbols], "demangling").splitlines()
     names = dict(zip(cubin.symbols, demangled, strict=True))
-    inside = re.compile(rf"_ZZ?N[KL]?{len(kernel.namespace)}{kernel.namespace}")
-    if outside := [name for symbol, name in names.items() if not inside.match(symbol)]:
-        raise BuildError(
-            f"{job.source}: outside namespace {kernel.namespace}: {'; '.join(outside)}. "
-            "Move that inside, or name the kernel's own with namespace="
-        )
+    if job.strict:
+        _require_namespace(job, kernel.namespace, names)
 
     file = f"{job.target.name}/{kernel.name}.cubin"
-    options = {"fuse_multiply_add": kernel.fuse_multiply_add, "fast_math": False}
+    options: dict[str, Constant] = {
+        "fuse_multiply_add": kernel.fuse_multiply_add,
+        "fast_math": any(flag.endswith("-use_fast_math") for flag in kernel.nvcc_flags),
+        **({"nvcc_flags": " ".join(kernel.nvcc_flags)} if kernel.nvcc_flags else {}),
+        **{f"-D{name}": value for name, value in kernel.defines.items()},
+    }
     entries = {}
     for variant in job.variants:
-        wanted = f"{kernel.namespace}::{_instance(kernel, variant)}("
-        symbols = [s for s in cubin.functions if names[s].removeprefix("void ").startswith(wanted)]
+        wanted = f"{kernel.namespace}::{_instance(kernel, variant)}(".removeprefix("::")
+        symbols = [
+            symbol
+            for symbol in cubin.functions
+            if symbol == kernel.name or names[symbol].removeprefix("void ").startswith(wanted)
+        ]  # the first is extern "C"
         if len(symbols) != 1:
             raise BuildError(
                 f"{job.source}: {len(symbols)} kernels match {wanted}...). "
@@ -92,6 +91,39 @@ def compile_cuda(job: Job, kernel: CudaKernel, cuda: CudaToolchain, scratch: Pat
     inputs = _dependencies(scratch / "unit.d")
     own = [path for path in inputs if not path.is_relative_to(cuda.root) and path != unit.resolve()]
     return Compiled(entries, {file: data}, own)
+
+
+def _run_nvcc(job: Job, kernel: CudaKernel, cuda: CudaToolchain, unit: Path) -> None:
+    # nvcc hands its arguments to a shell, so each folder goes by a plain name.
+    folders = [job.source.parent, *(job.declared.folder / path for path in kernel.include_dirs)]
+    for index, folder in enumerate(folders):
+        unit.with_name(f"include{index}").symlink_to(folder.resolve())
+    defaults = {"-std=c++17": ("-std", "--std"), "-O3": ("-O", "--optimize")}
+    command: list[str | Path] = [
+        *(cuda.nvcc, "-ccbin", cuda.cxx, "-cubin"),
+        *(f"-Iinclude{index}" for index in range(len(folders))),
+        f"-gencode=arch=compute_{job.target.name[3:]},code={job.target.name}",
+        f"-fmad={str(kernel.fuse_multiply_add).lower()}",
+        *(
+            flag
+            for flag, own in defaults.items()
+            if not any(f.startswith(own) for f in kernel.nvcc_flags)
+        ),
+        *kernel.nvcc_flags,
+        *(["-Werror=all-warnings"] if job.strict else []),
+        *("-MMD", "-MF", "unit.d", "-o", "unit.cubin", unit.name),
+    ]
+    # NVCC_APPEND_FLAGS and its like would change the code without a trace in the manifest.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("NVCC_")}
+    run_tool(command, f"compiling {job} ({job.source})", cwd=unit.parent, env=env, warnings=True)
+
+
+def _require_namespace(job: Job, namespace: str, names: dict[str, str]) -> None:
+    mangled = "".join(f"{len(part)}{part}" for part in namespace.split("::"))
+    if outside := [name for s, name in names.items() if not re.match(rf"_ZZ?N[KL]?{mangled}", s)]:
+        raise BuildError(
+            f"{job.source}: outside namespace {namespace}: {'; '.join(outside)}. Move that inside"
+        )
 
 
 def _instance(kernel: CudaKernel, variant: Variant) -> str:

@@ -17,13 +17,13 @@ from wheel.wheelfile import WheelFile
 from sgl_prebuilt._shared.folders import cache_root
 from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt._shared.publishing import write_whole
-from sgl_prebuilt.build.builder import Builder, Project, select_targets
+from sgl_prebuilt.build.builder import Builder, Project
 from sgl_prebuilt.build.declarations import TritonKernel
 from sgl_prebuilt.build.jobs import Declared
+from sgl_prebuilt.build.options import BuildOptions
 from sgl_prebuilt.build.toolchain import triton_toolchain
 from sgl_prebuilt.build.workspace import workspace
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.flavours import load_matrix
 from sgl_prebuilt.pack.manifest import FIRST_READER
 from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
 from sgl_prebuilt.pack.targets import TARGETS
@@ -52,12 +52,9 @@ def import_name(name: str) -> str:
     return canonical_name(name).replace("-", "_")
 
 
-def build_wheel(distribution: Distribution, cuda: str | None, archs: str, output: Path) -> Path:
+def build_wheel(distribution: Distribution, options: BuildOptions, output: Path) -> Path:
     """Builds and verifies the wheel, which appears in `output` whole or not at all."""
-    matrix = load_matrix()
-    if (cuda := cuda or matrix.default) not in matrix.flavours:
-        raise BuildError(f"there is no flavour {cuda!r}; choose from {', '.join(matrix.flavours)}")
-    targets = select_targets(matrix.flavours[cuda], archs, distribution.gpus)
+    cuda = options.flavour.name
     metadata = distribution.metadata
     metadata = replace(
         metadata,
@@ -75,12 +72,11 @@ def build_wheel(distribution: Distribution, cuda: str | None, archs: str, output
         with workspace() as staging:
             if any(isinstance(declared.kernel, TritonKernel) for declared in project.kernels):
                 # Before CUDA is fetched, since this Python may be unable to have that Triton.
-                triton_toolchain(distribution.triton or matrix.triton)
+                triton_toolchain(options.triton)
             root, wheel = staging / "root", staging / published.name
             pack = root / package / PACK_FOLDER
             pack.parent.mkdir(parents=True)
-            builder = Builder(matrix, matrix.flavours[cuda], distribution.triton)
-            builder.build(project, targets, cache_root() / "units" / f"{package}-{cuda}", pack)
+            Builder(options).build(project, cache_root() / "units" / f"{package}-{cuda}", pack)
             _report_exclusions(Pack(pack))
 
             _write_files(root / package, distribution.package)

@@ -14,28 +14,29 @@ from sgl_prebuilt.build.triton_lowering import unlaunchable
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.targets import Target
-from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Recording, Specialisation, serialise
-from sgl_prebuilt.recording.triton.versions import require_recordable
+from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Recording, serialise
+from sgl_prebuilt.recording.triton.section import Specialisation, TritonSection, require_supported
 
 
 def recorded_project(
     recording: Recording, origin: Path, name: str, version: str | None, leave_out: Collection[str]
 ) -> Distribution:
-    require_recordable(recording.triton)
-    functions = {kernel.function for kernel in recording.kernels.values()}
-    if not functions:
+    section = recording.get("triton")
+    if not isinstance(section, TritonSection) or not section.kernels:
         raise BuildError(f"{origin} has no kernels: record a program that launches some")
+    require_supported(section.version)
+    functions = {kernel.function for kernel in section.kernels.values()}
     if unknown := set(leave_out) - functions:
         raise BuildError(f"{origin} has no {min(unknown)}; it has {', '.join(sorted(functions))}")
     # pip reinstalls only another version, so the default one changes with the recording.
     content = int(digest(serialise(recording).encode())[:6], 16)
-    version = version or f"0.{recording.variant_count}.{content}"
+    version = version or f"0.{section.variant_count}.{content}"
     metadata = read_metadata({"project": {"name": name, "version": version}}, origin.parent)
 
     package = import_name(name)
-    folder = _write_sources(recording, package)
+    folder = _write_sources(section, package)
     kernels, refusals = [], []
-    for stem, recorded in recording.kernels.items():
+    for stem, recorded in section.kernels.items():
         left_out = recorded.function in leave_out
         kernel = RecordedKernel(
             stem,
@@ -56,18 +57,16 @@ def recorded_project(
         kernels,
         {"__init__.py": b'"""Recorded Triton kernels, which `sgl-prebuilt run` serves."""\n'},
         entry_points_file({ENTRY_POINTS: {package: package}}),
-        recording.triton,
-        gpus={gpu for kernel in recording.kernels.values() for gpu in kernel.gpus},
+        section.version,
+        gpus={gpu for kernel in section.kernels.values() for gpu in kernel.gpus},
     )
 
 
-def _write_sources(recording: Recording, package: str) -> Path:
+def _write_sources(section: TritonSection, package: str) -> Path:
     folder = cache_root() / "recorded" / package
-    sources = {
-        f"{n}.py": "\n".join([*lines, ""]).encode() for n, lines in recording.sources.items()
-    }
+    sources = {f"{n}.py": "\n".join([*lines, ""]).encode() for n, lines in section.sources.items()}
     with locked(folder):
-        for name, data in (sources | recording.libraries).items():
+        for name, data in (sources | section.libraries).items():
             # A name stands for its content, so what another build is reading is left alone.
             if not (folder / name).is_file() or (folder / name).read_bytes() != data:
                 (folder / name).write_bytes(data)

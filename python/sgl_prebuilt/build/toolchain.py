@@ -124,14 +124,17 @@ def run_tool(
     *,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
+    warnings: bool = False,
 ) -> str:
-    """Runs a program to its end and returns its standard output."""
+    """Runs a program to its end and returns its standard output. `warnings` shows its others."""
     try:
         result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     except OSError as error:
         raise BuildError(f"{doing}: cannot run {command[0]}: {error.strerror}") from error
     if result.returncode != 0:
         raise ToolFailure(doing, result.returncode, (result.stdout + result.stderr).strip())
+    if warnings and result.stderr:
+        print(f"{doing}:\n{result.stderr.strip()}", file=sys.stderr)
     return result.stdout
 
 

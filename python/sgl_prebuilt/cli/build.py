@@ -1,14 +1,13 @@
 """Build a kernel project, or recordings, into a verified wheel. Needs no GPU."""
 
 import argparse
-import os
 import shlex
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from sgl_prebuilt._shared.extras import require_extra
 from sgl_prebuilt.errors import BuildError
+from sgl_prebuilt.pack.flavours import load_matrix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     require_extra("build", "packaging", "pyproject_metadata", "wheel")
     from sgl_prebuilt.build.kernel_project import read_project
+    from sgl_prebuilt.build.options import read_options
     from sgl_prebuilt.build.pack_wheel import build_wheel
     from sgl_prebuilt.build.recorded_project import recorded_project
     from sgl_prebuilt.recording import lockfile
@@ -41,8 +41,6 @@ def run(args: argparse.Namespace) -> int:
         if len(args.sources) > 1 or args.name or args.version or args.leave_out:
             raise BuildError("a project is built alone, and as its pyproject.toml describes it")
         distribution = read_project(first)
-        triton = args.triton or distribution.triton or os.environ.get("SGL_PREBUILT_TRITON")
-        distribution = replace(distribution, triton=triton)
     else:
         for source in (source for source in args.sources if Journal(source).files()):
             print(
@@ -51,11 +49,11 @@ def run(args: argparse.Namespace) -> int:
                 file=sys.stderr,
             )
         recording = lockfile.merge(map(lockfile.read, args.sources))
-        if args.triton not in (None, recording.triton):
-            raise BuildError(f"{first} serves Triton {recording.triton}, and is built with that")
         name = args.name or "recorded-kernels"
         distribution = recorded_project(recording, first, name, args.version, args.leave_out)
-    cuda = args.cuda or os.environ.get("SGL_PREBUILT_CUDA")
-    archs = args.archs or os.environ.get("SGL_PREBUILT_ARCHS", "")
-    print(build_wheel(distribution, cuda, archs, args.output))
+        if args.triton not in (None, distribution.triton):
+            raise BuildError(f"{first} serves Triton {distribution.triton}, and is built with that")
+    triton = args.triton or distribution.triton
+    options = read_options(load_matrix(), args.cuda, args.archs, triton, distribution.gpus)
+    print(build_wheel(distribution, options, args.output))
     return 0

@@ -3,12 +3,8 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sgl_prebuilt.cli.run import add_command_argument, command_of
-
-if TYPE_CHECKING:
-    from sgl_prebuilt.recording.lockfile import Recording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,23 +46,13 @@ def run(args: argparse.Namespace) -> int:
         hint = " (Python's -I, -E and -S switch recording off.)" if status == 0 else ""
         _say(f"the command launched no @triton.jit kernel, so it adds nothing.{hint}")
         return status or 1
-    if recording := session.read_if_any(args.output):
-        _summarise(recording, args.output)
+    for section in session.read_if_any(args.output).values():
+        print(f"{args.output}:", "\n".join(section.describe()), file=sys.stderr)
     return status or int(new.damaged > 0)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
-
-
-def _summarise(recording: "Recording", path: Path) -> None:
-    kernels = recording.kernels.values()
-    choices = sum(len(kernel.choices) for kernel in kernels)
-    counts = f"{len(kernels)} kernels, {recording.variant_count} variants, {choices} tunings"
-    print(f"{path}: {counts}, for Triton {recording.triton}", file=sys.stderr)
-    for kernel in kernels:
-        for feature in kernel.unsupported:
-            print(f"{kernel.function} needs {feature}, so it cannot be built", file=sys.stderr)
 
 
 def _say(text: str) -> None:

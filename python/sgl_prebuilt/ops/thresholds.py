@@ -1,4 +1,4 @@
-"""The torch reference of cuda/sampling/threshold.cuh: which entries of one row top-k and top-p keep."""
+"""The reference of cuda/sampling/threshold.cuh: which entries of a row top-k and top-p keep."""
 
 import torch
 from torch import Tensor

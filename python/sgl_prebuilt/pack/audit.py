@@ -5,15 +5,16 @@ from collections import defaultdict
 from sgl_prebuilt.errors import PackError
 from sgl_prebuilt.pack.cubin import Cubin, disagreements, parse_cubin
 from sgl_prebuilt.pack.flavours import cuda_release
+from sgl_prebuilt.pack.manifest import Entry
 from sgl_prebuilt.pack.reader import Pack
-from sgl_prebuilt.pack.targets import TARGETS
+from sgl_prebuilt.pack.targets import TARGETS, Target
 
 
 def audit_pack(pack: Pack) -> list[str]:
     """Everything that is wrong with the pack. A file that fails its digest raises PackError."""
     problems = []
     declared: dict[str, dict[str, set[str]]] = defaultdict(dict)
-    cubins: dict[tuple[str, str], Cubin] = {}
+    cubins: dict[tuple[str, str], Cubin | str] = {}
     cuda = cuda_release(pack.manifest.flavour)
     for tool in ("nvcc", "ptxas"):
         if not (version := pack.manifest.compilers.get(tool, "")).startswith(f"{cuda}."):
@@ -24,16 +25,30 @@ def audit_pack(pack: Pack) -> list[str]:
         declared[kernel][target] = {*unit.variants, *unit.excluded}
         for variant, entry in unit.variants.items():
             key = entry.cubin, entry.sha256
-            try:
-                if key not in cubins:
-                    cubins[key] = parse_cubin(pack.cubin(entry))
-                found = disagreements(entry, cubins[key], TARGETS[target], cuda)
-            except (ValueError, TypeError) as error:
-                found = [f"{entry.cubin}: {error}"]
+            if key not in cubins:
+                cubins[key] = _parsed(pack, entry)
+            found = _entry_problems(entry, cubins[key], TARGETS[target], cuda)
             problems += [f"{kernel}/{variant} for {target}: {problem}" for problem in found]
     for kernel, names in declared.items():
         problems += holes(kernel, names)
     return problems
+
+
+def _parsed(pack: Pack, entry: Entry) -> Cubin | str:
+    """The cubin, or why it is none."""
+    try:
+        return parse_cubin(pack.cubin(entry))
+    except (ValueError, TypeError) as error:
+        return str(error)
+
+
+def _entry_problems(entry: Entry, cubin: Cubin | str, target: Target, cuda: str) -> list[str]:
+    if isinstance(cubin, str):
+        return [f"{entry.cubin}: {cubin}"]
+    try:
+        return disagreements(entry, cubin, target, cuda)
+    except (ValueError, TypeError) as error:  # a field of the wrong type
+        return [f"{entry.cubin}: {error}"]
 
 
 def holes(kernel: str, names_by_target: dict[str, set[str]]) -> list[str]:

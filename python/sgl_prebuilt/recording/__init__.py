@@ -1,1 +1,1 @@
-"""Notes the Triton launches of a program, and later serves them from a pack."""
+"""Notes what a program compiles, and later serves the same from a pack."""

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from sgl_prebuilt._shared.import_hook import after_import
 from sgl_prebuilt.errors import Error, PackError
 from sgl_prebuilt.pack.locate import open_pack
 from sgl_prebuilt.pack.reader import Pack
+from sgl_prebuilt.recording.compilers import Hooks, all_hooks
+from sgl_prebuilt.recording.journal import Journal
 from sgl_prebuilt.recording.lockfile import ENTRY_POINTS
-from sgl_prebuilt.recording.triton.versions import require_recordable
 
 _VARIABLE = "SGL_PREBUILT_STARTUP"
 _STARTUP = Path(__file__).with_name("startup")
@@ -26,14 +28,8 @@ def use_recorded_kernels(*packs: str | os.PathLike[str], strict: bool = False) -
     `strict`. Call this before or after importing Triton.
     """
     opened = find_packs([Path(pack) for pack in packs])
-
-    def serve() -> None:
-        require_recordable(sys.modules["triton"].__version__)
-        from sgl_prebuilt.recording.triton import playback
-
-        playback.serve(opened, strict)
-
-    after_import("triton", serve)
+    for hooks in all_hooks():
+        after_import(hooks.MODULE, partial(hooks.serve, opened, strict))
 
 
 def find_packs(paths: list[Path]) -> list[Pack]:
@@ -57,25 +53,17 @@ def environment(**settings: Any) -> dict[str, str]:
 
 
 def start_from_environment() -> None:
-    settings = json.loads(os.environ.get(_VARIABLE, "{}"))
-
-    def start() -> None:
-        try:
-            if "packs" in settings:
-                use_recorded_kernels(*settings["packs"], strict=settings["strict"])
-            else:
-                _record(Path(settings["output"]), Path(settings["spare"]))
-        except Error as error:
-            # Not an exception: programs take one from `import triton` to mean that it is absent.
-            sys.exit(f"sgl-prebuilt: error: {error}")
-
-    if settings:
-        after_import("triton", start)
+    if settings := json.loads(os.environ.get(_VARIABLE, "{}")):
+        for hooks in all_hooks():
+            after_import(hooks.MODULE, partial(_start, hooks, settings))
 
 
-def _record(output: Path, spare: Path) -> None:
-    require_recordable(sys.modules["triton"].__version__)
-    from sgl_prebuilt.recording.journal import Journal
-    from sgl_prebuilt.recording.triton import recorder
-
-    recorder.start(Journal(output, spare))
+def _start(hooks: Hooks, settings: dict[str, Any]) -> None:
+    try:
+        if "packs" in settings:
+            hooks.serve(find_packs(list(map(Path, settings["packs"]))), settings["strict"])
+        else:
+            hooks.record(Journal(Path(settings["output"]), Path(settings["spare"])))
+    except Error as error:
+        # Not an exception: programs take one from `import triton` to mean that it is absent.
+        sys.exit(f"sgl-prebuilt: error: {error}")

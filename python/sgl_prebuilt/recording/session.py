@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -53,8 +54,8 @@ def check_output(path: Path) -> None:
         raise RecordingError(f"cannot write to {folder}")
 
 
-def read_if_any(path: Path) -> Recording | None:
-    return lockfile.read(path) if _holds_data(path) else None
+def read_if_any(path: Path) -> Recording:
+    return lockfile.read(path) if path.exists() and path.stat().st_size > 0 else {}
 
 
 def collect(journal: Journal, others: Sequence[Recording] = ()) -> Collected:
@@ -78,11 +79,12 @@ def collect(journal: Journal, others: Sequence[Recording] = ()) -> Collected:
 def _merge_into(path: Path, others: Sequence[Recording], launched: list[Recording]) -> str | None:
     """If they do not go into the file, sets the launches aside, and returns why and where."""
     try:
-        earlier = filter(None, [read_if_any(path)])
-        lockfile.write(lockfile.merge([*earlier, *others, *launched]), path)
+        lockfile.write(lockfile.merge([read_if_any(path), *others, *launched]), path)
     except RecordingError as error:
-        versions = sorted({recording.triton for recording in launched})
-        saved = [_set_aside(path, [r for r in launched if r.triton == v]) for v in versions]
+        alike = defaultdict(list)
+        for note in launched:
+            alike[tuple((name, section.version) for name, section in note.items())].append(note)
+        saved = [_set_aside(path, notes) for notes in alike.values()]
         return f"{error}. The new launches are in {', '.join(saved)}" if saved else str(error)
     return None
 
@@ -93,10 +95,6 @@ def _set_aside(path: Path, recordings: list[Recording]) -> str:
     aside = path.with_name(f"{path.stem}-{content}{path.suffix}")
     lockfile.write(merged, aside)
     return str(aside)
-
-
-def _holds_data(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0
 
 
 def _pass_on_unless_typed(child: "subprocess.Popen[bytes]") -> Callable[..., None]:

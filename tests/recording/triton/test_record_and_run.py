@@ -70,7 +70,7 @@ def test_an_installed_wheel_serves_every_launch(each_triton, tmp_path):
     run = each_triton.app("run", "--strict", steps=steps, path=[site], env=env)
     result = report(run)
     assert (result["jit"], result["timings"]) == ([], 0)
-    assert "sgl-prebuilt" not in run.stderr
+    assert "sgl-prebuilt:" not in run.stderr
     assert not (tmp_path / "cache").exists()
     launches = [(launch["symbol"], launch["grid"]) for launch in result["served"]]
     assert launches == [(x["symbol"], x["grid"]) for x in each_triton.recorded["jit"]]
@@ -148,7 +148,7 @@ def test_what_does_not_fit_a_target_is_excluded_with_its_reason(bench):
     result = report(bench.serve("usual tuned", env={"CAPABILITY": "80"}))
     assert (len(result["served"]), result["timings"]) == (5, 0)
     result = report(bench.serve("usual tuned", env={"CAPABILITY": "86"}))
-    assert (len(result["served"]), result["timings"]) == (3, 2)
+    assert (len(result["served"]), result["timings"]) == (3, 1)  # the JIT drops it too
     result = bench.serve("fp8", "--strict", env={"CAPABILITY": "80"}, status=1)
     assert "kernels.copy is not built for sm_80: Triton cannot compile it" in result.stderr
 
@@ -157,8 +157,8 @@ def test_a_later_run_adds_to_the_recording_even_if_it_is_killed(bench, tmp_path)
     lock = shutil.copy(bench.lock, tmp_path)
     bench.app("record", "-o", lock, steps="usual unrecorded killed", status=137)
     before, after = lockfile.read(bench.lock), lockfile.read(Path(lock))
-    assert after.variant_count == before.variant_count + 1
-    assert lockfile.merge([after, before]).kernels == after.kernels
+    assert after["triton"].variant_count == before["triton"].variant_count + 1
+    assert lockfile.merge([after, before]) == after
 
 
 def test_a_run_with_another_triton_loses_nothing(benches, bench, tmp_path):
@@ -167,7 +167,7 @@ def test_a_run_with_another_triton_loses_nothing(benches, bench, tmp_path):
     (aside,) = set(tmp_path.iterdir()) - {lock}
     assert f"do not merge. The new launches are in {aside}" in result.stderr
     assert lock.read_bytes() == benches("3.6.0").lock.read_bytes()
-    assert lockfile.read(aside).variant_count == 1
+    assert lockfile.read(aside)["triton"].variant_count == 1
 
 
 def test_a_feature_that_cannot_be_launched_is_refused_by_name(bench, tmp_path):
@@ -201,12 +201,12 @@ def test_runs_whose_tunings_disagree_are_all_served(bench, tmp_path):
 
 def test_a_closed_terminal_loses_nothing(bench, tmp_path):
     bench.app("record", "-o", tmp_path / "lock", steps="fp8 hang_up", status=129)
-    assert lockfile.read(tmp_path / "lock").variant_count == 1
+    assert lockfile.read(tmp_path / "lock")["triton"].variant_count == 1
 
 
 def test_a_released_recording_still_builds_and_serves(benches):
     released = commands.TESTS / "released/recording-1.lock"
-    bench = benches(lockfile.read(released).triton)
+    bench = benches(lockfile.read(released)["triton"].version)
     wheel = commands.build(released, "--name", "released", output=bench.folder)
     result = report(bench.app("run", "--strict", "--pack", wheel, steps="usual tuned in_a_child"))
     assert (len(result["served"]), result["timings"]) == (5, 0)

@@ -8,7 +8,7 @@ import triton
 import triton.backends.nvidia
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
-from sgl_prebuilt.recording.lockfile import library_name
+from sgl_prebuilt.recording.triton.section import library_name
 from sgl_prebuilt.recording.triton.sources import Inexpressible
 
 _ALWAYS_STATED = ("num_warps", "num_stages", "enable_fp_fusion")

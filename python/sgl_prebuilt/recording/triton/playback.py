@@ -13,8 +13,8 @@ from triton.runtime import Autotuner, Heuristics, JITFunction
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.pack.manifest import Entry
 from sgl_prebuilt.pack.reader import Pack
-from sgl_prebuilt.recording.lockfile import Specialisation
 from sgl_prebuilt.recording.triton.lazy_driver import defer_compilation
+from sgl_prebuilt.recording.triton.section import Specialisation
 from sgl_prebuilt.recording.triton.specialiser import Specialiser
 from sgl_prebuilt.recording.triton.tuning import Tuning, replay_tunings
 from sgl_prebuilt.runtime.device import Device, Devices

@@ -14,9 +14,9 @@ from triton.runtime import Autotuner, JITFunction
 
 from sgl_prebuilt.pack.manifest import TunedChoice
 from sgl_prebuilt.recording.journal import Journal, note_name
-from sgl_prebuilt.recording.lockfile import RecordedFunction, Recording
 from sgl_prebuilt.recording.session import read_if_any
 from sgl_prebuilt.recording.triton.patching import wrap
+from sgl_prebuilt.recording.triton.section import RecordedFunction, TritonSection
 from sgl_prebuilt.recording.triton.specialiser import Specialiser, current_capability
 from sgl_prebuilt.recording.triton.tuning import Tuning, replay_tunings, tuning_key
 
@@ -35,7 +35,7 @@ class _Recorder:
         self._libraries: set[str] = set()
         #: For each autotuner, by key: the configs of tunings whose result has not been launched.
         self._tunings: dict[Any, dict[str, tuple[Any, dict[str, Any]]]] = {}
-        self._unsaved: dict[str, Recording] = {}
+        self._unsaved: dict[str, TritonSection] = {}
 
     def run(self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         compiled = original(function, *args, **kwargs)
@@ -85,7 +85,7 @@ class _Recorder:
     def retry(self) -> None:
         for name, note in list(self._unsaved.items()):
             try:
-                self._journal.save(name, note)
+                self._journal.save(name, {"triton": note})
             except OSError as error:
                 message = f"sgl-prebuilt cannot save launches, and will try again: {error.strerror}"
                 warnings.warn(message, stacklevel=1)
@@ -94,8 +94,8 @@ class _Recorder:
 
     @cached_property
     def _earlier(self) -> dict[str, RecordedFunction]:
-        recording = read_if_any(self._journal.output)
-        return recording.kernels if recording else {}
+        section = read_if_any(self._journal.output).get("triton")
+        return section.kernels if isinstance(section, TritonSection) else {}
 
     def _note_launch(self, function: Any, given: dict[str, Any], symbol: str) -> str:
         """Returns the variant's name."""
@@ -103,21 +103,23 @@ class _Recorder:
         launch, files, libraries = specialiser.specialise(given)
         if new := {name: data for name, data in libraries.items() if name not in self._libraries}:
             self._libraries.update(new)
-            self._save(Recording(triton.__version__, libraries=new))
+            self._save(TritonSection(triton.__version__, libraries=new))
         symbol = "" if symbol == specialiser.name else symbol
         launch = replace(launch, gpus=(current_capability(),), symbol=symbol)
         self._save(_note(specialiser, files, variants={launch.name: launch}))
         return launch.name
 
-    def _save(self, note: Recording) -> None:
+    def _save(self, note: TritonSection) -> None:
         """At once, since workers are often killed."""
         self._unsaved[note_name()] = note
         self.retry()
 
 
-def _note(specialiser: Specialiser, files: dict[str, list[str]], **seen: Any) -> Recording:
+def _note(specialiser: Specialiser, files: dict[str, list[str]], **seen: Any) -> TritonSection:
     kernel = RecordedFunction(specialiser.name, specialiser.module, [current_capability()], **seen)
-    return Recording(triton.__version__, {specialiser.source: kernel}, specialiser.files | files)
+    return TritonSection(
+        triton.__version__, {specialiser.source: kernel}, specialiser.files | files
+    )
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import JITCallable, JITFunction
 
-from sgl_prebuilt.recording.lockfile import source_name
+from sgl_prebuilt.recording.triton.section import source_name
 
 _ABSENT = object()
 

@@ -9,8 +9,8 @@ from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS
-from sgl_prebuilt.recording.lockfile import Specialisation
 from sgl_prebuilt.recording.triton.options import stated_options
+from sgl_prebuilt.recording.triton.section import Specialisation
 from sgl_prebuilt.recording.triton.sources import Inexpressible, Sources, function_name
 
 
