@@ -81,5 +81,5 @@ def test_a_server_answers_with_the_error_and_goes_on(poisoned, device):
     options = ["--device", device, "--dtype", "float16", "--max-total-tokens", "512"]
     with Server(poisoned, *options) as server:
         body = {"input_ids": [*GOOD, POISON], "sampling_params": greedy(3)}
-        assert OVERFLOW in server.post("/generate", body, 503)["error"]["message"]
+        assert OVERFLOW in server.post("/generate", body, 500)["error"]["message"]
         assert len(server.post("/generate", body | {"input_ids": GOOD})["output_ids"]) == 3
