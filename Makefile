@@ -15,7 +15,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export PROMPT MODEL
 # The archives' timestamps, so that a commit always gives the same bytes.
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 315532800)
-PIP := .venv/bin/python -m pip install --quiet
+# Python compiles a module at its first import, and most of those in torch or transformers get none.
+PIP := .venv/bin/python -m pip install --quiet --no-compile
 WHEEL := dist/sgl_prebuilt-*+$(CUDA)-*.whl
 
 .PHONY: run test test-gpu lint lint-workflows format wheel wheels cibuildwheel sdist image install clean fit-python
@@ -66,7 +67,7 @@ image: wheel
 	$(CONTAINER_BUILD) -f wheels/Dockerfile --build-arg CUDA=$(CUDA) -t sgl-prebuilt:$(CUDA) .
 
 install: wheel .venv/.torch
-	$(PIP) --force-reinstall --no-deps $(WHEEL)
+	$(PIP) --compile --force-reinstall --no-deps $(WHEEL)
 	$(PIP) "$$(echo $(WHEEL))[serve,vision,build]"
 
 clean:
