@@ -74,8 +74,8 @@ def __dir__() -> list[str]:
 
 
 def _ops() -> dict[str, object]:
-    listed = vars(_import_module(f"{__name__}.ops"))
-    return {name: value for name, value in listed.items() if callable(value)}
+    ops = _import_module(f"{__name__}.ops")
+    return {name: getattr(ops, name) for name in ops.__all__}
 
 
 # The builder runs from the source tree, where there is no launcher yet.

@@ -1,5 +1,7 @@
 """The one list of public ops. Importing this registers each in `torch.ops.sgl_prebuilt`."""
 
+import typing as _typing
+
 from sgl_prebuilt.ops.activation import (
     gelu_and_mul as gelu_and_mul,
     gelu_tanh_and_mul as gelu_tanh_and_mul,
@@ -34,3 +36,6 @@ from sgl_prebuilt.ops.renorm import (
 from sgl_prebuilt.ops.rope_store import rope_and_store_kv as rope_and_store_kv
 from sgl_prebuilt.ops.rotary import rotary_embedding as rotary_embedding
 from sgl_prebuilt.ops.sampling import sample as sample
+
+if not _typing.TYPE_CHECKING:  # a type checker takes the names from the imports
+    __all__ = sorted(name for name, value in globals().items() if callable(value))
