@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.build import CudaKernel, Variant, builder as builder_module, toolchain
+from sgl_prebuilt.build import CudaKernel, Variant, builder as builder_module, toolchain, unit_cache
 from sgl_prebuilt.build.builder import Builder, Project
 from sgl_prebuilt.build.jobs import read_variant_lists
 from sgl_prebuilt.build.nvcc import translation_unit
@@ -126,6 +126,17 @@ def test_a_build_and_its_rebuilds(workspace):
     workspace.triton(DOUBLE.replace("2 *", "3 *"))
     assert workspace.build("90a") == ["double for sm_90a"]
     (workspace.root / "work/sm_90a/fill/sm_90a/fill.cubin").write_bytes(b"cut short")
+    assert workspace.build("90a") == ["fill for sm_90a"]
+
+
+def test_only_builder_code_that_can_change_a_unit_recompiles_it(workspace, monkeypatch):
+    digest, edited = unit_cache._file_digest, set()
+    monkeypatch.setattr(unit_cache, "_file_digest", lambda p: "" if p.name in edited else digest(p))
+    workspace.cuda()
+    workspace.build("90a")
+    edited.add("pack_wheel.py")
+    assert workspace.build("90a") == []
+    edited.add("nvcc.py")
     assert workspace.build("90a") == ["fill for sm_90a"]
 
 

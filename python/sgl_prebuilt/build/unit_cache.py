@@ -1,4 +1,4 @@
-"""Keeps compiled units between builds, and knows by content when one is out of date."""
+"""Keeps compiled units between builds, and compares contents to find those that are out of date."""
 
 import functools
 import json
@@ -12,6 +12,18 @@ from sgl_prebuilt.pack.manifest import digest
 _STAMP = "stamp.json"
 #: Beside build/, the code that decides what a unit holds.
 _FORMAT_SOURCES = ("pack/cubin.py", "pack/elf.py", "pack/manifest.py")
+#: Files in build/ that only choose the jobs or package the pack. A job is in its unit's recipe.
+_NO_EFFECT_ON_UNITS = {
+    "__main__.py",
+    "kernel_project.py",
+    "options.py",
+    "pack_wheel.py",
+    "package_files.py",
+    "pythons.py",
+    "recorded_project.py",
+    "source_tree.py",
+    "workspace.py",
+}
 
 
 class UnitCache:
@@ -22,8 +34,9 @@ class UnitCache:
         self._compilers = compilers
         self._digest = functools.cache(_file_digest)
         package = Path(__file__).parent.parent
-        builder = sorted([*package.glob("build/*.py"), *map(package.joinpath, _FORMAT_SOURCES)])
-        self._builder = [self._digest(path) for path in builder]
+        builder = [p for p in package.glob("build/**/*.py") if p.name not in _NO_EFFECT_ON_UNITS]
+        builder += map(package.joinpath, _FORMAT_SOURCES)
+        self._builder = [self._digest(path) for path in sorted(builder)]
         # Read now: a file that is edited while it compiles must count as changed next time.
         for folder in sources:
             for path in folder.resolve().rglob("*"):
