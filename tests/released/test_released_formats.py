@@ -15,9 +15,13 @@ from sgl_prebuilt.pack.verify import verify_wheel
 from sgl_prebuilt.recording import lockfile
 from support import commands
 from support.fake_tensors import on_gpu
+from support.triton_programs import Machine, report
 
 HERE = Path(__file__).parent
 DEMO = HERE / "index-1/cu129/demo/demo-0.1.0+cu129-py3-none-any.whl"
+#: Built from recording-1.lock, which is a recording of PROGRAMS under Triton 3.6.0.
+RECORDED = HERE / "pack-2-recorded/recorded-0.4.13442324+cu129-py3-none-any.whl"
+PROGRAMS = commands.TESTS / "recording/triton/programs"
 
 
 def test_pack_format_1_opens_whole():
@@ -54,6 +58,22 @@ def test_pack_format_2_verifies_and_launches(driver):
     x = on_gpu(torch.zeros(8))
     sp.load_kernels(DEMO).double[(1,)](x, 8)
     assert driver.launches[0].params == [x.data_ptr(), 8, 0, 0]
+
+
+@pytest.mark.toolchain
+def test_pack_format_2_from_a_recording_serves_its_program(tmp_path, driver):
+    assert verify_wheel(RECORDED).problems == []
+    site = commands.unpack(RECORDED, tmp_path / "site")
+    machine = Machine(tmp_path, driver, "3.6.0")
+    run = machine.app("run", "--strict", steps="usual tuned fp8", programs=PROGRAMS, path=[site])
+    result = report(run)
+    assert (result["jit"], result["timings"]) == ([], 0)
+    assert [(launch["symbol"], launch["grid"]) for launch in result["served"]] == [
+        *[("mix", [2, 1, 1])] * 2,
+        ("mix", [64, 1, 1]),
+        *[("product", [128, 1, 1])] * 2,
+        ("copy", [1, 1, 1]),
+    ]
 
 
 def test_index_format_1_keeps_its_wheels_when_it_grows(tmp_path, wheel):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from sgl_prebuilt.serving.api.fields import _INERT
+from support import commands
 from support.checkpoints import greedy
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -13,6 +14,15 @@ BODIES = {
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 2},
 }
 routes = pytest.mark.parametrize("route", BODIES)
+
+
+def test_every_released_route_still_answers(server):
+    released = json.loads((commands.TESTS / "released/surface-0.2.0.json").read_text())["routes"]
+    statuses = {
+        route: server.client.request(*route.split(), json=BODIES.get(route.split()[1])).status_code
+        for route in released
+    }
+    assert set(statuses.values()) == {200}, statuses
 
 
 def essence(result):
