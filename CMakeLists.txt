@@ -26,7 +26,7 @@ execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -dumpspecs OUTPUT_FILE "${builti
 # Compiled into the launcher, and recorded in the manifest.
 set(launcher_limits MAX_ARGUMENTS=64 MAX_DIMS=8 MAX_PARAMS=128 MAX_PLANS=1024)
 
-# From a letter on, since editors and macOS leave files such as ._plan.cpp.
+# Only names that start with a letter, since editors and macOS leave files such as ._plan.cpp.
 file(GLOB launcher_sources CONFIGURE_DEPENDS launcher/[a-z]*.cpp)
 python_add_library(_launcher MODULE USE_SABI 3.10 WITH_SOABI ${launcher_sources})
 target_compile_features(_launcher PRIVATE cxx_std_17)

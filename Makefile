@@ -3,7 +3,7 @@ PYTHON ?= python3
 CUDA ?= $(shell $(PYTHON) wheels/matrix.py default)
 ARCHS ?=
 TRITON ?=
-# That release has no wheel for Python 3.15.
+# torch 2.13.0 has no wheel for Python 3.15.
 TORCH ?= $(shell .venv/bin/python -c 'import sys; print("torch==2.13.0" if sys.version_info < (3, 15) else "torch")')
 TORCH_INDEX ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -15,11 +15,11 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export PROMPT MODEL
 # The archives' timestamps, so that a commit always gives the same bytes.
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 315532800)
-# Python compiles a module at its first import, and most of those in torch or transformers get none.
+# Python compiles a module at its first import, and most of torch and transformers is never imported.
 PIP := .venv/bin/python -m pip install --quiet --no-compile
 WHEEL := dist/sgl_prebuilt-*+$(CUDA)-*.whl
 
-.PHONY: run test test-gpu lint lint-workflows format wheel wheels cibuildwheel sdist image install clean fit-python
+.PHONY: run test test-gpu lint lint-workflows format wheel wheels cibuildwheel sdist image install clean check-python
 
 run: install
 	.venv/bin/sgl-prebuilt generate --model "$$MODEL" --prompt "$$PROMPT" --temperature 0
@@ -73,12 +73,12 @@ install: wheel .venv/.torch
 clean:
 	rm -rf build dist
 
-# Before anything is downloaded. Once .venv exists, its Python is the one that builds.
-fit-python:
+# Refuses a Python that cannot build, before any download. Once .venv exists, its Python counts.
+check-python:
 	@SGL_PREBUILT_TRITON="$(TRITON)" $(if $(wildcard .venv/.created),.venv/bin/python,$(PYTHON)) wheels/backend.py \
 	  || { echo "Run: $(if $(wildcard .venv),rm -rf .venv && )make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
 
-.venv/.created: | fit-python
+.venv/.created: | check-python
 	$(PYTHON) -m venv .venv
 	$(PIP) "pip>=25.1"
 	touch $@

@@ -30,7 +30,7 @@ def triton_source(module: str, folder: Path = ROOT / "triton_aot") -> Any:
 
 
 def bare_loop(x: torch.Tensor, out: torch.Tensor) -> Callable[[], None]:
-    """Launches the very cubin that silu_and_mul uses."""
+    """Launches the same cubin that silu_and_mul uses."""
     pack = installed_pack()
     entry = pack.unit("gated_activation", installed_device(0).target.name).variants[
         "bf16_bf16_silu_vector"

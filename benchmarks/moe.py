@@ -59,7 +59,7 @@ def alignment() -> None:
         line = f"align {pairs:6} pairs, {experts:4} experts, block {block_size:3}: "
         line += f"{align_us(our_align, *case):6.2f} us"
         if pairs <= 64:
-            # Another size of the outputs makes another signature, so that the gate is asked again.
+            # Outputs of another size miss the plan cache, so that the kernel is chosen again.
             for spare, (name, choice) in enumerate({"pair": True, "bucket": False}.items(), 1):
                 with mock.patch.object(moe_alignment, "uses_pair_kernel", return_value=choice):
                     line += f"  {name} kernel {align_us(our_align, *case, spare):5.2f}"

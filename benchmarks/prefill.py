@@ -1,4 +1,4 @@
-"""A 1-token request by prompt length and backend, with the prefill graph at auto, on and off."""
+"""Time to first token by prompt length and backend, with the prefill graph at auto, on and off."""
 
 import itertools
 import statistics

@@ -31,8 +31,9 @@ from sgl_prebuilt.bench.shapes import SHAPES
 
 STREAMS, PROMPT, WARM_UPS, REPEATS = 256, 128, 2, 5
 CACHE_TOKENS = STREAMS * 1024
-#: Open beforehand, as a router has them; or opened within the time. Started together, asyncio makes
-#: every connection before it sends on any. Started in turn, each is used as soon as it is made.
+#: Connections are opened beforehand, as a router's are, or inside the timed part. If they start
+#: together, asyncio makes every connection before it sends on any. If they start in turn, each is
+#: used as soon as it is made.
 CONNECTIONS = OPEN, TOGETHER, IN_TURN = "open", "opened together", "opened in turn"
 
 

@@ -1,4 +1,4 @@
-"""Eight liger-kernel ops, forward and backward: a program to record, with no word of sgl-prebuilt.
+"""Eight liger-kernel ops, forward and backward: an ordinary Triton program to record.
 
 pip install liger-kernel
 sgl-prebuilt record -o kernels.lock -- python examples/liger_step.py

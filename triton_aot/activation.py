@@ -12,7 +12,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "gelu":
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     else:
-        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which avoids cancellation for negative u.
         y = x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
     return y
 
@@ -29,7 +29,7 @@ def load_as(
 def load_weights(
     weights: tl.tensor, weight_type: tl.tensor, index: tl.tensor, present: tl.tensor
 ) -> tl.tensor:
-    # A uniform branch costs less than four times the variants.
+    # A run-time branch, the same in every thread, avoids four times as many variants.
     weight = tl.full(index.shape, 1, tl.float32)
     if weight_type == 1:
         weight = load_as(weights, index, present, tl.float32)
@@ -61,8 +61,9 @@ def gated_activation(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    # The output is one run of VEC-element vectors, and a program takes BLOCK of them across any
-    # row ends. So no lane idles at any width, and there is no tile shape to tune.
+    # The output is treated as a flat list of VEC-element vectors, and each program takes BLOCK of
+    # them, across row boundaries. So no lane idles at any width, and there is no tile shape to
+    # tune.
     vector = (tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
     row = vector // row_vectors
     outer = row

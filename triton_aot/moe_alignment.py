@@ -31,7 +31,7 @@ def moe_align_pairs(
     bucket = tl.where((ids >= 0) & (ids < experts), ids + 1, 0).to(tl.int32)
     kept = (pair < pairs) & (bucket >= first_bucket)
 
-    # Every block_size-th pair of a bucket opens a block, so counting those locates each bucket.
+    # Every block_size-th pair of a bucket starts a block, so counting those gives bucket offsets.
     rank = tl.sum(((bucket[None, :] == bucket[:, None]) & earlier).to(tl.int32), 1)
     opens = kept & (rank % block_size == 0)
     first_block = tl.sum((opens[None, :] & (bucket[None, :] < bucket[:, None])).to(tl.int32), 1)

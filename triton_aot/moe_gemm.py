@@ -1,4 +1,4 @@
-"""A grouped matrix product over aligned blocks: each tile of pairs meets one expert's weights."""
+"""A grouped matrix product over aligned blocks: each tile of pairs uses one expert's weights."""
 
 import triton
 import triton.language as tl
@@ -50,7 +50,7 @@ def moe_grouped_gemm(
         + depth[:, None]
     )
 
-    # A filtered block takes no steps, and so gives zeros.
+    # A block of filtered pairs skips the loop, and so gives zeros.
     steps = tl.where((expert >= 0) & (expert < experts), tl.cdiv(k, TILE_K), 0)
     products = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range(steps):

@@ -1,4 +1,4 @@
-"""Causal attention of ragged runs of new tokens over a paged KV cache."""
+"""Causal attention over a paged KV cache, for any number of new tokens in each sequence."""
 
 import triton
 import triton.language as tl
@@ -9,8 +9,8 @@ from pdl import await_predecessor
 def find_sequence(
     starts: tl.tensor, batch: tl.tensor, tile: tl.tensor, TILE_Q: tl.constexpr
 ) -> tl.tensor:
-    # Sequence i owns the tiles from starts[i] // TILE_Q + i on. That wastes at most one each, and
-    # the host need not know the lengths.
+    # Sequence i's tiles start at starts[i] // TILE_Q + i. That wastes at most one tile per
+    # sequence, and lets the host size the grid without knowing the lengths.
     low, high = batch * 0, batch
     while high - low > 1:
         middle = (low + high) // 2

@@ -11,7 +11,8 @@ SHAPES = {
 
 
 def variants(target: Target) -> Iterator[Variant]:
-    roomy = target.max_shared > 200_000  # the other targets also hold more of a tile in registers
+    # The other targets have less shared memory, and also keep more of a tile in registers.
+    roomy = target.max_shared > 200_000
     for dtype in ("bf16", "fp16", "fp32"):
         for shape, (dim, tile_q, tile_kv, threads, stages) in SHAPES.items():
             general = shape == "general"

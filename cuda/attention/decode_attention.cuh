@@ -5,16 +5,17 @@
 
 namespace sglang {
 
-// The splits that a sequence uses. This is worked out on the device, so that one captured launch
-// suits every length.
+// How many splits a sequence uses. It is computed on the device, so that a launch captured in a
+// CUDA graph works for every sequence length.
 __device__ __forceinline__ int splits_used(int length, int min_chunk, int splits) {
   return min(max(ceil_div(length, min_chunk), 1), splits);
 }
 
-// Grid: (sequence, KV head and tile of its query heads; split). Heads vary fastest, since they lie
-// side by side in memory. A sequence that uses one split goes straight to `out`; the others leave
-// their parts for decode_attention_merge. The warps of all the used splits take tiles in turn, so
-// a warp knows its first tile before it knows the length.
+// blockIdx.x selects the sequence, the KV head and a tile of its query heads; blockIdx.y selects
+// the split. Heads vary fastest, since they are adjacent in memory. A sequence that uses one split
+// writes straight to `out`; otherwise each split writes a partial result for
+// decode_attention_merge. Token tiles are dealt round-robin to the warps of the used splits, so a
+// warp can start on its first tile before the sequence length has loaded.
 template <typename T, int kDim, bool kTensorCores, int kHeadsPerBlock, int kMinChunk, int kThreads,
           int kResidentBlocks>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
@@ -24,7 +25,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                      int64_t query_head_stride, int64_t page_stride, int64_t token_stride,
                      int64_t head_stride, int64_t table_stride, int pages, int page_size,
                      int max_length, int query_heads, int group, int head_dim, float scale) {
-  static_assert(kHeadsPerBlock == kHeadTile, "the plan sizes the grid by it");
+  static_assert(kHeadsPerBlock == kHeadTile, "the plan sizes the grid by kHeadsPerBlock");
   constexpr int kWarps = kThreads / kWarp;
   constexpr int kWarpBytes = kTensorCores ? TileStages<kDim>::kBytes : sizeof(WarpSoftmax<kDim>);
   extern __shared__ uint4 dynamic_shared[];
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
   __syncthreads();
 
-  // A warp finishes 32 dimensions of one head at a time. Lane w weighs warp w.
+  // Merges the warps' results, 32 dimensions of one head at a time. Lane w computes the softmax
+  // weight of warp w's result.
   const int lane = threadIdx.x % kWarp;
   for (int item = warp; item < heads * (kDim / kWarp); item += kWarps) {
     const int head = item / (kDim / kWarp), dim = item % (kDim / kWarp) * kWarp + lane;
@@ -96,7 +98,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
 }
 
-// Grid: (sequence, query head, kThreads dimensions). Parts are read kBatch at a time.
+// Combines the splits' partial results, reading kBatch at a time. The grid is (sequence, query
+// head, group of kThreads dimensions).
 template <typename T, int kMaxSplits, int kThreads>
 __global__ void __launch_bounds__(kThreads)
     decode_attention_merge(T* out, const float* parts, const float* log_masses, const int* seq_lens,

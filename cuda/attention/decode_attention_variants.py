@@ -21,8 +21,9 @@ def attention(target: Target) -> Iterator[Variant]:
     for dtype in DTYPES:
         for shape, dim, warps, warp_bytes in shapes(target, dtype):
             operand = f"*const {dtype}" if shape == "general" else f"*const {dtype} % 16"
-            # Asking for more memory keeps a third block off a multiprocessor. With PDL, blocks take
-            # whatever place comes free first, and an uneven wave ends with its most crowded part.
+            # Ask for over a third of the shared memory, to limit an SM to two blocks. With PDL,
+            # blocks go to whichever SM has room first, so some SMs could otherwise get more than
+            # others, and the kernel would wait for the busiest.
             shared = max(warps * warp_bytes, target.max_shared // 3 + 1024)
             resident = 2 if 2 * (shared + 1024) <= target.max_shared else 1
             yield Variant(

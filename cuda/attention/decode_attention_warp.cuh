@@ -1,5 +1,5 @@
-// One warp's share of decode attention: a running softmax over some of a sequence's tokens, for
-// up to kHeadTile query heads that share a KV head.
+// One warp's share of decode attention: an online softmax over some of a sequence's tokens, for up
+// to kHeadTile query heads that share a KV head.
 #pragma once
 
 #include <cmath>
@@ -22,7 +22,7 @@ struct AttentionTask {
   int pages, page_size, heads, head_dim;
   int begin, end, step;  // the warp takes kTokenTile tokens at begin, begin + step, ...
   float scale;           // for exp2
-  int first_page;  // of this lane's first token, which is asked for before the length is known
+  int first_page;        // of this lane's first token; loaded early, before the length is known
 
   __device__ int page_of(int token) const {
     return token < end ? page_table[token / page_size] : -1;
@@ -37,25 +37,26 @@ struct AttentionTask {
 
 template <int kDim>
 struct WarpSoftmax {
-  float peak[kHeadTile];
-  float mass[kHeadTile];
-  float sum[kHeadTile][kDim + 4];  // padded against bank conflicts
+  float peak[kHeadTile];           // the running maximum of the scores
+  float mass[kHeadTile];           // the softmax's denominator, relative to the peak
+  float sum[kHeadTile][kDim + 4];  // padded to avoid bank conflicts
 };
 
-// exp2(score - peak), and 0 rather than NaN while nothing has been seen.
+// exp2(score - peak). A score of -inf gives 0, even while the peak is still -inf.
 __device__ __forceinline__ float relative_weight(float score, float peak) {
   return score == -INFINITY ? 0.f : exp2f(score - peak);
 }
 
-// Two stages, each a tile's keys and then its values. Rows are padded against bank conflicts.
+// A double buffer in shared memory. Each stage holds a tile's keys, then its values. Rows are
+// padded to avoid bank conflicts.
 template <int kDim>
 struct TileStages {
   static constexpr int kRowBytes = 2 * kDim + 16, kTileBytes = kTokenTile * kRowBytes;
   static constexpr int kBytes = 2 * 2 * kTileBytes;
 };
 
-// The next tile is copied while this one is worked on, and the page of the one after is looked up.
-// `result` lies over the stages. With g and t as in tensor_core.cuh:
+// A software pipeline: while one tile is computed, the next is copied and the page of the one after
+// that is looked up. `result` reuses the stages' memory. With g and t as in tensor_core.cuh:
 //   scores  = Q K^T    the lane gets head g, tokens {2t, 2t + 1, 2t + 8, 2t + 9}
 //   output' = V^T P^T  that is just the fragment needed for P^T; the lane gets heads {2t, 2t + 1}
 template <typename T, int kDim>
@@ -67,7 +68,7 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
   const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
   const uint32_t stages = __cvta_generic_to_shared(&result);
 
-  // Returns a bit for each token that is present.
+  // Starts copying a tile into a stage. Returns a bit mask of its valid tokens.
   auto request = [&](int tile, int page, int stage) {
     const int64_t offset = task.offset(tile + lane % kTokenTile, page);
     const uint32_t vectors = offset < 0 ? kAbsent : offset / 8;  // the plan has checked the range
@@ -155,7 +156,8 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
   }
 }
 
-// For fp32, odd head sizes and misaligned views: a head and a token at a time.
+// The general path, for fp32, odd head sizes and misaligned views: one head and one token at a
+// time.
 template <typename T, int kDim>
 __device__ __forceinline__ void attend_generally(const AttentionTask<T>& task,
                                                  WarpSoftmax<kDim>& result) {

@@ -1,13 +1,13 @@
-// All that lies between a fused QKV projection and attention: the optional RMSNorm of each query
-// and key head, their NeoX rotation, and the store of keys and values in the paged cache.
+// The steps between a fused QKV projection and attention: an optional RMSNorm of each query and key
+// head, NeoX rotary embedding, and storing keys and values in the paged cache.
 #pragma once
 
 #include "../common/reduce.cuh"
 
 namespace sglang {
 
-// A warp for each head of a token; a lane takes kPairs pairs of kVec elements. Queries and keys
-// are also rewritten in place.
+// One warp handles one head of one token, and each lane takes kPairs pairs of kVec elements.
+// Queries and keys are also updated in place.
 template <typename T, int kVec, int kPairs, int kThreads>
 __global__ void __launch_bounds__(kThreads)
     rope_store(T* qkv, const void* positions, const float* cos_sin, T* key_cache, T* value_cache,

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from sgl_prebuilt.build import CudaKernel, Target, Variant
 
 THREADS = 256
-#: (elements in a vector, pairs of vectors for a lane): up to 128 wide and aligned, or up to 256.
+#: (elements per vector, vector pairs per lane), for aligned heads up to 128 wide, or any up to 256.
 SHAPES = {"vector": (2, 1), "general": (1, 4)}
 
 

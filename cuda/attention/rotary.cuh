@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads)
   if (position < 0 || position >= cached_positions) return;
   const auto cos = load<kVec>(cos_sin + position * cos_sin_stride + pair);
   const auto sin = load<kVec>(cos_sin + position * cos_sin_stride + pairs + pair);
-  // Indices count through both parts.
+  // Index i runs over the first vector and then the second.
   auto old = [&](int i) { return values[i / kVec][i % kVec]; };
   auto rotated = [&](int i) {
     const int angle = kNeox ? i % kVec : i / 2, partner = kNeox ? i ^ kVec : i ^ 1;

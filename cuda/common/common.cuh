@@ -12,9 +12,9 @@ namespace sglang {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
-// Waits for the previous kernel of the stream, and lets the next one start its own prologue. A
-// kernel that declares PDL calls this before it touches global memory. No pointer is __restrict__,
-// since the compiler may move a read-only load above the wait.
+// Programmatic dependent launch (PDL): waits for the previous kernel in the stream, and lets the
+// next one start its prologue. A kernel that declares PDL calls this before it touches global
+// memory. No pointer is __restrict__, since the compiler could then move a load above the wait.
 __device__ __forceinline__ void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -22,7 +22,8 @@ __device__ __forceinline__ void await_predecessor() {
 #endif
 }
 
-// A grid has at most 65,535 blocks in y, so a longer axis goes on in z. Its last few may be spare.
+// A grid has at most 65,535 blocks in y, so a longer axis is spread over y and z. The last few
+// blocks may be past its end.
 __device__ __forceinline__ unsigned block_in_y_and_z() {
   return blockIdx.z * gridDim.y + blockIdx.y;
 }
@@ -55,7 +56,7 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vec {
   }
 };
 
-// Halves are kept in pairs. As an array of T, each would take a whole register.
+// 16-bit floats are packed two to a register. In an array of T, each would take a whole one.
 template <typename T, int kSize>
 struct alignas(2 * kSize < 16 ? 2 * kSize : 16) Vec<T, kSize, true> {
   uint32_t pairs[kSize / 2];
@@ -88,7 +89,7 @@ __device__ __forceinline__ void store(T* to, const Vec<T, kSize>& vec) {
   *reinterpret_cast<Vec<T, kSize>*>(to) = vec;
 }
 
-// Index tensors may be int32 or int64; a flag is cheaper than twice the variants.
+// Index tensors may be int32 or int64. A run-time flag avoids doubling the number of variants.
 __device__ __forceinline__ int64_t load_index(const void* indices, int is_int64, int64_t i) {
   return is_int64 ? static_cast<const int64_t*>(indices)[i] : static_cast<const int*>(indices)[i];
 }

@@ -20,7 +20,7 @@ struct Max {
   }
 };
 
-// Unsigned keys that are ordered as their floats are.
+// Maps a float to an unsigned integer that sorts in the same order.
 __device__ __forceinline__ uint32_t to_key(float value) {
   const uint32_t bits = __float_as_uint(value + 0.f);  // -0 and +0 tie
   return bits >> 31 ? ~bits : bits | 0x80000000;
@@ -30,7 +30,7 @@ __device__ __forceinline__ float from_key(uint32_t key) {
   return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
 }
 
-// Over each aligned group of kLanes lanes; all of them get the result.
+// Reduces each aligned group of kLanes lanes. Every lane of the group gets the result.
 template <int kLanes = kWarp, typename T, typename Op>
 __device__ __forceinline__ T warp_reduce(T value, Op op) {
 #pragma unroll
@@ -40,8 +40,9 @@ __device__ __forceinline__ T warp_reduce(T value, Op op) {
   return value;
 }
 
-// Over each aligned group of kLanes threads in a block of kThreads. Its shared memory is still
-// being read on return, so a barrier must lie between two calls with the same types.
+// Reduces each aligned group of kLanes threads in a block of kThreads. Other threads may still be
+// reading its shared memory when it returns, so put a barrier between two calls with the same
+// template arguments.
 template <int kLanes, int kThreads, typename T, typename Op>
 __device__ __forceinline__ T group_reduce(T value, Op op) {
   value = warp_reduce<(kLanes < kWarp ? kLanes : kWarp)>(value, op);
@@ -71,7 +72,7 @@ struct Prefix {
   T total;
 };
 
-// Safe to call again at once.
+// Unlike block_reduce, this needs no barrier between two calls.
 template <int kThreads, typename T>
 __device__ __forceinline__ Prefix<T> block_prefix_sum(T value) {
   constexpr int kWarps = kThreads / kWarp;

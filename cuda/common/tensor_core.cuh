@@ -1,4 +1,4 @@
-// The m16n8k16 matrix instruction, and ways of feeding it. With g = lane / 4 and t = lane % 4:
+// The m16n8k16 mma instruction, and loads of its fragments. With g = lane / 4 and t = lane % 4:
 //   A (16 x 16)  a0: row g, columns 2t and 2t + 1; a1: row g + 8; a2, a3: the same, 8 columns on
 //   B (16 x 8)   b0: rows 2t and 2t + 1, column g; b1: 8 rows on
 //   C (16 x 8)   c[0], c[1]: row g, columns 2t and 2t + 1; c[2], c[3]: row g + 8
@@ -24,7 +24,7 @@ __device__ __forceinline__ void mma(float (&c)[4], uint32_t a0, uint32_t a1, uin
 #undef SGLANG_MMA
 }
 
-// Four 8 x 8 matrices from shared memory; each lane gives the address of one row.
+// Loads four 8 x 8 matrices from shared memory; each lane gives the address of one row.
 template <bool kTransposed>
 __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t shared_address) {
 #define SGLANG_LDMATRIX(suffix)                                                          \
@@ -40,7 +40,7 @@ __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t shared_
 #undef SGLANG_LDMATRIX
 }
 
-// Starts to copy sixteen bytes to shared memory, or to write zeros there.
+// Starts an asynchronous copy of 16 bytes to shared memory, or fills them with zeros.
 __device__ __forceinline__ void copy_async(uint32_t shared_address, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address),
                "l"(from), "r"(wanted ? 16 : 0)
@@ -51,7 +51,7 @@ __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-// Until no more than kPending of this warp's groups of copies are in flight.
+// Waits until at most kPending of this warp's groups of copies are in flight.
 template <int kPending>
 __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");

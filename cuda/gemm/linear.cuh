@@ -1,4 +1,4 @@
-// A matrix product for a few tokens, bound by reading the weights, with its neighbours fused in:
+// A linear layer for a few tokens, which is memory-bound, fused with the ops before and after it:
 //   out = residual + scale * gate(weight @ rmsnorm(input) + bias)
 #pragma once
 
@@ -8,7 +8,7 @@ namespace sglang {
 
 constexpr int kLinearRows = 16, kLinearTokens = 8;
 
-// Sixteen bytes of weights, which are read once; or zeros.
+// Loads 16 bytes of weights that will not be read again, or gives zeros unless `wanted`.
 __device__ __forceinline__ uint4 stream_in(const void* from, bool wanted) {
   uint4 words{};
   if (wanted) {
@@ -25,12 +25,13 @@ __device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) 
   return reinterpret_cast<const uint32_t&>(product);
 }
 
-// A block takes 16 rows of weights (if gated, 8 gates and their 8 ups) and kTokens tokens, and its
-// warps share the columns. Weights go straight into tensor-core fragments: a dot product may take
-// the columns in any order, so each lane just takes 16 bytes of them.
+// A block takes 16 rows of weights (if gated, 8 gate rows and the matching 8 up rows) and kTokens
+// tokens, and its warps divide the columns. Weights are loaded straight into tensor-core fragments:
+// the order of columns does not matter to a dot product, so each lane loads 16 contiguous bytes.
 //
-// The norm's gains are applied to the input, and its 1 / rms to the result. That needs the range
-// of bf16. With `constant_weight`, the first weights are read while the previous kernel still runs.
+// RMSNorm's weights multiply the input, and its 1 / rms multiplies the result. The values in
+// between could overflow fp16, so this is for bf16 only. With `constant_weight`, the first weights
+// are loaded while the previous kernel is still running.
 template <typename T, bool kTensorCores, bool kNorm, int kRows, int kTokens, int kChunks,
           int kThreads>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t lower_row = gated ? upper_row + outputs : min(first_output + g + 8, outputs - 1);
   const T *upper = weight + upper_row * weight_stride, *lower = weight + lower_row * weight_stride;
 
-  // The result that this thread finishes, if any.
+  // The output element that this thread writes, if any.
   const int own_row = threadIdx.x % kLinearRows, own_token = threadIdx.x / kLinearRows;
   const int output = first_output + own_row;
   const int64_t token = first_token + own_token;
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   float products[4] = {}, squares[4] = {};
   if constexpr (kTensorCores) {
-    // A lane past the last token repeats it, which costs less than leaving it out.
+    // Lanes past the last token reload that token, which is cheaper than masking them.
     const T* row = input + min(first_token + g, tokens - 1) * input_stride;
     for (int start = 0; start < width; start += kRound) {
       uint4 values[kChunks] = {};

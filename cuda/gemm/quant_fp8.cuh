@@ -1,4 +1,5 @@
-// Quantises each row to FP8 e4m3, with its largest magnitude at the top of the range.
+// Quantises each row to FP8 e4m3, scaled so that its largest magnitude becomes the largest FP8
+// value.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -9,7 +10,7 @@
 
 namespace sglang {
 
-// kLanes threads share a row, and read it twice; the second time it is in the cache.
+// kLanes threads share a row. They read it twice, and the second read hits the cache.
 template <typename T, int kVec, int kLanes, int kThreads>
 __global__ void __launch_bounds__(kThreads)
     quant_fp8(__nv_fp8_e4m3* out, float* scales, const T* input, int64_t rows, int64_t out_stride,

@@ -1,26 +1,30 @@
-// MoE alignment at any size: a stable counting sort of the pairs by expert, in one launch.
+// MoE alignment at any size: a stable counting sort of the (token, slot) pairs into a bucket for
+// each expert, in one launch.
 #pragma once
 
 #include "../common/reduce.cuh"
 
 namespace sglang {
 
-// Blocks never talk to each other. Each counts all the pairs for itself, which tells it where its
-// own share of them belongs, and then places that share and pads some of the buckets.
+// Blocks do not communicate. Each counts all the pairs itself, which gives it the offsets for its
+// own share of them. It then writes that share, and pads some of the buckets.
 //
-// Dynamic shared memory holds three ints for each bucket. `first_bucket` is 1 to drop the filtered
-// pairs, and `sorted_ids` is padded up to `fill_to` if that is past the total.
+// Dynamic shared memory holds three ints for each bucket. Bucket 0 takes the pairs with an invalid
+// expert id, and `first_bucket` is 1 to drop them. `sorted_ids` is padded up to `fill_to` if that
+// is past the total.
 template <int kMaxExperts, int kThreads>
 __global__ void __launch_bounds__(kThreads)
     moe_align_buckets(const void* topk_ids, int* sorted_ids, int* expert_ids, int* total_out,
                       int64_t row_stride, int top_k, int pairs, int experts, int block_size,
                       int fill_to, int first_bucket, int ids_are_int64) {
   constexpr int kNone = kThreads, kCountBits = 5;
-  static_assert(kNone << kCountBits <= UINT16_MAX, "a link is a thread and a count");
+  static_assert(kNone << kCountBits <= UINT16_MAX, "a thread index and a count must fit 16 bits");
   extern __shared__ int tables[];
   __shared__ uint16_t links[kThreads];
-  int* cursors = tables;                  // first the pairs before this block's, then the next slot
-  int* ends = cursors + kMaxExperts + 1;  // first the other pairs, then the slot after the last
+  // While counting, `cursors` counts each bucket's pairs before this block's share, and `ends` the
+  // rest. Afterwards they hold the next slot to write, and the slot after the bucket's last pair.
+  int* cursors = tables;
+  int* ends = cursors + kMaxExperts + 1;
   int* heads = ends + kMaxExperts + 1;
   const int buckets = experts + 1, thread = threadIdx.x, lane = thread % kWarp;
   const int share = ceil_div<int>(pairs, gridDim.x);
@@ -78,8 +82,9 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  // In a warp, the lanes of one bucket form a group. The groups of a bucket link themselves into
-  // a list in whatever order, and each adds up those of lower warps; so the order is stable.
+  // A warp's lanes with the same bucket form a group. A bucket's groups add themselves to a linked
+  // list, in any order. Each then walks the list and sums the sizes of the groups in lower warps to
+  // get its offset, which keeps the sort stable.
   for (int first = begin; first < end; first += kThreads) {
     const unsigned peers = __match_any_sync(kAllLanes, bucket);
     const int leader = __ffs(peers) - 1;

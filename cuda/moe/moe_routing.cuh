@@ -8,8 +8,8 @@
 
 namespace sglang {
 
-// A warp for each token. A lane keeps kCached scores in registers, and works out the others anew
-// in each round. Ties go to the lower id, and a NaN ranks last, so ids are distinct and in range.
+// One warp per token. Each lane keeps kCached scores in registers, and recomputes any others in
+// each round. Ties go to the lower id and a NaN ranks last, so ids are distinct and in range.
 template <typename T, bool kSigmoid, int kCached, int kThreads>
 __global__ void __launch_bounds__(kThreads)
     moe_routing(float* weights, int* ids, const T* logits, const float* bias, int64_t tokens,
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   };
 
-  // Each round takes the best of what ranks below the last choice.
+  // Each round picks the best expert that ranks below the previous pick.
   uint32_t last_key = UINT_MAX;
   int last_id = -1;
   float peak = 0, chosen_sum = 0;

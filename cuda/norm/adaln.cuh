@@ -1,9 +1,9 @@
 // LayerNorm and modulation, bit for bit as eager torch computes layer_norm(x) * (1 + scale) +
 // shift.
 //
-// Equal bits need the very order of operations of torch's vectorised kernel: 128 threads, each
-// running Welford's update over every 128th vector of 4, then a fixed tree of merges. So nothing
-// here may be reordered, and the file is compiled without fusing multiplies and adds.
+// Bit-exact results need exactly the order of operations of torch's vectorised kernel: 128 threads,
+// each running Welford's update over every 128th vector of 4, then a fixed tree of merges. So
+// nothing here may be reordered, and the file is compiled without FMA contraction.
 #pragma once
 
 #include "../common/common.cuh"
@@ -53,7 +53,8 @@ __device__ __forceinline__ Vec<T, kSize> modulate(Vec<T, kSize> x, Vec<T, kSize>
   using V = Vec<T, kSize>;
   V y = V::from([&](int i) { return rstd * (x[i] - mean); });
   if constexpr (sizeof(T) == 2 && kSize % 2 == 0) {
-    // fp32 has over twice a half's digits, so rounding through it equals rounding at once.
+    // torch computes in fp32 and then rounds. Native 16-bit arithmetic gives the same bits, because
+    // fp32 has more than twice the significand bits, which makes double rounding harmless.
     using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
     auto pair = [](uint32_t& bits) -> Pair& { return reinterpret_cast<Pair&>(bits); };
     uint32_t ones = round_pair<T>(1, 1);
@@ -70,8 +71,8 @@ __device__ __forceinline__ Vec<T, kSize> modulate(Vec<T, kSize> x, Vec<T, kSize>
   }
 }
 
-// A block for each row, which it holds in registers as up to kRounds vectors a thread. With
-// kRounds = 0 it reads the row twice, an element at a time, for any width and alignment.
+// One block per row. It keeps the row in registers, up to kRounds vectors per thread. With kRounds
+// = 0 it reads the row twice, an element at a time, which works for any width and alignment.
 template <typename T, int kRounds>
 __global__ void __launch_bounds__(kAdalnThreads)
     adaln(T* out, const T* x, const T* scale, const T* shift, int64_t out_batch_stride,
@@ -110,7 +111,7 @@ __global__ void __launch_bounds__(kAdalnThreads)
   const float mean = moments.mean, rstd = rsqrtf(moments.m2 / width + eps);
 
   if constexpr (kRounds > 0) {
-    // No load can pass a store, so all the loads come first.
+    // The compiler cannot move a load above a store, so all the loads come first.
 #pragma unroll
     for (int r = 0; r < kRounds; ++r) {
       const int column = min(first + r * kStep, width - kAdalnVec);

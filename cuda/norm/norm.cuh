@@ -5,8 +5,8 @@
 
 namespace sglang {
 
-// kLanes threads share a row, and each keeps kCached vectors of it in registers. What a wider row
-// has beyond that is read twice.
+// kLanes threads share a row, and each keeps kCached vectors of it in registers. Any part of the
+// row that does not fit there is read twice.
 //
 // Plain:     other = norm(input)
 // kResidual: other += input; input = norm(that sum, before it is rounded)
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads)
   input += index.offset(input_outer, input_inner);
   other += index.offset(other_outer, other_inner);
   const unsigned first = threadIdx.x % kLanes * kVec;
-  const unsigned end = row < rows ? width : 0;  // spare threads stay for the reduction
+  const unsigned end = row < rows ? width : 0;  // threads with no row still join the reduction
 
   auto widen = [](const Vec<T, kVec>& x, const Vec<T, kVec>& residual) {
     return Values::from([&](int i) { return kResidual ? x[i] + residual[i] : x[i]; });

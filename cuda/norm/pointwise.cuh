@@ -1,5 +1,5 @@
-// Chains of pointwise torch ops as one kernel, with eager torch's bits: it computes each op in
-// fp32 and rounds to T after it. So the file is compiled without fusing multiplies and adds.
+// Chains of pointwise ops as one kernel, bit for bit as in eager torch, which computes each op in
+// fp32 and rounds to T after it. So the file is compiled without FMA contraction.
 #pragma once
 
 #include "../common/common.cuh"

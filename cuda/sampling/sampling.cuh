@@ -17,8 +17,8 @@ __device__ __forceinline__ uint64_t random_bits(uint64_t seed, uint64_t offset) 
   return scramble(scramble(seed + kGolden) + (offset + 1) * kGolden);
 }
 
-// Inverts the distribution function, in the order of the ids: first finds the warp's segment that
-// the draw falls in, then the token.
+// Inverse-CDF sampling, in order of token id: first finds which warp's segment the draw falls in,
+// then the token within it.
 template <typename T, int kVec, int kThreads, typename Weigh>
 __device__ __forceinline__ void draw(const BlockRow<T, kVec, kThreads>& row, float floor,
                                      Weigh weigh, uint64_t random, int* token) {

@@ -1,5 +1,6 @@
-// Top-k and top-p as thresholds on a row, found by one block without sorting. Weights are
-// integers, so their sums are exact, and the result does not depend on the order of the atomics.
+// Top-k and top-p as thresholds on a row, found by one block with a radix select instead of a sort.
+// Weights are integers, so their sums are exact, and the result does not depend on the order of the
+// atomics.
 #pragma once
 
 #include <cfloat>
@@ -8,7 +9,7 @@
 
 namespace sglang {
 
-// As a floor, this admits every value but NaN and minus infinity.
+// A `floor` that lets every value through except NaN and minus infinity.
 constexpr float kNoFloor = -FLT_MAX;
 
 // A probability relative to the row's largest, in fixed point.
@@ -78,14 +79,15 @@ struct RadixHistogram {
   }
 };
 
-// The highest threshold such that the values at or above both it and `floor` weigh at least
-// needed(the weight of all values at or above `floor`).
+// Considers only the values at or above `floor`. Returns the highest threshold for which the values
+// at or above it have a total weight of at least needed_of(the weight of all of them).
 template <typename T, int kVec, int kThreads, typename Weigh, typename Needed>
 __device__ __forceinline__ float find_threshold(const BlockRow<T, kVec, kThreads>& row,
                                                 RadixHistogram& histogram, float floor, Weigh weigh,
                                                 Needed needed_of) {
   static_assert(kRadixBins == 2 * kThreads, "each thread owns two bins");
-  constexpr int kRounds = sizeof(T) == 2 ? 2 : 3;  // a widened half has at most 19 significant bits
+  constexpr int kRounds =
+      sizeof(T) == 2 ? 2 : 3;  // a 16-bit float uses only the top 19 bits of fp32
   const int upper_bin = kRadixBins - 1 - 2 * threadIdx.x;
   histogram.take(upper_bin);
   histogram.take(upper_bin - 1);
@@ -119,13 +121,14 @@ __device__ __forceinline__ float find_threshold(const BlockRow<T, kVec, kThreads
   return floor;
 }
 
-// Keeps the k largest values and whatever ties with the last. `own_largest` is the largest value
-// that scan() shows this thread.
+// The threshold that keeps the k largest values, and any that tie with the smallest of them.
+// `own_largest` is the largest value that scan() gives this thread.
 template <typename T, int kVec, int kThreads>
 __device__ __forceinline__ float top_k_threshold(const BlockRow<T, kVec, kThreads>& row,
                                                  RadixHistogram& histogram, float own_largest,
                                                  int k) {
-  // A value that k threads reach is a floor, and usually keeps nearly all the row out of the bins.
+  // If k threads each hold a value of at least v, the threshold is at least v. Using v as the floor
+  // usually keeps nearly all of the row out of the histogram.
   uint32_t reached = 0;
   const uint32_t own_key = to_key(own_largest);
   for (int bit = 31; bit >= 16 && k <= kThreads; --bit) {
@@ -136,7 +139,8 @@ __device__ __forceinline__ float top_k_threshold(const BlockRow<T, kVec, kThread
       [=](uint64_t) { return static_cast<uint64_t>(k); });
 }
 
-// Keeps the fewest largest values that hold a share p of the mass above `floor`, and their ties.
+// The threshold that keeps the smallest set of largest values with a share p of the mass above
+// `floor`, and any that tie with them.
 template <typename T, int kVec, int kThreads, typename Weigh>
 __device__ __forceinline__ float top_p_threshold(const BlockRow<T, kVec, kThreads>& row,
                                                  RadixHistogram& histogram, float floor,

@@ -39,7 +39,7 @@ def driver_runs(cuda: str, driver: str) -> bool:
 
 
 def fitting_flavour(driver: str, capabilities: list[int]) -> Flavour | None:
-    """A flavour for this driver and these GPUs: the default one if it will do."""
+    """A flavour for this driver and these GPUs: the default one if it fits."""
     matrix = load_matrix()
     fitting = [
         flavour

@@ -4,7 +4,7 @@ from sgl_prebuilt.build import Target, TritonKernel, Variant
 
 
 def variants(target: Target) -> Iterator[Variant]:
-    # Every stage holds a tile of each operand in shared memory, of which targets differ in size.
+    # Every stage holds a tile of each operand in shared memory, whose size depends on the target.
     wide = 256 if target.max_shared > 200_000 else 128
     for dtype in ("bf16", "fp16"):
         for kind, address, size, tile_n in (

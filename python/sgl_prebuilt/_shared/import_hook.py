@@ -28,7 +28,7 @@ class _Watcher:
             spec = importlib.util.find_spec(name)
         finally:
             self._searching = False
-        # A shared loader (a frozen program's, say) must not be patched; a file's is its own.
+        # Only a source file has a loader to itself. A shared one, as in a frozen program, is left.
         if spec is None or not isinstance(spec.loader, SourceFileLoader):
             return spec
         execute = spec.loader.exec_module

@@ -16,5 +16,5 @@ def locked(folder: Path) -> Iterator[None]:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it to a child forked meanwhile
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # close() would leave it held by a forked child
         os.close(descriptor)

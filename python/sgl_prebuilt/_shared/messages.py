@@ -8,7 +8,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def shorten(message: str) -> str:
-    """Drops the middle of what is too long, since a cause stands at the start or at the end."""
+    """Drops the middle of what is too long, since the cause is usually at the start or the end."""
     escaped = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], _ends(message, 2**17))
     return _ends("\n".join(_ends(line, _MAX_LINE) for line in escaped.split("\n")), _MAX_MESSAGE)
 

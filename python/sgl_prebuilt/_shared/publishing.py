@@ -1,4 +1,4 @@
-"""Puts a file where others will read it, whole or not at all."""
+"""Writes a file atomically, so that no reader sees part of it."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sgl_prebuilt.errors import Error
 
-#: One name for a whole folder, so that the next write replaces what a killed one left.
+#: The same temporary name for every file, so that a write cleans up after one that was killed.
 PARTIAL = ".sgl-prebuilt.partial"
 
 

@@ -106,7 +106,8 @@ def check_name(name: str) -> None:
     package = import_name(name)
     if not plain or keyword.iskeyword(package):
         raise BuildError(
-            f"{name!r} cannot name a package: use letters, digits, '-' and '_', from a letter on"
+            f"{name!r} cannot name a package: start with a letter, and use only letters, digits, "
+            "'-' and '_'"
         )
     if package in {*sys.stdlib_module_names, "sgl_prebuilt", "torch", "triton"}:
         raise BuildError(f"{name!r} would clash with the module {package}; choose another name")

@@ -1,4 +1,4 @@
-"""Someone else's kernels as a wheel: a pack and Python, to run on this package's launcher."""
+"""Builds the wheel of a kernel project or a recording: a pack and Python, with no launcher."""
 
 import os
 import sys
@@ -44,7 +44,7 @@ class Distribution:
     triton: str | None
     #: Those of the package's files that are programs.
     executables: Collection[str] = ()
-    #: The capabilities that it was recorded on, which get targets of their own.
+    #: The compute capabilities that it was recorded on. Each gets a target of its own.
     gpus: Collection[int] = ()
 
 
@@ -89,7 +89,9 @@ def build_wheel(distribution: Distribution, options: BuildOptions, output: Path)
                 write_whole(published, wheel.read_bytes())
     except OSError as error:
         folders = f"{tempfile.gettempdir()} (TMPDIR) and {cache_root()} (SGL_PREBUILT_CACHE)"
-        raise BuildError(f"cannot build {published}: {error}. It works in {folders}.") from error
+        raise BuildError(
+            f"cannot build {published}: {error}. Builds write to {folders}."
+        ) from error
     return published
 
 

@@ -1,4 +1,4 @@
-"""Lists a project's files. Links are followed, and whatever is passed over is named."""
+"""Lists a project's files. Links are followed, and every skipped file is reported."""
 
 import re
 import sys
@@ -19,7 +19,7 @@ _CLUTTER = {
 
 
 def clutter(name: str) -> str | None:
-    """Why a file or folder of this name is no part of a project, if it is not."""
+    """The reason to leave out a file or folder of this name, or None to keep it."""
     return next((why for why, names in _CLUTTER.items() if re.fullmatch(names, name, re.S)), None)
 
 

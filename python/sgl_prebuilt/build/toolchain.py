@@ -126,7 +126,7 @@ def run_tool(
     env: Mapping[str, str] | None = None,
     warnings: bool = False,
 ) -> str:
-    """Runs a program to its end and returns its standard output. `warnings` shows its others."""
+    """Runs a program to its end and returns its standard output. `warnings` prints its stderr."""
     try:
         result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     except OSError as error:

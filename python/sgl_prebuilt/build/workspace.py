@@ -1,4 +1,4 @@
-"""A build's temporary folder. It and the build's compilers go, however the build ends.
+"""A build's temporary folder. However the build ends, it is removed and compilers are stopped.
 
 A process cannot tidy up after its own SIGKILL, so this file also runs as a small watcher that
 outlives the build. If the watcher is killed too, the next build does its work.
@@ -21,7 +21,7 @@ _LOCK = "lock"
 
 @contextmanager
 def workspace() -> Iterator[Path]:
-    """Inside this block, the folder is the temporary one of this process and of all it starts."""
+    """Inside this block, the folder is TMPDIR for this process and all that it starts."""
     _clear_abandoned()
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
     with ExitStack() as stack:

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def examine(*, require_gpu: bool) -> dict[str, Any]:
-    """A machine with no GPU is no fault unless one is required: ops have a CPU path."""
+    """Having no GPU is a problem only with `require_gpu`, since ops also run on the CPU."""
     report: dict[str, Any] = {
         "version": __version__,
         "python": platform.python_version(),

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--against", type=Path, metavar="WHEEL", help="show what changed since this one"
     )
-    parser.add_argument("--kernel", help="keep to this kernel, and show each of its variants")
+    parser.add_argument("--kernel", help="show only this kernel, with each of its variants")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
 
 

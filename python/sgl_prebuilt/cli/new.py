@@ -9,7 +9,7 @@ from sgl_prebuilt._shared.extras import require_extra
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
-    parser.add_argument("--name", help="of the distribution; default: the folder's")
+    parser.add_argument("--name", help="the distribution's name; default: the folder's")
     parser.add_argument("--language", choices=("triton", "cuda"), default="triton")
 
 

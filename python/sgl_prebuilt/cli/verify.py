@@ -1,4 +1,4 @@
-"""Check a wheel, or this installation, against its own digests and claims."""
+"""Check a wheel's or this installation's files against its checksums and manifest."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Gated activations, dense and for MoE. Unless interleaved, a row is its gates, then its ups."""
+"""Gated activations, dense and for MoE. Unless interleaved, a row is `[gate, up]`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -46,7 +46,7 @@ def moe_silu_and_mul(
 ) -> Tensor:
     """`silu(gate) * up * weight`: `[m, 2 * n]` to a new `[m, n]`, with `[m]` weights or none.
 
-    Interleaved, gates are in the even columns and ups in the odd ones.
+    If interleaved, `gate` is in the even columns and `up` in the odd ones.
     """
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"moe_silu_and_mul: out_dtype must be one of {FLOATS}, got {out_dtype!r}")
@@ -63,7 +63,7 @@ def _check_widths(name: str, input: Layout, out: Layout) -> None:
         raise ValueError(f"the last dimension of out must be {width // 2}, got {out.shape[-1]}")
 
 
-#: As the kernel's load_weights reads them; 0 is for no weights.
+#: The codes that the kernel's load_weights expects; 0 means no weights.
 _WEIGHT_TYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 
 
@@ -82,7 +82,7 @@ def plan_activation(
     rows, inner_rows, input_outer, input_inner, out_outer, out_inner = paired_rows(input, out)
     if (
         weights and len(weights.shape) == 2
-    ):  # a token is then an outer row, and its slots inner ones
+    ):  # the outer row index is then the token, and the inner one its slot
         inner_rows, input_inner, out_inner = weights.shape[1], input.strides[0], out.strides[0]
         input_outer, out_outer = inner_rows * input_inner, inner_rows * out_inner
     row_vectors = width // kernel.constants["VEC"]
@@ -145,7 +145,7 @@ def _moe_plan(
 
 def _moe_reference(gateup: Tensor, weights: Tensor | None, interleaved: bool, out: Tensor) -> None:
     halves = (gateup[:, 0::2], gateup[:, 1::2]) if interleaved else gateup.tensor_split(2, dim=1)
-    # Contiguous, or the CPU takes other code for each layout, and their bits differ.
+    # torch's CPU kernels round differently for each memory layout, so always use the same one.
     gate, up = (half.float().contiguous() for half in halves)
     result = gate * gate.sigmoid() * up
     out.copy_(result if weights is None else result * weights.float()[:, None])

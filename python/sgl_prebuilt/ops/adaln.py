@@ -14,7 +14,7 @@ _ROUND = 512
 
 
 def layernorm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-    """`layer_norm(x) * (1 + scale) + shift`, with eager torch's bits if `D` is a multiple of 4.
+    """`layer_norm(x) * (1 + scale) + shift`, bit-exact with torch if `D` is a multiple of 4.
 
     `x` is `[B, S, D]`; `scale` and `shift` are `[B, D]` or `[B, 1, D]`, or have a batch of 1.
     """

@@ -51,7 +51,8 @@ def check_attention(
         raise ValueError(f"the head_dim of query must be from 1 to {MAX_HEAD_DIM}, got {head_dim}")
     if table.shape[1] * page_size > _MAX_LENGTH:
         raise ValueError(
-            f"a row of page_table may span {_MAX_LENGTH} tokens, got {table.shape[1] * page_size}"
+            f"a row of page_table may cover at most {_MAX_LENGTH} tokens, "
+            f"got {table.shape[1] * page_size}"
         )
 
 

@@ -57,7 +57,8 @@ def _check(
     rows, width = weight.shape
     if rows > _MAX_SIZE or not 0 < width <= _MAX_SIZE:
         raise ValueError(
-            f"weight must have from 1 to {_MAX_SIZE} columns and no more rows, got {[rows, width]}"
+            f"weight must have from 1 to {_MAX_SIZE} columns and at most that many rows, "
+            f"got {[rows, width]}"
         )
     if rows != out.shape[1] * (2 if gated else 1):
         each = "a gate and an up row" if gated else "a row"

@@ -20,11 +20,11 @@ def moe_align(topk_ids: Tensor, block_size: int, num_experts: int) -> tuple[Tens
     """`(sorted_ids, expert_ids, num_tokens_post_pad)` for `[tokens, top_k]` expert ids.
 
     Pair `token * top_k + slot` goes to its expert's bucket, in ascending order, and each bucket is
-    padded to a multiple of `block_size` with the number of pairs. An id outside
+    padded to a multiple of `block_size` with the value `topk_ids.numel()`. An id outside
     `[0, num_experts)` is filtered: its bucket comes first, with the expert id -1. Nothing past the
     total is written.
     """
-    sizes = [0, 0, 1]  # with arguments that make no sense, which the op then refuses by name
+    sizes = [0, 0, 1]  # placeholders for invalid arguments, which the op then reports
     if is_count(block_size) and is_count(num_experts):
         slots = slots_needed(topk_ids.numel(), num_experts, block_size) if has_rows(topk_ids) else 0
         if slots <= _MAX_SLOTS:
@@ -57,7 +57,7 @@ def moe_align_block_size(
 
 
 def slots_needed(pairs: int, experts: int, block_size: int) -> int:
-    """At worst, every bucket that can have a pair is one past a multiple of the block size."""
+    """The worst case, in which each non-empty bucket needs `block_size - 1` slots of padding."""
     return pairs + min(pairs, experts + 1) * (block_size - 1)
 
 
@@ -71,7 +71,7 @@ def uses_pair_kernel(pairs: int, slots_written: int) -> bool:
 
 
 class Alignment(NamedTuple):
-    """What both forms of the op ask for. The tensors are Layouts, except in the reference."""
+    """The arguments of either form of the op. The tensors are Layouts, except in the reference."""
 
     topk_ids: Any
     block_size: int
@@ -85,7 +85,7 @@ class Alignment(NamedTuple):
     def check(self) -> None:
         if not 0 < self.experts <= MAX_EXPERTS:
             raise ValueError(
-                f"num_experts must stand for 1 to {MAX_EXPERTS} experts, got {self.experts}"
+                f"num_experts must describe 1 to {MAX_EXPERTS} experts, got {self.experts}"
             )
         if not 0 < self.block_size <= _MAX_SLOTS:
             raise ValueError(f"block_size must be from 1 to {_MAX_SLOTS}, got {self.block_size}")
@@ -93,7 +93,7 @@ class Alignment(NamedTuple):
         slots = slots_needed(tokens * top_k, self.experts, self.block_size)
         if max(slots, self.sorted_ids.shape[0]) > _MAX_SLOTS:
             raise ValueError(
-                f"topk_ids and block_size may need at most {_MAX_SLOTS} slots, not {slots}"
+                f"topk_ids and block_size need {slots} slots, and the limit is {_MAX_SLOTS}"
             )
         for name, layout, needed in (
             ("sorted_token_ids", self.sorted_ids, slots),
@@ -130,7 +130,7 @@ class Alignment(NamedTuple):
             return (kernel.launch((1,), **arguments),)
         size = planner.smallest("moe_align_buckets", "kMaxExperts", self.experts)
         kernel = planner.variant("moe_align_buckets", f"experts{size}")
-        # Enough blocks for a thread to have one pair, and a warp one bucket to pad.
+        # Enough blocks for one pair per thread, and one bucket to pad per warp.
         threads = max(pairs, 32 * (self.experts + 1), fill_to // 8)
         blocks = min(ceil_div(threads, kernel.threads), planner.device.gpu.multiprocessors)
         return (kernel.launch((blocks,), **arguments, ids_are_int64=ids.dtype is torch.int64),)

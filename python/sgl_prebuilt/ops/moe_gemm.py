@@ -8,7 +8,7 @@ from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
-#: A block is one or more tiles, and a tensor core's tile has this many rows at least.
+#: A block is a whole number of tiles, and a tensor-core tile has at least this many rows.
 _BLOCK_MULTIPLE = 16
 
 
@@ -82,7 +82,7 @@ def plan_gemm(
         heights = planner.shipped("moe_grouped_gemm", "TILE_M")
         shape = f"rows{max(rows for rows in heights if block_size % rows == 0)}"
     kernel = planner.variant("moe_grouped_gemm", f"{TYPE_NAMES[out.dtype]}_{shape}")
-    # The total is on the device, so there is a tile for every whole block that might be used.
+    # The host does not know the padded total, so launch a tile for every block that might be used.
     row_tiles = sorted_ids.shape[0] // block_size * (block_size // kernel.constants["TILE_M"])
     return (
         kernel.launch(

@@ -34,7 +34,7 @@ def fused_moe(
 
 
 def block_size_for(pairs: int, experts: int) -> int:
-    """Tall enough that an average expert's weights are read once, and mostly not by padding."""
+    """Large enough that an average expert fits one block, but not so large that most is padding."""
     return 16 if pairs <= 12 * experts else 64 if pairs <= 64 * experts else 128
 
 
@@ -51,7 +51,7 @@ def _check(
         )
     if ids.shape[1] == 0:
         raise ValueError(
-            f"topk_ids must name one expert or more for a token, got {list(ids.shape)}"
+            f"topk_ids must have at least one expert for each token, got {list(ids.shape)}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Chains of pointwise ops from diffusion transformers, with the bits that eager torch gives."""
+"""Chains of pointwise ops from diffusion transformers, bit for bit as in eager torch."""
 
 import math
 

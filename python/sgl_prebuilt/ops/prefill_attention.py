@@ -1,4 +1,4 @@
-"""Causal attention of ragged runs of new tokens over a paged KV cache."""
+"""Causal attention over a paged KV cache, for any number of new tokens in each sequence."""
 
 import math
 from itertools import pairwise

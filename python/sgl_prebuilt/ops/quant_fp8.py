@@ -11,7 +11,7 @@ from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
 def sgl_per_token_quant_fp8(input: Tensor, output_q: Tensor, output_s: Tensor) -> None:
-    """Writes each row's largest magnitude over 448 to `output_s`, and the row over that in e4m3.
+    """Writes `max(abs(row)) / 448` to `output_s`, and the row divided by that scale as FP8 e4m3.
 
     `output_s` is `[tokens]` or `[tokens, 1]`. A row of zeros stays zero, with a scale of 0.
     """

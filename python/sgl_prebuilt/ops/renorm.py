@@ -17,14 +17,14 @@ from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 
 def top_k_renorm_prob(probs: Tensor, top_k: Tensor | int) -> Tensor:
-    """Keeps each row's `top_k` largest and their ties; below 1, all. The result is fp32."""
+    """Keeps each row's `top_k` largest values and any ties, or all if `top_k < 1`. Returns fp32."""
     out: Tensor = empty_like(probs, dtype=torch.float32)
     _top_k_renorm_prob(probs, *_tensor_or_number(top_k), out)
     return out
 
 
 def top_p_renorm_prob(probs: Tensor, top_p: Tensor | float) -> Tensor:
-    """Keeps the fewest largest that hold `top_p` of a row, and their ties. The result is fp32."""
+    """Keeps a row's largest values until they sum to `top_p` of it, and any ties. Returns fp32."""
     out: Tensor = empty_like(probs, dtype=torch.float32)
     _top_p_renorm_prob(probs, *_tensor_or_number(top_p), out)
     return out

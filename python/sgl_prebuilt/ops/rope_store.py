@@ -1,4 +1,4 @@
-"""All that lies between a fused QKV projection and attention, in one launch."""
+"""The steps between a fused QKV projection and attention, in one launch."""
 
 import torch
 from torch import Tensor
@@ -50,7 +50,8 @@ def _check(
     _, heads, head_dim = qkv.shape
     if not 0 < 2 * keys.shape[2] <= heads:
         raise ValueError(
-            f"qkv must have its queries and twice {keys.shape[2]} KV heads, got {heads} heads"
+            f"qkv must have the query heads, then {keys.shape[2]} key heads and as many value "
+            f"heads, got {heads} heads in all"
         )
     if head_dim % 2 or not 0 < head_dim <= MAX_HEAD_DIM:
         raise ValueError(

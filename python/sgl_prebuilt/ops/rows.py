@@ -33,21 +33,22 @@ def paired_rows(first: Layout, second: Layout) -> tuple[int, int, int, int, int,
     rows = math.prod(sizes)
     if len(levels) > 2 and rows:
         raise ValueError(
-            f"rows may lie at no more than two different strides, got shape {list(first.shape)} "
-            f"with strides {first.strides} and {second.strides}; call .contiguous()"
+            "the leading dimensions must collapse to at most two different strides, got shape "
+            f"{list(first.shape)} with strides {first.strides} and {second.strides}; "
+            "call .contiguous()"
         )
     (inner, a_inner, b_inner), (_, a_outer, b_outer), *_ = [*levels, (1, 0, 0), (1, 0, 0)]
     return rows, inner, a_outer, a_inner, b_outer, b_inner
 
 
 def fits_vectors(width: int, *layouts: Layout) -> bool:
-    """Whether rows of `width` of the first's elements can all be moved 16 bytes at a time."""
+    """Whether rows of `width` elements, of the first layout's dtype, allow 16-byte accesses."""
     aligned = all(layout.alignment == 16 for layout in layouts)
     return aligned and width * layouts[0].dtype.itemsize % 16 == 0
 
 
 def has_rows(value: object) -> bool:
-    """If not, a public function allocates nothing, and lets the op refuse the value by name."""
+    """Whether a result can be shaped like this. If not, the op reports the bad argument."""
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dim() > 0
 
 
@@ -66,7 +67,7 @@ def empty_beside(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype | None 
 
 
 def is_count(value: Any) -> bool:
-    """Whether a result may be sized by this. If not, the op will refuse it by name."""
+    """Whether this is a valid size for a result. If not, the op reports the bad argument."""
     whole: bool = isinstance(value, (int, numbers.Integral, torch.SymInt))
     return bool(whole and 0 < value < 2**31)
 
@@ -76,7 +77,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def blocks_in_y_and_z(count: int, per_block: int, what: str) -> tuple[int, int]:
-    """A grid's y and z for a kernel that calls `block_in_y_and_z`; a few blocks may be spare."""
+    """A grid's y and z for a kernel that calls `block_in_y_and_z`; it may round up."""
     if count > _MAX_COUNT:
         raise ValueError(f"there may be at most {_MAX_COUNT} {what}, got {count}")
     blocks = ceil_div(count, per_block)

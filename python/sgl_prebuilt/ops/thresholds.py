@@ -1,4 +1,4 @@
-"""The reference of cuda/sampling/threshold.cuh: which entries of a row top-k and top-p keep."""
+"""The torch reference for cuda/sampling/threshold.cuh: what top-k and top-p keep of a row."""
 
 import torch
 from torch import Tensor

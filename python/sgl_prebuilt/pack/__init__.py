@@ -1,4 +1,4 @@
-"""Packs: cubins and their manifest, all that build time and run time share.
+"""A pack is cubins and their manifest. It is the only thing that build time and run time share.
 
 Nothing here imports torch, Triton or any other third-party package.
 """

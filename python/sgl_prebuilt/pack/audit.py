@@ -35,7 +35,7 @@ def audit_pack(pack: Pack) -> list[str]:
 
 
 def _parsed(pack: Pack, entry: Entry) -> Cubin | str:
-    """The cubin, or why it is none."""
+    """The parsed cubin, or the reason why it cannot be parsed."""
     try:
         return parse_cubin(pack.cubin(entry))
     except (ValueError, TypeError) as error:

@@ -27,7 +27,7 @@ _BLOCK_THREADS = 1024
 class CubinKernel:
     #: (offset, size) of each parameter, in order.
     params: list[tuple[int, int]]
-    #: The block sizes that it may be launched with: Triton fixes one, __launch_bounds__ the most.
+    #: The block sizes that it accepts. Triton allows one size; __launch_bounds__ sets a maximum.
     threads: range
     static_shared: int
     registers: int

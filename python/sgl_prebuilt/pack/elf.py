@@ -1,4 +1,4 @@
-"""The sections, symbols and needs of a 64-bit little-endian ELF file.
+"""The sections, symbols and needed libraries of a 64-bit little-endian ELF file.
 
 Checking a pack must work on a bare install, which has no ELF library; the tests compare this
 reader with pyelftools.
@@ -32,7 +32,7 @@ class Elf:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        # Names may overlap, so a small file could otherwise stand for gigabytes of them.
+        # Names may overlap, so a small file could otherwise expand to gigabytes of them.
         self._name_bytes_left = 16 * len(data)
         try:
             magic, bits, order, _, _, self.abi_version, _, self.machine, *rest = (
@@ -86,5 +86,5 @@ class Elf:
         end = self._data.index(b"\0", start)
         self._name_bytes_left -= end - start
         if self._name_bytes_left < 0:
-            raise ValueError("its names are far longer than the file itself")
+            raise ValueError("its section and symbol names are far longer than the file itself")
         return self._data[start:end].decode()

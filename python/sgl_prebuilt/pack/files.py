@@ -9,13 +9,13 @@ from sgl_prebuilt.errors import PackError
 
 File = Path | zipfile.Path
 
-#: For what is parsed as text. Parsing takes many times the memory of the text itself.
+#: Lower for text, because parsing it takes many times its size in memory.
 MAX_TEXT_BYTES = 16 * 2**20
 MAX_BINARY_BYTES = 128 * 2**20
 
 
 def chunks(file: File) -> Iterator[bytes]:
-    """One large read would unpack all that an archive holds, whatever size it has declared."""
+    """Small reads, since one large read would decompress a member whatever size it declares."""
     with file.open("rb") as stream:
         while chunk := stream.read(2**16):
             yield chunk

@@ -1,4 +1,4 @@
-"""Finds the pack that a path stands for."""
+"""Finds the pack in a wheel or a folder."""
 
 import io
 import zipfile

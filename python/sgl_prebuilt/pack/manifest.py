@@ -32,7 +32,7 @@ TENSOR_MAP = "tensormap"
 #: Pointers that Triton appends: one that is passed as null, and one to the launch's scratch memory.
 HIDDEN, SCRATCH = "hidden", "scratch"
 
-#: What a variant may require of the launcher. A release excludes one that requires anything else.
+#: The launcher features that a variant may require. One that requires any other is excluded.
 FEATURES = frozenset({"cluster", "cooperative", "exact_chip", "half_scalar", SCRATCH, TENSOR_MAP})
 
 
@@ -40,7 +40,7 @@ class Param(NamedTuple):
     name: str
     #: A key of SCALAR_BITS, "*" and one of POINTEE_TYPES, TENSOR_MAP, HIDDEN or SCRATCH.
     type: str
-    #: The compiler was promised that the value (for a pointer, the address) is a multiple of this.
+    #: The compiled code assumes that the value (for a pointer, the address) is a multiple of this.
     divisor: int
     offset: int
 
@@ -113,7 +113,7 @@ class Unit:
     #: A Triton kernel's arguments in order, constexprs among them, and their defaults.
     arguments: list[str] = field(default_factory=list)
     defaults: dict[str, Constant] = field(default_factory=dict)
-    #: A recorded kernel's, the preferred first.
+    #: For a recorded kernel, its autotuner's choices, with the preferred one first.
     choices: list[TunedChoice] = field(default_factory=list)
 
     def excluding(self, reasons: dict[str, str]) -> "Unit":

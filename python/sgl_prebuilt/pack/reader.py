@@ -1,4 +1,4 @@
-"""Reads a pack, checking each file against the digest that leads to it."""
+"""Reads a pack, checking each file against the SHA-256 that was recorded for it."""
 
 import json
 import zipfile
@@ -13,7 +13,7 @@ from sgl_prebuilt.pack.manifest import MANIFEST_FILE, Entry, Manifest, Unit, dig
 
 Record = TypeVar("Record")
 
-#: Where a pack lies in its Python package.
+#: The folder of a pack in its Python package.
 PACK_FOLDER = "_pack"
 #: For all of a pack's units together.
 MAX_UNITS_BYTES = 64 * 2**20
@@ -90,7 +90,7 @@ class Pack:
 
 
 def installed_pack() -> Pack:
-    """The pack of this very wheel. The ops' launch plans are written for it and no other."""
+    """sgl-prebuilt's own pack. It must be of this version, which the ops' plans assume."""
     from sgl_prebuilt._version import __version__
 
     pack = Pack(Path(__file__).parent.parent / PACK_FOLDER)

@@ -10,14 +10,14 @@ class Target:
     capability: int
     #: Bytes of shared memory that a block may use on every chip that this target serves.
     max_shared: int
-    #: The same for the chip that it is named after, where that has more than the others.
+    #: That limit on the chip that the target is named after, if it is higher there.
     own_chip_shared: int = 0
     #: The first CUDA release that compiles for it.
     first_cuda: tuple[int, int] = (12, 0)
 
     @property
     def exact(self) -> bool:
-        """Whether the code may use instructions that only this very chip has."""
+        """Whether the code may use instructions that only this compute capability has."""
         return self.name.endswith("a")
 
     @property

@@ -1,4 +1,4 @@
-"""Checks that a wheel, or this installation, is whole and is what it says it is."""
+"""Checks that a wheel, or this installation, is complete, unchanged and labelled consistently."""
 
 import base64
 import csv

@@ -46,7 +46,7 @@ class Wheel(NamedTuple):
 
 
 class _ArchiveFile(io.FileIO):
-    """zipfile reads and parses the whole list of members before anyone can count them."""
+    """Limits the size of a read: zipfile parses the whole list of members before we count them."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         _require_at_most(Path(self.name), size or 0, MAX_TEXT_BYTES, "bytes in its list of files")
@@ -91,7 +91,9 @@ def _check_members(path: Path, members: list[zipfile.ZipInfo]) -> None:
         if name in seen or {"", ".", ".."} & set(name.removesuffix("/").split("/")):
             raise PackError(f"{path} is damaged: {name!r} is repeated, or lies outside the wheel")
         if member.flag_bits & 1 or member.compress_type not in (0, zipfile.ZIP_DEFLATED):
-            raise PackError(f"{path} is damaged: {name!r} is encrypted, or oddly compressed")
+            raise PackError(
+                f"{path} is damaged: {name!r} is encrypted, or not compressed by deflate"
+            )
         seen.add(name)
 
 
