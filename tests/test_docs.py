@@ -12,6 +12,8 @@ from sgl_prebuilt import ops
 from support.commands import ROOT
 
 OPS = {name: inspect.signature(getattr(sp, name)) for name in ops.__all__}
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 
 def page(name):
@@ -20,6 +22,55 @@ def page(name):
 
 def comparison():
     return json.loads(page("docs/comparison.json"))
+
+
+def anchors(text):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", CODE_BLOCK.sub("", text), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def quoted_paths(text):
+    """Those with a folder or a file type, apart from patterns such as `triton_aot/STEM.py`."""
+    words = re.findall(r"`([\w./-]+)`", CODE_BLOCK.sub("", text))
+    return [w for w in words if re.search(r"/|\.(py|toml|txt|cpp|cuh|h)$", w) and "STEM" not in w]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_relative_link_leads_to_a_file_and_a_heading(name):
+    prose = re.sub(r"`[^`]*`", "", CODE_BLOCK.sub("", page(name)))
+    for file, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", prose):
+        target = (ROOT / name).parent / file if file else ROOT / name
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target.read_text()), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"^\| \[\w+\]\((.*?)\)", page("README.md"), re.M)) == set(PAGES[1:])
+
+
+def test_the_paths_on_the_architecture_page_exist():
+    paths = quoted_paths(page("docs/architecture.md"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_excerpts_on_the_architecture_page_are_in_the_files_that_it_names():
+    text = page("docs/architecture.md")
+    files = [path for path in quoted_paths(text) if (ROOT / path).is_file()]
+    sources = ["".join(page(file).split()) for file in files]
+    excerpts = [code for language, code in CODE_BLOCK.findall(text) if language != "text"]
+    assert excerpts
+    for code in excerpts:
+        excerpt = "".join(code.split()).removesuffix("...")
+        assert any(excerpt in source for source in sources), code
+
+
+def test_the_pictures_of_the_layers_are_the_import_contracts():
+    blocks = CODE_BLOCK.findall(page("docs/architecture.md"))
+    pictures = [re.findall(r"^(\w.*?)  ", code, re.M) for kind, code in blocks if kind == "text"]
+    contracts = re.findall(r"^layers = \[(.*?)\]", page("pyproject.toml"), re.M | re.S)
+    assert pictures == [re.findall(r'"(.*?)"', layers) for layers in contracts] != []
 
 
 def test_enable_pdl_is_offered_for_the_ops_that_take_it():
