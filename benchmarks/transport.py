@@ -11,7 +11,7 @@ from benchmarks.timing import print_machine
 from sgl_prebuilt.serving.channel import parent_channel, spawn
 from sgl_prebuilt.serving.transport.choice import TRANSPORTS
 from sgl_prebuilt.serving.transport.memory import memory_for
-from sgl_prebuilt.serving.transport.parcels import Farewell, Receiver, Sender
+from sgl_prebuilt.serving.transport.parcels import Receiver, Sender, UnmapPool
 
 BYTES, REPEATS = 64_000_000, 9
 
@@ -25,8 +25,8 @@ def consume() -> None:
     with suppress(EOFError):
         while True:
             message, descriptor = channel.receive()
-            if isinstance(message, Farewell):
-                receiver.leave(message)
+            if isinstance(message, UnmapPool):
+                receiver.unmap(message)
                 channel.send(None)
                 continue
             tensor = receiver.unpack(message, descriptor)
@@ -50,10 +50,10 @@ def main() -> None:
             times.append(time.perf_counter() - start)
             if channel.receive()[0] != expected:
                 raise RuntimeError(f"{transport} delivered other bytes")
-        for farewell in sender.release_pool().values():
-            channel.send(farewell)
+        for unmap in sender.release_pool().values():
+            channel.send(unmap)
             channel.receive()
-            sender.acknowledge(farewell.name, 0)
+            sender.acknowledge(unmap.name, 0)
         medians[transport] = statistics.median(times[1:]) * 1e3
     channel.close()
     process.wait()

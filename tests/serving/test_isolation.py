@@ -123,3 +123,12 @@ def test_a_batchs_long_outputs_are_written_in_portions():
     given = asyncio.run(portions())
     assert max(map(len, given)) <= 2
     assert [index for portion in given for index in portion] == list(range(50))
+
+
+def test_connections_that_are_kept_alive_lock_nobody_out(lone):
+    with ExitStack() as stack:
+        for _ in range(lone.info()["max_connections"] + 1):
+            connection = stack.enter_context(lone.connect())
+            connection.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+            assert status_of(connection) == "200"
+            connection.sendall(b"\r\n")  # no request, but it stops uvicorn's keep-alive timer

@@ -119,6 +119,8 @@ REPLAYED = dict.fromkeys(("content", "refusal", "audio", "function_call", "parse
         (chat(EMPTY_TURN | {"role": "Assistant"}), chat(EMPTY_TURN)),
         (chat(max_tokens=6.0, top_k=-1.0, temperature="1", stop="", stream=0), chat()),
         (chat(seed=None, sampling_seed=1), chat()),
+        (chat(seed=1000, sampling_seed=1000), chat(seed=1000)),
+        (chat(stream_options=[], logit_bias=[], custom_params={}), chat()),
         (chat(metadata={"a": "b"}, service_tier="auto", prompt_cache_key="a"), chat()),
     ],
 )
@@ -129,6 +131,6 @@ def test_other_spellings_of_a_chat(server, spelling, plain):
 
 
 def test_other_spellings_of_sampling_params(server):
-    params = greedy(3.0, top_k=-1.0, stop="", beam_width=None, watermark=None)
+    params = greedy(3.0, top_k=-1.0, stop="", beam_width=None, watermark=None, logit_bias=[])
     result = server.post("/generate", {"text": "a", "sampling_params": params})
     assert len(result["output_ids"]) == 3

@@ -3,7 +3,7 @@ import json
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from sgl_prebuilt.serving.api.fields import _INERT
+from sgl_prebuilt.serving.api.extra_keys import _UNSUPPORTED
 from support import commands
 from support.checkpoints import greedy
 
@@ -182,7 +182,7 @@ KEYS = """text input_ids prompt messages role content type image_url url name im
     sampling_params max_new_tokens max_tokens temperature top_k top_p seed stop n
     stop_token_ids ignore_eos logit_bias stream_options include_usage chat_template_kwargs self
     bos_token model logprobs sampling_seed routed_dp_rank data_parallel_rank""".split()  # noqa: SIM905
-keys = st.sampled_from(KEYS) | st.sampled_from(sorted(_INERT))
+keys = st.sampled_from(KEYS) | st.sampled_from(sorted(_UNSUPPORTED))
 odd = st.sampled_from(["\ud800", "\0", "", "text", "image_url", "user", 2**64, -(2**64), 10**400])
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 6) | st.floats() | st.text(max_size=3) | odd,

@@ -116,15 +116,15 @@ def readers(processes, device):
 def sender(memory, readers):
     sender = Sender(memory, 4 * MIB)
     yield sender
-    say_farewell(sender, readers)
+    unmap_pool(sender, readers)
     assert sender.describe()["pool_bytes"] == 0
 
 
-def say_farewell(sender, readers):
-    for number, farewell in sender.release_pool().items():
+def unmap_pool(sender, readers):
+    for number, unmap in sender.release_pool().items():
         assert sender.describe()["pool_bytes"] > 0
-        readers[number].ask(farewell)
-        sender.acknowledge(farewell.name, number)
+        readers[number].ask(unmap)
+        sender.acknowledge(unmap.name, number)
 
 
 def test_the_pool_and_cpu_carry_identical_bytes(sender, readers, device):
@@ -186,7 +186,7 @@ def test_an_idle_pool_takes_no_memory(memory, readers, device):
         assert before is None or before - free() >= 256 * MIB
         assert sender.release_pool() == {}  # not while a slice is held
         sender.acknowledge(parcel.name, 0)
-        say_farewell(sender, readers)
+        unmap_pool(sender, readers)
     assert free() == before
 
 

@@ -12,7 +12,7 @@ from support.checkpoints import greedy
 from support.server import Server, wait_for
 from support.smolvlm import encoded, oracle_answer, picture, question, save_smolvlm
 
-SOON_IDLE = "from sgl_prebuilt.serving import workers; workers.IDLE_POOL_SECONDS = 1\n"
+SOON_IDLE = "from sgl_prebuilt.serving.workers import pool; pool.IDLE_POOL_SECONDS = 1\n"
 HOST_POOL = """
 from sgl_prebuilt.serving import server
 from support.feature_consumer import HostMemory

@@ -10,7 +10,7 @@ import torch
 
 from sgl_prebuilt.serving.channel import parent_channel, spawn
 from sgl_prebuilt.serving.transport.memory import Export, SharedMemory
-from sgl_prebuilt.serving.transport.parcels import Farewell, Receiver
+from sgl_prebuilt.serving.transport.parcels import Receiver, UnmapPool
 
 
 class HostMemory(SharedMemory):
@@ -74,8 +74,8 @@ def main():
             if isinstance(message, str):
                 receiver = Receiver(torch.empty(1, device=message).device)
                 channel.send(None)
-            elif isinstance(message, Farewell):
-                channel.send(receiver.leave(message))
+            elif isinstance(message, UnmapPool):
+                channel.send(receiver.unmap(message))
             elif message is None:
                 channel.send(holdings(receiver._device.type))
             else:

@@ -14,7 +14,7 @@ from sgl_prebuilt.inference.execution.loading import Loader
 from sgl_prebuilt.inference.execution.placement import choose_device, choose_dtype
 from sgl_prebuilt.inference.execution.prefill_policy import resolve_prefill
 from sgl_prebuilt.inference.execution.runner import Runner
-from sgl_prebuilt.inference.memory import room_for
+from sgl_prebuilt.inference.memory import allocating
 from sgl_prebuilt.inference.model.attention import PREFILL_BACKENDS
 from sgl_prebuilt.inference.model.decoder import Model
 from sgl_prebuilt.inference.requests.intake import Intake
@@ -64,8 +64,8 @@ class Core:
     trusted: a change sets `_dirty` until it is whole, and `repair` rebuilds the rest from them.
     """
 
-    def __init__(self, options: CoreOptions, sharers: int = 1) -> None:
-        """`sharers` is how many cores, this one among them, divide the device's memory."""
+    def __init__(self, options: CoreOptions, cores_on_device: int = 1) -> None:
+        """`cores_on_device` is how many cores, this one among them, divide the device's memory."""
         self.device = choose_device(options.device)
         has_weights = options.load_format == "auto"
         folder = locate(options.model_path, weights=has_weights)
@@ -85,7 +85,7 @@ class Core:
         self.intake = Intake(folder, config, options.context_length, self.dtype, self.device)
         context_length, page_size = self.intake.context_length, options.page_size
 
-        loader = Loader(config, self.dtype, self.device, sharers)
+        loader = Loader(config, self.dtype, self.device, cores_on_device)
         model = loader.model(folder if has_weights else None, context_length)
         if (tokens := options.max_total_tokens) is None:
             usable = options.max_running_requests * (context_length + page_size)
@@ -94,7 +94,7 @@ class Core:
         self.intake.cache_tokens = self._pages * page_size
         cache = loader.cache(self._pages, page_size)
         what = f"the logits of {options.max_running_requests} requests"
-        with room_for(what, "lower max_running_requests or max_total_tokens", self.device):
+        with allocating(what, "lower max_running_requests or max_total_tokens", self.device):
             self._runner: Runner | None = Runner(
                 model,
                 cache,
@@ -134,7 +134,7 @@ class Core:
         """Gives the running requests their next token, or runs a chunk of prompts."""
         runner = self.require_running()
         self._begin_change()
-        with room_for("a step", "lower max_total_tokens or chunked_prefill_size", self.device):
+        with allocating("a step", "lower max_total_tokens or chunked_prefill_size", self.device):
             if launched := self._ahead or _launch(runner, self._scheduler.next_step()):
                 # The device starts on the next step while the host deals with this one's tokens.
                 # A request that turns out to have stopped has then cost one token more.

@@ -135,7 +135,7 @@ class Engine:
         try:
             self._locked(self._add, requests)
             while shown:
-                news = self._locked(self._news, requests, shown)
+                news = self._locked(self._new_results, requests, shown)
                 for result in news:
                     index = result["index"]
                     shown[index] = len(result["output_ids"])
@@ -160,7 +160,7 @@ class Engine:
         for request in requests:
             self._core.abort(request)
 
-    def _news(self, requests: list[Request], shown: dict[int, int]) -> list[dict[str, Any]]:
+    def _new_results(self, requests: list[Request], shown: dict[int, int]) -> list[dict[str, Any]]:
         self._core.repair()
         return [
             {**requests[index].result(), "index": index}

@@ -29,9 +29,9 @@ def total_memory(device: torch.device) -> int:
     return min(sizes)
 
 
-def cache_budget(device: torch.device, sharers: int, weight_bytes: int) -> int:
+def cache_budget(device: torch.device, cores_on_device: int, weight_bytes: int) -> int:
     """The bytes that the KV cache may take by default."""
-    share = total_memory(device) // sharers
+    share = total_memory(device) // cores_on_device
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         return int((min(free, share) - torch.cuda.memory_allocated(device)) * _CACHE_SHARE["cuda"])
@@ -48,7 +48,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def room_for(
+def allocating(
     what: str, advice: str, device: torch.device, size: int = 0, room: int | None = None
 ) -> Iterator[None]:
     """Names an allocation that fails. One whose `size` is past `room` is not even tried, since

@@ -16,10 +16,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from sgl_prebuilt.serving.errors import Refusal
+from sgl_prebuilt.serving.errors import HttpError
 from sgl_prebuilt.serving.front_end import FrontEnd
+from sgl_prebuilt.serving.parsing import ROUTES
 from sgl_prebuilt.serving.probe import Probe
-from sgl_prebuilt.serving.reading import ROUTES
 from sgl_prebuilt.serving.responses import GenerationEndpoint, json_response
 
 #: Probes and routers call these without the API key.
@@ -70,14 +70,14 @@ class App:
         try:
             self._check_key(scope)
             return await self._router(scope, receive, send)
-        except Refusal as error:
+        except HttpError as error:
             refusal, headers = error, _REFUSAL_HEADERS.get(error.status)
         except HTTPException as error:
             message = f"{scope['method']} {scope['path']}: {error.detail}"
-            refusal, headers = Refusal(error.status_code, message), dict(error.headers or {})
+            refusal, headers = HttpError(error.status_code, message), dict(error.headers or {})
         except Exception:
             logging.getLogger("sgl_prebuilt").exception("a request failed")
-            refusal, headers = Refusal(500, "the server failed; its log says why"), None
+            refusal, headers = HttpError(500, "the server failed; its log says why"), None
         response = json_response(refusal.body(scope["path"]), refusal.status, headers)
         del refusal  # its traceback holds this frame, and so the body, until a collection
         await response(scope, receive, send)
@@ -86,16 +86,16 @@ class App:
         if self._key and scope["path"] not in _OPEN_PATHS:
             scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             if not (scheme.lower() == b"bearer" and hmac.compare_digest(key, self._key)):
-                raise Refusal(401, "send the API key as 'Authorization: Bearer KEY'")
+                raise HttpError(401, "send the API key as 'Authorization: Bearer KEY'")
 
     async def _health(self, _: Request) -> Response:
         if not self._front_end.workers.any_ready:
-            raise Refusal(503, "no worker is running")
+            raise HttpError(503, "no worker is running")
         return Response()
 
     async def _health_generate(self, _: Request) -> Response:
         if failure := await self._probe.failure():
-            raise Refusal(503, failure)
+            raise HttpError(503, failure)
         return Response()
 
     async def _flush_cache(self, request: Request) -> Response:
@@ -103,11 +103,11 @@ class App:
         with suppress(ValueError):
             seconds = float(request.query_params.get("timeout", 0))
         if not 0 <= seconds < math.inf:
-            raise Refusal(400, "timeout must be a number of seconds, 0 or more")
+            raise HttpError(400, "timeout must be a number of seconds, 0 or more")
         deadline = time.monotonic() + seconds
         while not await self._front_end.workers.flush_caches():
             if time.monotonic() >= deadline or await request.is_disconnected():
-                raise Refusal(400, "the cache was not flushed: requests are waiting or running")
+                raise HttpError(400, "the cache was not flushed: requests are waiting or running")
             await asyncio.sleep(_FLUSH_RETRY_SECONDS)
         return PlainTextResponse("Cache flushed.\n")
 
@@ -118,7 +118,7 @@ class App:
         name, served = request.path_params["model"], self._front_end.model
         if name not in (served, ""):
             message = f"there is no model {name!r}; this server has {served!r}"
-            raise Refusal(404, message, "model_not_found")
+            raise HttpError(404, message, "model_not_found")
         return json_response(self._model_card) if name else await self._list_models(request)
 
     async def _describe_model(self, _: Request) -> Response:

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from sgl_prebuilt.serving.errors import Refusal
-from sgl_prebuilt.serving.readers import SMALL_BODY
+from sgl_prebuilt.serving.errors import HttpError
+from sgl_prebuilt.serving.parser_pool import SMALL_BODY
 
 UPLOAD_SECONDS = 300
 #: The bodies in memory together may be as large as this many of the largest.
@@ -33,7 +33,7 @@ class Bodies:
                         asyncio.wait_for(piece, deadline - loop.time()) if body else piece
                     )
                 except asyncio.TimeoutError:
-                    raise Refusal(408, f"the body took over {UPLOAD_SECONDS} s to come") from None
+                    raise HttpError(408, f"the body took over {UPLOAD_SECONDS} s to come") from None
                 if message["type"] == "http.disconnect":
                     raise ClientDisconnect
                 body += message["body"]
@@ -41,11 +41,11 @@ class Bodies:
                 more = message["more_body"]
                 self._check_size(len(body))
                 if len(body) >= SMALL_BODY and self._held > BODIES_AT_ONCE * self._max_bytes:
-                    raise Refusal(429, "too many large bodies are waiting to be read; try again")
+                    raise HttpError(429, "too many large bodies are waiting to be read; try again")
             yield bytes(body)
         finally:
             self._held -= len(body)
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
-            raise Refusal(413, f"the body is larger than the limit of {self._max_bytes} bytes")
+            raise HttpError(413, f"the body is larger than the limit of {self._max_bytes} bytes")

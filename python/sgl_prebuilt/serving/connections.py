@@ -1,4 +1,4 @@
-"""Keeps connections within the limit on open files, and their headers within a size."""
+"""Limits the number of connections, by the limit on open files, and the size of HTTP headers."""
 
 import asyncio
 import json
@@ -9,9 +9,9 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from sgl_prebuilt.serving.errors import Refusal
+from sgl_prebuilt.serving.errors import HttpError
 
-#: For the listener's copies, the GPU's driver, and connections that are about to be turned away.
+#: Kept for the listening sockets, the GPU driver, and connections that are about to be rejected.
 _SPARE_FILES, _FILES_PER_WORKER = 256, 8
 _MAX_HEAD_BYTES = 64 * 2**10
 
@@ -32,16 +32,16 @@ def allow_open_files(clients: int, workers: int) -> int:
 
 
 class Connections:
-    """Past the limit, the connection that has been longest in sending a request gets a 503.
+    """Past the limit, the connection that has waited longest for a complete request gets a 503.
 
-    That is the newcomer if all the others are being served, so idle ones cannot lock anyone out.
-    Left to run out of files, the event loop would close new connections without a word.
+    So idle connections cannot lock others out. If all the others are being served, the new one is
+    rejected. Without this limit, the event loop would run out of files and drop clients silently.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._open: set[_Connection] = set()
-        self._unheard: dict[_Connection, None] = {}
+        self._waiting: dict[_Connection, None] = {}
 
     def protocol(self) -> type[asyncio.Protocol]:
         return type("Connection", (_Connection,), {"registry": self})
@@ -51,21 +51,22 @@ class Connections:
         self.awaits_request(connection)
         if len(self._open) > self.limit:
             message = f"the server's limit on open files allows {self.limit} connections; try again"
-            next(iter(self._unheard)).turn_away(Refusal(503, message))
+            next(iter(self._waiting)).reject(HttpError(503, message))
 
     def awaits_request(self, connection: "_Connection") -> None:
-        self._unheard[connection] = None
+        if connection in self._open:
+            self._waiting[connection] = None
 
     def has_request(self, connection: "_Connection") -> None:
-        self._unheard.pop(connection, None)
+        self._waiting.pop(connection, None)
 
     def closed(self, connection: "_Connection") -> None:
         self._open.discard(connection)
-        self._unheard.pop(connection, None)
+        self._waiting.pop(connection, None)
 
 
 class _Connection(HttpToolsProtocol):
-    """The `on_` methods are called by the HTTP parser, which would gather a header of any size."""
+    """uvicorn's protocol, whose parser would otherwise buffer headers of any size."""
 
     registry: Connections
     _head_bytes = 0
@@ -83,7 +84,7 @@ class _Connection(HttpToolsProtocol):
         super().data_received(data)
         if self._head_bytes > _MAX_HEAD_BYTES:
             message = f"the request's headers are larger than the limit of {_MAX_HEAD_BYTES} bytes"
-            self.turn_away(Refusal(431, message))
+            self.reject(HttpError(431, message))
 
     def on_message_begin(self) -> None:
         self.registry.awaits_request(self)
@@ -95,15 +96,26 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
-        self.registry.has_request(self)
+        if not self._answered:
+            self.registry.has_request(self)
         super().on_message_complete()
 
-    def turn_away(self, refusal: Refusal) -> None:
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._answered:  # otherwise a pipelined request is next
+            self.registry.awaits_request(self)
+
+    @property
+    def _answered(self) -> bool:
+        """Whether the latest request has its answer. An error may be sent before the body ends."""
+        return self.cycle is not None and self.cycle.response_complete
+
+    def reject(self, error: HttpError) -> None:
         self.registry.closed(self)
         if not self.transport.is_closing():
-            body = json.dumps(refusal.body("/v1/"))  # the path is not known yet
+            body = json.dumps(error.body("/v1/"))  # the path is not known yet
             self.transport.write(
-                f"HTTP/1.1 {refusal.status} {HTTPStatus(refusal.status).phrase}\r\n"
+                f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
                 f"connection: close\r\n\r\n{body}".encode()
             )

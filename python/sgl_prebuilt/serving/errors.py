@@ -8,7 +8,7 @@ _MAX_MESSAGE = 600  # it may quote the request
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         if len(message) > _MAX_MESSAGE:  # the cause may come before a quoted value, or after it
             message = f"{message[: _MAX_MESSAGE // 2]} ... {message[-_MAX_MESSAGE // 3 :]}"

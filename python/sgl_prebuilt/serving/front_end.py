@@ -1,21 +1,21 @@
-"""Takes a request from its bytes to the workers, within the limits."""
+"""Parses requests, runs the vision tower on their images, and queues them on the workers."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from sgl_prebuilt.inference.requests.intake import Checked, Intake
-from sgl_prebuilt.inference.requests.prompts import Prompt, Prompts
+from sgl_prebuilt.inference.requests.intake import CheckedPrompt, Intake
+from sgl_prebuilt.inference.requests.prompts import Prompt
 from sgl_prebuilt.inference.requests.request import ImageFeatures
-from sgl_prebuilt.serving.errors import Refusal
+from sgl_prebuilt.serving.errors import HttpError
 from sgl_prebuilt.serving.generation import Generation, Output
-from sgl_prebuilt.serving.readers import Readers
-from sgl_prebuilt.serving.reading import Asked, Unread, blaming_client
+from sgl_prebuilt.serving.parser_pool import ParserPool
+from sgl_prebuilt.serving.parsing import ParsedRequest, RawRequest, as_http_errors
 from sgl_prebuilt.serving.workers.messages import Job
 from sgl_prebuilt.serving.workers.pool import Workers
 
@@ -31,14 +31,14 @@ class Limits:
 
 class FrontEnd:
     def __init__(
-        self, model: str, intake: Intake, readers: Readers, workers: Workers, limits: Limits
+        self, model: str, intake: Intake, parsers: ParserPool, workers: Workers, limits: Limits
     ) -> None:
         self.model, self.intake, self.workers, self.limits = model, intake, workers, limits
         self.closed = False
-        self._readers = readers
+        self._parsers = parsers
         self._awaiting_tower = 0
         self._logged_keys: set[str] = set()
-        # One at a time bounds the memory of decoded images, and of the tower.
+        # One thread, which bounds the memory for decoded images and the tower's activations.
         self._vision = ThreadPoolExecutor(1, "vision")
         self._stream: torch.cuda.Stream | None = None
 
@@ -50,60 +50,62 @@ class FrontEnd:
     def require_room(self, prompts: int = 1) -> None:
         if self.queued + prompts > self.limits.max_queued_requests:
             limit = self.limits.max_queued_requests
-            raise Refusal(429, f"the queue is full: the limit is {limit} prompts; try again")
+            raise HttpError(429, f"the queue is full: the limit is {limit} prompts; try again")
 
-    async def read(self, unread: Unread) -> Asked:
-        asked = await self._readers.read(unread)
-        for key in asked.ignored_keys:
+    async def parse(self, raw: RawRequest) -> ParsedRequest:
+        parsed = await self._parsers.parse(raw)
+        for key in parsed.ignored_keys:
             if key not in self._logged_keys and len(self._logged_keys) < _MAX_LOGGED_KEYS:
                 self._logged_keys.add(key)
                 logging.getLogger("sgl_prebuilt").warning(
                     "ignoring the unknown request key %r", key
                 )
-        return asked
+        return parsed
 
-    @asynccontextmanager
-    async def generate(self, asked: Asked) -> AsyncIterator[Generation]:
-        """However the caller leaves, its prompts stop and their pages are returned."""
+    @contextmanager
+    def new_generation(self) -> Iterator[Generation]:
+        """When the block ends, for any reason, its unfinished prompts are aborted."""
         generation = Generation()
         try:
-            await self._submit(asked, generation)
             yield generation
         finally:
             for output in generation.outputs:
                 self.workers.withdraw(output)
 
-    async def _submit(self, asked: Asked, generation: Generation) -> None:
-        count = len(asked.prompts)
+    async def submit(self, parsed: ParsedRequest, generation: Generation) -> None:
+        """Moves the prompts out of `parsed`, so that their images are not kept while they run."""
+        count = len(parsed.prompts)
         self.require_room(count)
         self._awaiting_tower += count
         try:
-            jobs = [await self._finish_checking(asked, index) for index in range(count)]
+            jobs = [await self._finish_checking(parsed, index) for index in range(count)]
         finally:
             self._awaiting_tower -= count
+            parsed.prompts.clear()
         if self.closed:
-            raise Refusal(503, "the server is shutting down")
-        for index, (name, (job, images)) in enumerate(zip(asked.ids, jobs, strict=True)):
+            raise HttpError(503, "the server is shutting down")
+        for index, (name, (job, images)) in enumerate(zip(parsed.ids, jobs, strict=True)):
             generation.outputs.append(Output(generation, index, name, len(job.ids)))
-            self.workers.submit(generation.outputs[-1], job, images, asked.rank)
+            self.workers.submit(generation.outputs[-1], job, images, parsed.rank)
 
-    async def _finish_checking(self, asked: Asked, index: int) -> tuple[Job, ImageFeatures | None]:
+    async def _finish_checking(
+        self, parsed: ParsedRequest, index: int
+    ) -> tuple[Job, ImageFeatures | None]:
         """One prompt at a time, so that other requests' images take turns with a batch's."""
-        prompt = asked.prompts[index]
+        prompt = parsed.prompts[index]
         if isinstance(prompt, Job):
             return prompt, None
-        with blaming_client(f"prompt {index}: " if asked.batched else ""):
+        with as_http_errors(f"prompt {index}: " if parsed.batched else ""):
             loop = asyncio.get_running_loop()
             checked = await loop.run_in_executor(self._vision, self._run_tower, prompt)
         return Job.of(checked), checked.images
 
-    def _run_tower(self, prompt: Prompt) -> Checked:
-        prompts = Prompts([prompt], batched=False)
+    def _run_tower(self, prompt: Prompt) -> CheckedPrompt:
         if self.intake.device.type != "cuda":
-            return self.intake.check(prompts)[0]
+            return self.intake.check_prompt(prompt)
         # On a stream of its own, or the transport's copy of features would wait behind the tower.
         self._stream = self._stream or torch.cuda.Stream(self.intake.device)
         with torch.cuda.stream(self._stream):
-            (checked,) = self.intake.check(prompts)
+            checked = self.intake.check_prompt(prompt)
         self._stream.synchronize()
         return checked

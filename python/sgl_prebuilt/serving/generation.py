@@ -1,4 +1,4 @@
-"""One HTTP request's prompts while workers run them. Lives on the event loop."""
+"""The results of one HTTP request's prompts, as they arrive. Used only on the event loop."""
 
 import asyncio
 import time
@@ -6,15 +6,15 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from sgl_prebuilt.serving.errors import Refusal
+from sgl_prebuilt.serving.errors import HttpError
 
-#: A batch's changes come in portions of about this many tokens, each quick to write.
+#: `changes` yields about this many tokens at a time, so that no write blocks the loop for long.
 _TOKENS_AT_ONCE = 2**14
 
 
 @dataclass(eq=False)
 class Output:
-    """What has come for one prompt so far."""
+    """One prompt's result so far."""
 
     generation: "Generation"
     index: int
@@ -39,22 +39,22 @@ class Generation:
     def __init__(self) -> None:
         self.started = time.perf_counter()
         self.outputs: list[Output] = []
-        #: Those whose end `changes` has yet to give.
+        #: The outputs that `changes` has not yet yielded as finished.
         self.unfinished: set[Output] = set()
         self._changed: dict[Output, None] = {}
-        self._failure: Refusal | None = None
+        self._failure: HttpError | None = None
         self._wake = asyncio.Event()
 
     def notify(self, output: Output) -> None:
         self._changed[output] = None
         self._wake.set()
 
-    def fail(self, failure: Refusal) -> None:
+    def fail(self, failure: HttpError) -> None:
         self._failure = self._failure or failure
         self._wake.set()
 
     async def changes(self) -> AsyncIterator[list[Output]]:
-        """The outputs that have grown. For a slow reader changes merge, so nothing piles up."""
+        """Yields the outputs that have grown. For a slow reader, several updates merge into one."""
         unfinished = self.unfinished = set(self.outputs)
         while unfinished:
             await self._wake.wait()
@@ -66,6 +66,11 @@ class Generation:
                 yield changed
             if self._failure and unfinished:
                 raise self._failure
+
+    async def wait(self) -> None:
+        """Returns when every output has finished."""
+        async for _ in self.changes():
+            pass
 
     def _take_changed(self) -> list[Output]:
         taken, tokens = [], 0

@@ -1,18 +1,17 @@
 """/health_generate: whether the workers really produce tokens."""
 
 import asyncio
-import json
 
-from sgl_prebuilt.serving.errors import Refusal
+from sgl_prebuilt.serving.errors import HttpError
 from sgl_prebuilt.serving.front_end import FrontEnd
-from sgl_prebuilt.serving.reading import Unread
+from sgl_prebuilt.serving.parsing import RawRequest
 
 PROBE_SECONDS = 20
-_BODY = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+_BODY = b'{"input_ids": [0], "sampling_params": {"max_new_tokens": 1, "temperature": 0}}'
 
 
 class Probe:
-    """Callers that come together share one token, since they need no API key."""
+    """Concurrent callers share one request: the route needs no API key, so it must stay cheap."""
 
     def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
@@ -24,15 +23,15 @@ class Probe:
         return await asyncio.shield(self._running)
 
     async def _run(self) -> str | None:
-        """In a busy server the token waits its turn, so another request's is as good."""
+        """Returns why the check failed. In a busy server, any request's token counts as success."""
         since, token = asyncio.get_running_loop().time(), asyncio.create_task(self._generate())
         try:
             for _ in range(PROBE_SECONDS):
                 await asyncio.wait([token], timeout=1)
-                refusal = token.result() if token.done() else None
-                if token.done() and not (refusal and refusal.status == 429):
-                    return str(refusal) if refusal else None
-                if refusal:
+                error = token.result() if token.done() else None
+                if token.done() and not (error and error.status == 429):
+                    return str(error) if error else None
+                if error:
                     await asyncio.sleep(1)
                 if self._front_end.workers.last_progress > since:
                     return None
@@ -40,14 +39,12 @@ class Probe:
         finally:
             token.cancel()
 
-    async def _generate(self) -> Refusal | None:
+    async def _generate(self) -> HttpError | None:
         try:
-            asked = await self._front_end.read(
-                Unread("/generate", json.dumps(_BODY).encode(), None)
-            )
-            async with self._front_end.generate(asked) as generation:
-                async for _ in generation.changes():
-                    pass
-        except Refusal as refusal:
-            return refusal
+            parsed = await self._front_end.parse(RawRequest("/generate", _BODY, None))
+            with self._front_end.new_generation() as generation:
+                await self._front_end.submit(parsed, generation)
+                await generation.wait()
+        except HttpError as error:
+            return error
         return None

@@ -1,4 +1,4 @@
-"""Answers a generation request, whole or as server-sent events, while its client is there."""
+"""Answers a generation request, as one JSON body or as server-sent events."""
 
 import asyncio
 import json
@@ -7,19 +7,19 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sgl_prebuilt.serving.bodies import Bodies
-from sgl_prebuilt.serving.errors import Refusal
+from sgl_prebuilt.serving.errors import HttpError
 from sgl_prebuilt.serving.front_end import FrontEnd
 from sgl_prebuilt.serving.generation import Generation
-from sgl_prebuilt.serving.reading import Asked, Unread
+from sgl_prebuilt.serving.parsing import ParsedRequest, RawRequest
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-#: After writing more than this at once, a request rests for about four times as long as that took.
+#: After a write larger than this, a stream sleeps about four times as long as the write took, so
+#: that it cannot monopolise the event loop.
 _LONG_WRITE, _REST_SECONDS_PER_BYTE = 16 * 2**10, 50e-9
 _MAX_IGNORED_HEADER = 2000
 
@@ -30,36 +30,40 @@ def json_response(content: Any, status: int = 200, headers: Any = None) -> Respo
 
 
 class GenerationEndpoint:
-    """Plain ASGI: one `finally` covers every way of ending, and a burst of requests costs less."""
+    """A plain ASGI app, which costs less for each request than a Starlette endpoint."""
 
     def __init__(self, front_end: FrontEnd) -> None:
         self._front_end, self._bodies = front_end, Bodies(front_end.limits.max_body_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        front_end, headers, path = self._front_end, Headers(scope=scope), scope["path"]
+        front_end, headers, path = self._front_end, dict(scope["headers"]), scope["path"]
         front_end.require_room()
-        with suppress(ClientDisconnect), _while_connected(receive) as watch_client:
-            length = int(headers.get("content-length", 0))
+        with (
+            suppress(ClientDisconnect),
+            _while_connected(receive) as watch_client,
+            front_end.new_generation() as generation,
+        ):
+            length = int(headers.get(b"content-length", 0))
+            rank = headers.get(b"x-data-parallel-rank")
+            # Submitted inside this block, so that images that wait for the vision tower still
+            # count towards the limit on bodies in memory.
             async with self._bodies.receive(receive, length) as body:
                 watch_client()
-                asked = await front_end.read(
-                    Unread(path, body, headers.get("x-data-parallel-rank"))
-                )
+                parsed = await front_end.parse(RawRequest(path, body, rank))
+                await front_end.submit(parsed, generation)
             del body
-            async with front_end.generate(asked) as generation:
-                if asked.stream:
-                    return await _stream(asked, generation, path, send)
-                async for _ in generation.changes():
-                    pass
-            text = await _encode_answer(asked.writer.answer(generation.outputs, asked.batched))
+            if parsed.stream:
+                return await _stream(parsed, generation, path, send)
+            await generation.wait()
+            text = await _encode_answer(parsed.writer.answer(generation.outputs, parsed.batched))
             answer = Response(text, media_type="application/json")
-            answer.raw_headers += _ignored_keys_header(asked)
+            answer.raw_headers += _ignored_keys_header(parsed)
             await answer(scope, receive, send)
 
 
 @contextmanager
 def _while_connected(receive: Receive) -> Iterator[Callable[[], None]]:
-    """Yields a function to call once the body has come. After that, a disconnect ends the block."""
+    """Cancels the block if the client disconnects. Call the yielded function after the body."""
     answering, watchers = asyncio.current_task(), []
     assert answering
 
@@ -81,24 +85,24 @@ def _while_connected(receive: Receive) -> Iterator[Callable[[], None]]:
             watcher.cancel()
 
 
-async def _stream(asked: Asked, generation: Generation, path: str, send: Send) -> None:
-    """The status waits for the first token, so a failure until then gets its own."""
-    writer, started, body = asked.writer, False, b""
+async def _stream(parsed: ParsedRequest, generation: Generation, path: str, send: Send) -> None:
+    """The headers wait for the first token, so that an earlier failure gets its HTTP status."""
+    writer, started, body = parsed.writer, False, b""
     try:
         async for changed in generation.changes():
-            body = _encode([e for output in changed for e in writer.events(output, asked.batched)])
+            body = _encode([e for output in changed for e in writer.events(output, parsed.batched)])
             if not started:
-                started, headers = True, _STREAM_HEADERS + _ignored_keys_header(asked)
+                started, headers = True, _STREAM_HEADERS + _ignored_keys_header(parsed)
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             if body and generation.unfinished:  # the last events go in one write with the end
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 if len(body) > _LONG_WRITE:
                     await asyncio.sleep(len(body) * _REST_SECONDS_PER_BYTE)
         body += _encode(writer.last_events(generation.outputs))
-    except Refusal as refusal:
+    except HttpError as error:
         if not started:
             raise
-        body = _encode([refusal.body(path)])
+        body = _encode([error.body(path)])
     await send({"type": "http.response.body", "body": body + b"data: [DONE]\n\n"})
 
 
@@ -107,7 +111,7 @@ def _encode(events: list[Any]) -> bytes:
 
 
 async def _encode_answer(answer: Any) -> str:
-    """A batch's results one by one, since together they may hold millions of ids."""
+    """Yields to the event loop between a batch's results, which may hold millions of ids."""
     if not isinstance(answer, list):
         return json.dumps(answer)
     parts = []
@@ -117,8 +121,8 @@ async def _encode_answer(answer: Any) -> str:
     return f"[{', '.join(parts)}]"
 
 
-def _ignored_keys_header(asked: Asked) -> list[tuple[bytes, bytes]]:
-    if not asked.ignored_keys:
+def _ignored_keys_header(parsed: ParsedRequest) -> list[tuple[bytes, bytes]]:
+    if not parsed.ignored_keys:
         return []
-    keys = ", ".join(quote(key, errors="replace") for key in asked.ignored_keys)
+    keys = ", ".join(quote(key, errors="replace") for key in parsed.ignored_keys)
     return [(b"x-ignored-keys", keys[:_MAX_IGNORED_HEADER].encode())]

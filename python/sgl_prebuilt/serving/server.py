@@ -22,10 +22,10 @@ from sgl_prebuilt.inference.requests.vision import SmolVlmTower
 from sgl_prebuilt.serving.app import App
 from sgl_prebuilt.serving.connections import Connections, allow_open_files
 from sgl_prebuilt.serving.front_end import FrontEnd, Limits
-from sgl_prebuilt.serving.readers import Readers
-from sgl_prebuilt.serving.reading import Rules
+from sgl_prebuilt.serving.parser_pool import ParserPool
+from sgl_prebuilt.serving.parsing import ParseOptions
+from sgl_prebuilt.serving.transport.async_sender import AsyncSender
 from sgl_prebuilt.serving.transport.choice import Machine, choose_transport, describe_machine
-from sgl_prebuilt.serving.transport.courier import Courier
 from sgl_prebuilt.serving.transport.memory import memory_for
 from sgl_prebuilt.serving.transport.parcels import Sender
 from sgl_prebuilt.serving.workers.pool import Workers
@@ -82,18 +82,18 @@ class Server:
             describe_machine(devices[0], devices) if intake.takes_images else Machine(),
         )
         memory = memory_for(self._transport.transport, self._transport.fabric)
-        self._courier = Courier(Sender(memory, settings.feature_pool_bytes))
+        self._sender = AsyncSender(Sender(memory, settings.feature_pool_bytes))
         arguments = {**settings.engine, "model_path": folder, "dtype": dtype}
-        self._workers = Workers(devices, arguments, self._courier, settings.timeouts)
+        self._workers = Workers(devices, arguments, self._sender, settings.timeouts)
         limits = settings.limits
-        rules = Rules(
+        options = ParseOptions(
             model=settings.served_model_name,
             dp_size=settings.dp_size,
             max_batch_size=min(limits.max_batch_size, limits.max_queued_requests),
             refuse_unknown_keys=settings.refuse_unknown_keys,
         )
-        self._readers = Readers(intake, make_intake, rules)
-        self._front_end = FrontEnd(rules.model, intake, self._readers, self._workers, limits)
+        self._parsers = ParserPool(intake, make_intake, options)
+        self._front_end = FrontEnd(options.model, intake, self._parsers, self._workers, limits)
         self._connections = Connections(allow_open_files(limits.max_queued_requests, len(devices)))
         self._model_info = {
             "model_path": settings.model,
@@ -133,7 +133,7 @@ class Server:
                 copies = [self._listener.dup() for _ in range(_LISTENING_DESCRIPTORS - 1)]
                 await self._http.serve([self._listener, *copies])
         finally:
-            self._readers.stop()
+            self._parsers.stop()
             await self._workers.stop()
 
     async def _start(self) -> None:
@@ -176,7 +176,7 @@ class Server:
             "queued_requests": self._front_end.queued,
             "workers": self._workers.describe(),
             "feature_transport": self._transport.transport,
-            "feature_pool": self._courier.describe(),
+            "feature_pool": self._sender.describe(),
         }
 
 

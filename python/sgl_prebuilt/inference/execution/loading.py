@@ -6,35 +6,40 @@ import torch
 
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig
 from sgl_prebuilt.inference.checkpoint.weights import Weights
-from sgl_prebuilt.inference.memory import cache_budget, room_for, total_memory
+from sgl_prebuilt.inference.memory import allocating, cache_budget, total_memory
 from sgl_prebuilt.inference.model.decoder import KvCache, Model
 from sgl_prebuilt.inference.scheduling.kv_cache import allocate_cache, bytes_per_token
 
 
 class Loader:
     def __init__(
-        self, config: ModelConfig, dtype: torch.dtype, device: torch.device, sharers: int
+        self, config: ModelConfig, dtype: torch.dtype, device: torch.device, cores_on_device: int
     ) -> None:
-        """`sharers` is how many models, this one among them, divide the device's memory."""
-        self._config, self._dtype, self._device, self._sharers = config, dtype, device, sharers
+        """`cores_on_device` is how many models, this one among them, divide the device's memory."""
+        self._config, self._dtype, self._device, self._cores_on_device = (
+            config,
+            dtype,
+            device,
+            cores_on_device,
+        )
         self._weight_bytes = config.matrix_weights * dtype.itemsize
-        self._room = total_memory(device) // sharers
+        self._room = total_memory(device) // cores_on_device
 
     def model(self, folder: Path | None, context_length: int) -> Model:
         """With no folder, the weights are random."""
         what = f"the model's weights in {str(self._dtype).removeprefix('torch.')}"
         advice = f"use {'bfloat16, or ' if self._dtype.itemsize > 2 else ''}a smaller model"
         weights = Weights(self._dtype, self._device)
-        with room_for(what, advice, self._device, self._weight_bytes, self._room):
+        with allocating(what, advice, self._device, self._weight_bytes, self._room):
             return Model(self._config, weights, folder, context_length)
 
     def affordable_tokens(self) -> int:
-        budget = cache_budget(self._device, self._sharers, self._weight_bytes)
+        budget = cache_budget(self._device, self._cores_on_device, self._weight_bytes)
         return budget // bytes_per_token(self._config, self._dtype)
 
     def cache(self, pages: int, page_size: int) -> KvCache:
         size = pages * page_size * bytes_per_token(self._config, self._dtype)
         what = f"a KV cache of {pages * page_size} tokens"
         advice = "lower max_total_tokens (--max-total-tokens)"
-        with room_for(what, advice, self._device, size, self._room - self._weight_bytes):
+        with allocating(what, advice, self._device, size, self._room - self._weight_bytes):
             return allocate_cache(self._config, pages, page_size, self._dtype, self._device)

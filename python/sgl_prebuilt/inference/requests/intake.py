@@ -1,4 +1,7 @@
-"""Tokenises and checks prompts. Needs no language model, so a server's front end has one too."""
+"""Tokenises prompts, encodes their images, and checks them against the model's limits.
+
+This needs no language model, so the server's front end uses it as well as the engine.
+"""
 
 import gc
 import hashlib
@@ -11,7 +14,7 @@ import torch
 
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig
-from sgl_prebuilt.inference.memory import room_for
+from sgl_prebuilt.inference.memory import allocating
 from sgl_prebuilt.inference.requests.output_text import OutputText
 from sgl_prebuilt.inference.requests.prompts import Prompt, Prompts
 from sgl_prebuilt.inference.requests.request import ImageFeatures, Request
@@ -23,8 +26,8 @@ from sgl_prebuilt.inference.text.tokenizer import Tokenizer
 _MAX_CHARACTERS_PER_TOKEN = 128
 
 
-class Checked(NamedTuple):
-    """A prompt that is known to fit."""
+class CheckedPrompt(NamedTuple):
+    """A tokenised prompt that, with its new tokens, fits the context and the KV cache."""
 
     ids: list[int]
     params: SamplingParams
@@ -48,7 +51,7 @@ class Intake:
                 f"context_length is {context_length}, but the model's own limit is "
                 f"{config.rope.context_length}"
             )
-        #: The size of the KV cache, once that is known.
+        #: The size of the KV cache. The owner sets it once the cache is allocated.
         self.cache_tokens = self.context_length
         self.takes_images = config.image_token is not None
         self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
@@ -62,12 +65,12 @@ class Intake:
 
     @cached_property
     def tower(self) -> SmolVlmTower:
-        with room_for("the vision tower", "lower max_total_tokens", self.device):
+        with allocating("the vision tower", "lower max_total_tokens", self.device):
             return SmolVlmTower(self._folder, self._dtype, self.device)
 
     def drop_tower(self) -> None:
         if vars(self).pop("tower", None):
-            gc.collect()  # transformers' models refer to themselves
+            gc.collect()  # transformers' models have reference cycles
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         return self._require_tokenizer().render_chat(messages, **variables)
@@ -76,27 +79,27 @@ class Intake:
         self._check_text(text)
         return self._require_tokenizer().encode(text, add_special_tokens=add_special_tokens)
 
-    def check(self, prompts: Prompts) -> list[Checked]:
+    def check(self, prompts: Prompts) -> list[CheckedPrompt]:
         checked = []
         for index, prompt in enumerate(prompts.items):
             try:
-                checked.append(self._check(prompt))
+                checked.append(self.check_prompt(prompt))
             except ValueError as error:
                 raise ValueError(f"prompt {index}: {error}" if prompts.batched else error) from None
         return checked
 
-    def make_request(self, checked: Checked) -> Request:
+    def make_request(self, checked: CheckedPrompt) -> Request:
         ids, params, max_new_tokens, images = checked
         new_text = partial(OutputText, self._tokenizer, ids, params) if self._tokenizer else None
         return Request(ids, params, max_new_tokens, self._eos_ids, new_text, images)
 
-    def _check(self, prompt: Prompt) -> Checked:
+    def check_prompt(self, prompt: Prompt) -> CheckedPrompt:
         content, params, files, _ = prompt
         if params.stop:
             self._require_tokenizer()
         if not files:
             ids = self.encode(content) if isinstance(content, str) else content
-            return Checked(ids, params, self._new_tokens(ids, params), None)
+            return CheckedPrompt(ids, params, self._new_tokens(ids, params), None)
         if not self.takes_images:
             raise ValueError("this model takes no images")
         if not isinstance(content, str):
@@ -107,10 +110,13 @@ class Intake:
         positions = [i for i, token in enumerate(ids) if token == self._config.image_token]
         rows = self.tower.encode(tiles)
         if len(rows) != len(positions):
-            raise ValueError(f"{len(rows)} image features came for {len(positions)} image tokens")
+            raise ValueError(
+                f"the vision tower gave {len(rows)} features, but the prompt has "
+                f"{len(positions)} image tokens"
+            )
         digest = hashlib.sha256(b"".join(hashlib.sha256(file).digest() for file in files))
         images = ImageFeatures(rows, positions, int(digest.hexdigest(), 16))
-        return Checked(ids, params, new, images)
+        return CheckedPrompt(ids, params, new, images)
 
     def _new_tokens(self, ids: list[int], params: SamplingParams) -> int:
         if not ids:
@@ -120,13 +126,11 @@ class Intake:
                 f"token ids must be from 0 to {self._config.vocabulary - 1}, "
                 f"got {min(ids) if min(ids) < 0 else max(ids)}"
             )
-        limit, what = min(
-            (self.context_length, "the context length"),
-            (self.cache_tokens, "the KV cache (max_total_tokens)"),
-            key=lambda pair: pair[0],
-        )
+        limit = min(self.context_length, self.cache_tokens)
         new = max(limit - len(ids), 1) if params.max_new_tokens is None else params.max_new_tokens
         if len(ids) + new > limit:
+            by_context = limit == self.context_length
+            what = "the context length" if by_context else "the KV cache (max_total_tokens)"
             raise ValueError(
                 f"the request is too long: {len(ids)} prompt tokens and {new} new ones "
                 f"(max_new_tokens) exceed {what} of {limit}"
@@ -147,6 +151,7 @@ class Intake:
     def _require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise CheckpointError(
-                f"{self._folder} has no tokenizer.json, so it takes input_ids and no text"
+                f"{self._folder} has no tokenizer.json, so it cannot work with text; "
+                "give input_ids, and no stop strings"
             )
         return self._tokenizer

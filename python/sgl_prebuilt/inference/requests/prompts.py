@@ -1,10 +1,10 @@
-"""Every way of asking for generation, through `Engine` or over HTTP, brought to one form."""
+"""Converts a request, from `Engine.generate` or from HTTP, to a list of prompts."""
 
 import functools
 import logging
 import operator
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sgl_prebuilt.inference.requests.images import inline_images
@@ -15,7 +15,7 @@ class Prompt(NamedTuple):
     content: str | list[int]
     params: SamplingParams
     images: list[bytes]
-    #: The worker that it is pinned to, if any.
+    #: The data-parallel rank of the worker that must run it, if the request names one.
     rank: int | None
 
 
@@ -34,16 +34,15 @@ def normalise(
     routed_dp_rank: Any = None,
     data_parallel_rank: Any = None,
     dp_size: int = 1,
-    on_unknown_key: Callable[[str], None] | None = None,
 ) -> Prompts:
-    """An unknown sampling key raises, unless `on_unknown_key` takes it."""
+    """Checks the arguments of `Engine.generate`, and pairs each prompt with its settings."""
     rank = _rank(routed_dp_rank, data_parallel_rank, dp_size)
     contents, batched = _contents(prompt, input_ids)
     count = len(contents)
     if sampling_params is None or isinstance(sampling_params, Mapping):
-        params = [SamplingParams.parse(sampling_params, on_unknown_key)] * count
+        params = [SamplingParams.parse(sampling_params)] * count
     elif isinstance(sampling_params, list | tuple) and len(sampling_params) == count:
-        params = [SamplingParams.parse(item, on_unknown_key) for item in sampling_params]
+        params = [SamplingParams.parse(item) for item in sampling_params]
     else:
         raise ValueError(f"sampling_params must be a dict, or a list of {count} of them")
 
@@ -94,6 +93,7 @@ def _contents(prompt: Any, input_ids: Any) -> tuple[Sequence[str | list[int]], b
 
 
 def _plain(value: Any) -> Any:
+    """Turns a tensor or a numpy array into a list."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -92,14 +92,14 @@ class Request:
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self._last_token = time.perf_counter()
-        self._follow(token, self.generated)
+        self._process_token(token, self.generated)
 
     def restart(self) -> None:
         """Works out all else from its tokens again, whatever an exception has left half done."""
         self.pages, self.shared_tokens, self.scheduled = [], 0, 0
         self._text = self._new_text() if self._new_text else None
         for count, token in enumerate(self.tokens[self._prompt_length :], 1):
-            self._follow(token, count)
+            self._process_token(token, count)
 
     def fail(self, error: str) -> None:
         self.error = error
@@ -124,7 +124,7 @@ class Request:
             },
         }
 
-    def _follow(self, token: int, count: int) -> None:
+    def _process_token(self, token: int, count: int) -> None:
         """`token` is the last of `count` new ones."""
         stops = token in self._eos_ids or token in self.params.stop_token_ids
         if self._text and (not stops or self.params.no_stop_trim):

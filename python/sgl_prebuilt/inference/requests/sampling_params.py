@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 import reprlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -34,7 +34,7 @@ _UNSUPPORTED_DEFAULTS: dict[str, object] = {
 
 @dataclass(frozen=True)
 class SamplingParams:
-    #: None runs to the end of the context.
+    #: None means until the context is full.
     max_new_tokens: int | None = 128
     temperature: float = 1.0
     top_p: float = 1.0
@@ -47,28 +47,24 @@ class SamplingParams:
     skip_special_tokens: bool = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A server's worker gets a pickled copy for each prompt of a batch."""
+        """A worker unpickles one copy for each prompt of a batch; they share their stop lists."""
         vars(self).update(state, **{key: _shared(state[key]) for key in ("stop", "stop_token_ids")})
 
     @classmethod
-    def parse(
-        cls, given: Mapping[str, Any] | None, on_unknown_key: Callable[[str], None] | None = None
-    ) -> "SamplingParams":
+    def parse(cls, given: Mapping[str, Any] | None) -> "SamplingParams":
         if given is not None and not isinstance(given, Mapping):
             raise TypeError(f"sampling_params must be a dict, got {type(given).__name__}")
-        known = [field.name for field in fields(cls)]
         values: dict[str, Any] = {}
         for key, value in (given or {}).items():
             if key in _UNSUPPORTED_DEFAULTS:
                 if value is not None and value != _UNSUPPORTED_DEFAULTS[key]:
                     got = reprlib.repr(value)
                     raise ValueError(f"sampling_params: {key} = {got} is not supported")
-            elif key not in known and on_unknown_key:
-                on_unknown_key(f"sampling_params.{key}")
-            elif key not in known:
-                close = difflib.get_close_matches(str(key)[:100], known, n=1) or known
+            elif key not in SAMPLING_KEYS:
+                close = difflib.get_close_matches(str(key)[:100], SAMPLING_KEYS, n=1)
                 raise ValueError(
-                    f"sampling_params: unknown key {reprlib.repr(key)}; try {', '.join(close)}"
+                    f"sampling_params: unknown key {reprlib.repr(key)}; "
+                    f"try {', '.join(close or SAMPLING_KEYS)}"
                 )
             elif value is not None:
                 values[key] = _parse_value(key, value)
@@ -77,7 +73,9 @@ class SamplingParams:
         return cls(**values)
 
 
-#: For each number: its type, its bounds, and those in words.
+SAMPLING_KEYS = tuple(field.name for field in fields(SamplingParams))
+
+#: For each numeric key: its type, its lowest and highest value, and the text for an error.
 _NUMBERS: dict[str, tuple[type, float, float, str]] = {
     "max_new_tokens": (int, 0, math.inf, "a whole number, 0 or more"),
     "temperature": (float, 0, 1e30, "a number from 0 to 1e30"),
@@ -121,10 +119,12 @@ def _check_limit(what: str, count: int, limit: int, unit: str) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _shared(stops: Hashable) -> Any:
-    """An equal object that was seen lately, so that the prompts of a batch hold only one."""
+    """Interns `stops`, so that the prompts of a batch share one copy in memory."""
     return stops
 
 
 def is_number(value: object, type_: type) -> bool:
+    if type(value) in (int, type_):  # the common case; checking against an ABC is slow
+        return True
     family = numbers.Integral if type_ is int else numbers.Real
     return isinstance(value, family) and not isinstance(value, bool)

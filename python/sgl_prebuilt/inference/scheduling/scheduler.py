@@ -29,7 +29,7 @@ class Scheduler:
         self._chunk_tokens = chunk_tokens
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
-        self._part_way: Request | None = None
+        self._partly_prefilled: Request | None = None
         self._may_admit = False
 
     def add(self, request: Request, *, first: bool = False) -> None:
@@ -80,12 +80,12 @@ class Scheduler:
         # Only the newest can be part-way through its prompt. So by the time a request is admitted,
         # any page that it shares is filled, or is being filled by the same step.
         step, budget = Step([], [], prefill=True), self._chunk_tokens
-        unfinished = [r for r in self._running[-1:] if r is self._part_way]
+        unfinished = [r for r in self._running[-1:] if r is self._partly_prefilled]
         while budget and (request := unfinished.pop() if unfinished else self._admit()):
             start = request.scheduled
             request.scheduled = min(len(request.tokens), start + budget)
             budget -= request.scheduled - start
-            self._part_way = request if request.scheduled < len(request.tokens) else None
+            self._partly_prefilled = request if request.scheduled < len(request.tokens) else None
             step.requests.append(request)
             step.spans.append((start, request.scheduled))
         return step if step.requests else None

@@ -10,17 +10,17 @@ from tokenizers.decoders import DecodeStream
 
 #: A character has at most four bytes, so it starts within this many tokens of its end.
 CONTEXT_TOKENS = 4
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
-class ByteSpelling:
+class ByteTokens:
     """The tokens such as `<0xE9>` of a byte-fallback tokenizer. Empty for any other."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         ids = {byte: tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
         found = {byte: token for byte, token in ids.items() if token is not None}
-        sample = [found[byte] for byte in _BROKEN.encode() if byte in found]
-        falls_back = len(sample) == 3 and tokenizer.decode(sample) == _BROKEN
+        sample = [found[byte] for byte in _REPLACEMENT.encode() if byte in found]
+        falls_back = len(sample) == 3 and tokenizer.decode(sample) == _REPLACEMENT
         self.token_of: dict[int, int] = found if falls_back else {}
         self.byte_of = {token: byte for byte, token in self.token_of.items()}
 
@@ -33,9 +33,9 @@ class TextStream:
     """
 
     def __init__(
-        self, tokenizer: tokenizers.Tokenizer, spelling: ByteSpelling, context: Sequence[int]
+        self, tokenizer: tokenizers.Tokenizer, byte_tokens: ByteTokens, context: Sequence[int]
     ) -> None:
-        self._tokenizer, self._spelling = tokenizer, spelling
+        self._tokenizer, self._byte_tokens = tokenizer, byte_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._inside_character = False
         #: None while the text ends in a U+FFFD, which the next token may yet complete.
@@ -47,23 +47,23 @@ class TextStream:
         self._broken_in_context = (self._stream is None) + self._inside_character
 
     def push(self, token: int) -> str:
-        if self._inside_character or token in self._spelling.byte_of:
+        if self._inside_character or token in self._byte_tokens.byte_of:
             ids = self._whole_characters(token)
             return self._decode(ids) if ids else ""
         return self._decode([token])
 
     def flush(self) -> str:
         """What is left when no more tokens come."""
-        return self._after_context(_BROKEN * ((self._stream is None) + self._inside_character))
+        return self._after_context(_REPLACEMENT * ((self._stream is None) + self._inside_character))
 
     def _whole_characters(self, token: int) -> list[int]:
         """Byte tokens go on as valid UTF-8, since one bad byte would spoil its whole run."""
-        byte = self._spelling.byte_of.get(token)
+        byte = self._byte_tokens.byte_of.get(token)
         if byte is None and self._tokenizer.id_to_token(token) is None:
             return []
         text = self._utf8.decode(b"" if byte is None else bytes([byte]), final=byte is None)
         self._inside_character = bool(self._utf8.getstate()[0])
-        ids = [self._spelling.token_of[byte] for byte in text.encode()]
+        ids = [self._byte_tokens.token_of[byte] for byte in text.encode()]
         return [*ids, token] if byte is None else ids
 
     def _decode(self, ids: list[int]) -> str:
@@ -89,13 +89,13 @@ class TextStream:
         )
         if self._tokenizer.id_to_token(ids[-1]) is not None:  # a model may have spare ids
             self._recent.append(ids)
-        start, waits = len(before) - (self._stream is None), after.endswith(_BROKEN)
+        start, waits = len(before) - (self._stream is None), after.endswith(_REPLACEMENT)
         recent = list(chain.from_iterable(self._recent))
         self._stream = None if waits else DecodeStream(recent, skip_special_tokens=False)
         return str(after[start : len(after) - waits])
 
     def _after_context(self, piece: str) -> str:
         while piece and self._broken_in_context:
-            self._broken_in_context = self._broken_in_context - 1 if piece[0] == _BROKEN else 0
-            piece = piece.removeprefix(_BROKEN)
+            self._broken_in_context = self._broken_in_context - 1 if piece[0] == _REPLACEMENT else 0
+            piece = piece.removeprefix(_REPLACEMENT)
         return piece

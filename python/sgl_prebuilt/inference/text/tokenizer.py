@@ -10,7 +10,7 @@ from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.files import read_json_text
 from sgl_prebuilt.inference.checkpoint.json_fields import read_settings
 from sgl_prebuilt.inference.text.chat_template import ChatTemplate, read_chat_templates
-from sgl_prebuilt.inference.text.stream import ByteSpelling, TextStream
+from sgl_prebuilt.inference.text.stream import ByteTokens, TextStream
 from sgl_prebuilt.inference.text.tokenizer_settings import apply_settings
 
 _LONG_TEXT = 16_000
@@ -36,7 +36,7 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         #: By id, the tokens that `skip_special_tokens` drops.
         self.special_texts: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
-        self._spelling = ByteSpelling(self._tokenizer)
+        self._byte_tokens = ByteTokens(self._tokenizer)
         self._template_sources = read_chat_templates(folder, config)
         self._templates: dict[str, ChatTemplate] = {}
 
@@ -59,7 +59,7 @@ class Tokenizer:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def text_stream(self, context: Sequence[int]) -> TextStream:
-        return TextStream(self._tokenizer, self._spelling, context)
+        return TextStream(self._tokenizer, self._byte_tokens, context)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         sources = self._template_sources

@@ -5,39 +5,39 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from sgl_prebuilt.inference.requests.intake import Intake
-from sgl_prebuilt.serving.api.fields import Leftovers
+from sgl_prebuilt.serving.api.extra_keys import EMPTY, ExtraKeys
 from sgl_prebuilt.serving.api.openai_answers import ChatWriter, CompletionWriter
-from sgl_prebuilt.serving.api.protocol import Body, Inputs, Object, Real, Whole, Writer
+from sgl_prebuilt.serving.api.protocol import Body, Inputs, Integer, Number, Object, Writer
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _ENGINE_NAMES = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
 
 
 class StreamOptions(Object):
-    place = "stream_options."
+    path = "stream_options."
     include_usage: bool | None = None
 
 
 class _Sampling(Object):
-    """These all go to the engine, which refuses those that it lacks."""
+    """These are passed on as sampling_params, where the engine refuses the unsupported ones."""
 
-    temperature: Real | None = None
-    top_p: Real | None = None
-    top_k: Whole | None = None
-    seed: Whole | None = None
-    sampling_seed: Whole | None = None
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Integer | None = None
+    seed: Integer | None = None
+    sampling_seed: Integer | None = None
     stop: Any = None
     stop_token_ids: Any = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
-    n: Whole | None = None
-    min_p: Real | None = None
-    min_tokens: Whole | None = None
-    min_new_tokens: Whole | None = None
-    frequency_penalty: Real | None = None
-    presence_penalty: Real | None = None
-    repetition_penalty: Real | None = None
+    n: Integer | None = None
+    min_p: Number | None = None
+    min_tokens: Integer | None = None
+    min_new_tokens: Integer | None = None
+    frequency_penalty: Number | None = None
+    presence_penalty: Number | None = None
+    repetition_penalty: Number | None = None
     logit_bias: Any = None
     stop_regex: Any = None
     regex: Any = None
@@ -50,10 +50,14 @@ class _Sampling(Object):
 _SAMPLING_KEYS = tuple(_Sampling.model_fields)
 
 
+def _none_if_empty(given: Any) -> Any:
+    return given or None  # PHP and Lua clients write an empty object as []
+
+
 class _OpenAiBody(Body, _Sampling):
-    max_tokens: Whole | None = None
-    max_completion_tokens: Whole | None = None
-    stream_options: StreamOptions | None = None
+    max_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = None
+    stream_options: Annotated[StreamOptions | None, BeforeValidator(_none_if_empty)] = None
 
     @property
     def _include_usage(self) -> bool:
@@ -63,10 +67,12 @@ class _OpenAiBody(Body, _Sampling):
         limits = self.max_completion_tokens, self.max_tokens
         params = {"max_new_tokens": next((n for n in limits if n is not None), default_limit)}
         for key in _SAMPLING_KEYS:
-            value = getattr(self, key)
-            given = value is not None and value != ""
-            if given and params.setdefault(name := _ENGINE_NAMES.get(key, key), value) is not value:
-                raise ValueError(f"{name} is given twice, under two names")
+            if (value := getattr(self, key)) in EMPTY:
+                continue
+            name = _ENGINE_NAMES.get(key, key)
+            if name in params and params[name] != value:
+                raise ValueError(f"{name} is given twice, under two names and with two values")
+            params[name] = value
         return params
 
 
@@ -74,10 +80,9 @@ class Completion(_OpenAiBody):
     prompt: Any = None
     logprobs: Any = None
 
-    def inputs(self, intake: Intake, leftovers: Leftovers) -> Inputs:
-        if (
-            self.logprobs is not None and self.logprobs is not False
-        ):  # 0 asks for the chosen token's
+    def inputs(self, intake: Intake, extra_keys: ExtraKeys) -> Inputs:
+        # 0 is a real request: it asks for the chosen token's log-probability.
+        if self.logprobs is not None and self.logprobs is not False:
             raise ValueError("logprobs is not supported")
         prompt, params = self.prompt, self._sampling_params(16)
         if not isinstance(prompt, str | list):
@@ -91,7 +96,7 @@ class Completion(_OpenAiBody):
 
 
 class ImageUrl(Object):
-    place = "messages.content.image_url."
+    path = "messages.content.image_url."
     url: str
 
 
@@ -100,7 +105,7 @@ def _as_image_url(given: Any) -> Any:
 
 
 class Part(Object):
-    place = "messages.content."
+    path = "messages.content."
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: Annotated[ImageUrl | None, BeforeValidator(_as_image_url)] = None
@@ -115,15 +120,15 @@ def _as_parts(content: Any) -> Any:
 
 
 class Message(Object):
-    place = "messages."
+    path = "messages."
     role: str
     name: str | None = None
     content: Annotated[list[Part] | None, BeforeValidator(_as_parts)] = Field(None, fail_fast=True)
 
     def for_template(self, images: list[str], takes_images: bool) -> dict[str, Any]:
-        """Appends its images to `images`."""
+        """The message as a chat template takes it. Its image URLs are appended to `images`."""
         role, parts = _ROLES.get(self.role.lower(), self.role), []
-        # An assistant's turn that had no text is sent back with null.
+        # Other roles may have null: clients send it for an assistant's turn that had no text.
         if self.content is None and role == "user":
             raise ValueError("a user's message must have content")
         for part in self.content or ():
@@ -136,7 +141,7 @@ class Message(Object):
             else:
                 images.append(part.image_url.url)
                 parts.append({"type": "image"})
-        # The template of a model that takes images may know no other form than parts.
+        # A vision model's template may accept only a list of parts, and not a string.
         parts = parts or [{"type": "text", "text": ""}]
         content = parts if takes_images else "\n".join(part["text"] for part in parts)
         return {"role": role, "content": content, **({"name": self.name} if self.name else {})}
@@ -148,7 +153,7 @@ class Chat(_OpenAiBody):
     #: As in SGLang, they take the place of the rendered messages.
     input_ids: Any = None
 
-    def inputs(self, intake: Intake, leftovers: Leftovers) -> Inputs:
+    def inputs(self, intake: Intake, extra_keys: ExtraKeys) -> Inputs:
         if len(self.messages) > intake.context_length:
             raise ValueError(
                 f"the request is too long: {len(self.messages)} messages, for a context length "

@@ -1,4 +1,4 @@
-"""What a generation route does: read its own format of request, and write its own of answer."""
+"""The base classes of a generation route: `Body` parses a request, `Writer` makes the answer."""
 
 from abc import ABC, abstractmethod
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -6,38 +6,38 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
 from sgl_prebuilt.inference.requests.intake import Intake
-from sgl_prebuilt.serving.api.fields import Leftovers
+from sgl_prebuilt.serving.api.extra_keys import ExtraKeys
 from sgl_prebuilt.serving.generation import Output
 
 
-def _no_flag(value: Any) -> Any:
+def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("true and false are not numbers")
     return value
 
 
 #: As in SGLang, 16.0 and "16" are 16.
-Whole = Annotated[int, BeforeValidator(_no_flag)]
-Real = Annotated[float, BeforeValidator(_no_flag)]
+Integer = Annotated[int, BeforeValidator(_refuse_bool)]
+Number = Annotated[float, BeforeValidator(_refuse_bool)]
 
 
 class Object(BaseModel):
-    """A JSON object in a request. The `Leftovers` in the context judge its other keys."""
+    """A JSON object in a request. Undeclared keys go to the `ExtraKeys` in pydantic's context."""
 
     model_config = ConfigDict(extra="allow")
-    #: How errors name it.
-    place: ClassVar[str] = ""
+    #: Its path in the request, for error messages.
+    path: ClassVar[str] = ""
 
     @model_validator(mode="after")
-    def _judge_leftovers(self, info: ValidationInfo) -> Any:
+    def _check_extra_keys(self, info: ValidationInfo) -> Any:
         if self.model_extra:
-            assert isinstance(info.context, Leftovers)
-            info.context.judge(self.model_extra, self.place)
+            assert isinstance(info.context, ExtraKeys)
+            info.context.check(self.model_extra, self.path)
         return self
 
 
 class Inputs(NamedTuple):
-    """As `normalise` takes them. It checks them, so the routes' models leave them as Any."""
+    """The arguments of `normalise`. It validates them, so the routes declare them as Any."""
 
     prompt: Any = None
     input_ids: Any = None
@@ -53,7 +53,7 @@ class Writer(ABC):
 
     @abstractmethod
     def events(self, output: Output, batched: bool) -> list[Any]:
-        """For an output that has grown."""
+        """The server-sent events for an output that has new tokens."""
 
     def last_events(self, outputs: list[Output]) -> list[Any]:
         return []
@@ -69,7 +69,7 @@ class Body(Object):
     data_parallel_rank: Any = None
 
     @abstractmethod
-    def inputs(self, intake: Intake, leftovers: Leftovers) -> Inputs: ...
+    def inputs(self, intake: Intake, extra_keys: ExtraKeys) -> Inputs: ...
 
     @abstractmethod
     def writer(self, model: str) -> Writer: ...

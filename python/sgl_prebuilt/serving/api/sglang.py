@@ -3,7 +3,7 @@
 from typing import Any
 
 from sgl_prebuilt.inference.requests.intake import Intake
-from sgl_prebuilt.serving.api.fields import Leftovers, is_inert
+from sgl_prebuilt.serving.api.extra_keys import ExtraKeys, has_no_effect
 from sgl_prebuilt.serving.api.protocol import Body, Inputs, Writer
 from sgl_prebuilt.serving.generation import Output
 
@@ -14,10 +14,10 @@ class Generate(Body):
     sampling_params: Any = None
     image_data: Any = None
 
-    def inputs(self, intake: Intake, leftovers: Leftovers) -> Inputs:
+    def inputs(self, intake: Intake, extra_keys: ExtraKeys) -> Inputs:
         if (self.text is None) == (self.input_ids is None):
             raise ValueError("give either text or input_ids, and not both")
-        _judge_images(self.image_data, leftovers)
+        _check_image_keys(self.image_data, extra_keys)
         given = self.sampling_params
         params = list(map(_tidy, given)) if isinstance(given, list) else _tidy(given)
         return Inputs(self.text, self.input_ids, params, self.image_data)
@@ -35,22 +35,22 @@ class _Results(Writer):
 
 
 def _tidy(params: Any) -> Any:
-    """Drops the keys that do nothing, and reads 16.0 as 16. The engine judges the rest."""
+    """Drops the keys that do nothing, and reads 16.0 as 16. The engine checks the rest."""
     if not isinstance(params, dict):
         return params
     return {
         key: int(value) if isinstance(value, float) and value.is_integer() else value
         for key, value in params.items()
-        if key == "max_new_tokens" or not (is_inert(key, value) or (key, value) == ("stop", ""))
+        if key == "max_new_tokens" or not has_no_effect(key, value)  # null there means no limit
     }
 
 
-def _judge_images(given: Any, leftovers: Leftovers) -> None:
+def _check_image_keys(given: Any, extra_keys: ExtraKeys) -> None:
     if isinstance(given, dict):
-        leftovers.judge({key: v for key, v in given.items() if key != "url"}, "image_data.")
+        extra_keys.check({key: v for key, v in given.items() if key != "url"}, "image_data.")
     elif isinstance(given, list):
         for item in given:
-            _judge_images(item, leftovers)
+            _check_image_keys(item, extra_keys)
 
 
 def _result(output: Output) -> dict[str, Any]:

@@ -19,14 +19,14 @@ class Machine(NamedTuple):
     imex: bool = False
 
 
-class Choice(NamedTuple):
+class TransportChoice(NamedTuple):
     transport: str
     reason: str
     #: For cuda_vmm: a fabric handle, where a file descriptor would not reach.
     fabric: bool = False
 
 
-def choose_transport(requested: str, model_class: type | None, machine: Machine) -> Choice:
+def choose_transport(requested: str, model_class: type | None, machine: Machine) -> TransportChoice:
     """`model_class` is that of the model's vision tower, and None for a text-only model."""
     if requested not in ("auto", *TRANSPORTS):
         raise ValueError(
@@ -34,16 +34,18 @@ def choose_transport(requested: str, model_class: type | None, machine: Machine)
         )
     across = machine.nodes > 1
     if requested != "auto":
-        if requested != "cpu" and (obstacle := _obstacle(requested, model_class, machine)):
+        if requested != "cpu" and (obstacle := _why_not(requested, model_class, machine)):
             raise ValueError(f"the feature transport {requested} cannot work: {obstacle}")
-        return Choice(requested, "it was asked for", across and requested == "cuda_vmm")
+        return TransportChoice(requested, "it was asked for", across and requested == "cuda_vmm")
     transport = "cuda_vmm" if across else "cuda_ipc"
-    if obstacle := _obstacle(transport, model_class, machine):
-        return Choice("cpu", obstacle)
-    return Choice(transport, "the nodes share NVLink" if across else "all is on one node", across)
+    if obstacle := _why_not(transport, model_class, machine):
+        return TransportChoice("cpu", obstacle)
+    return TransportChoice(
+        transport, "the nodes share NVLink" if across else "all is on one node", across
+    )
 
 
-def _obstacle(transport: str, model_class: type | None, machine: Machine) -> str:
+def _why_not(transport: str, model_class: type | None, machine: Machine) -> str:
     if model_class is None:
         return "the model takes no images"
     if machine.obstacle or machine.nodes == 1:

@@ -16,7 +16,7 @@ from sgl_prebuilt.serving.transport.ledger import Ledger
 from sgl_prebuilt.serving.transport.memory import Export, SharedMemory
 
 
-class Place(NamedTuple):
+class PoolSlice(NamedTuple):
     memory: type[SharedMemory]
     pool: int
     export: Export
@@ -29,14 +29,14 @@ class Parcel(NamedTuple):
     name: int
     dtype: torch.dtype
     shape: tuple[int, ...]
-    content: bytes | Place
+    content: bytes | PoolSlice
 
     @property
     def descriptor(self) -> int | None:
-        return self.content.export.descriptor if isinstance(self.content, Place) else None
+        return self.content.export.descriptor if isinstance(self.content, PoolSlice) else None
 
 
-class Farewell(NamedTuple):
+class UnmapPool(NamedTuple):
     """Asks a consumer to unmap a pool, and to acknowledge `name`."""
 
     name: int
@@ -46,7 +46,7 @@ class Farewell(NamedTuple):
 class _Pool:
     def __init__(self, name: int, memory: SharedMemory, size: int) -> None:
         self.name, self.memory, self.ledger = name, memory, Ledger(size)
-        self.visitors: set[int] = set()
+        self.mapped_by: set[int] = set()
 
 
 class Sender:
@@ -65,7 +65,7 @@ class Sender:
     ) -> Parcel:
         """`requested` acknowledgements free its slice, but never more than there are consumers."""
         tensor, name = tensor.contiguous(), next(self._names)
-        content: bytes | Place | None = self._put_in_pool(name, tensor, consumers, requested)
+        content: bytes | PoolSlice | None = self._put_in_pool(name, tensor, consumers, requested)
         with self._lock:
             self._sent["by_cpu" if content is None else "by_pool"] += 1
         if content is None:
@@ -83,20 +83,20 @@ class Sender:
         with self._lock:
             for pool in self._pools():
                 pool.ledger.abandon(consumer)
-                pool.visitors.discard(consumer)
+                pool.mapped_by.discard(consumer)
             self._free_closed()
 
-    def release_pool(self) -> dict[int, Farewell]:
+    def release_pool(self) -> dict[int, UnmapPool]:
         """Gives an empty pool up. It is freed once these consumers have answered their message."""
         with self._lock:
             if (pool := self._pool) is None or len(pool.ledger):
                 return {}
-            self._pool, farewell = None, Farewell(next(self._names), pool.name)
-            if pool.visitors:
-                pool.ledger.reserve(farewell.name, 0, pool.visitors)
+            self._pool, unmap = None, UnmapPool(next(self._names), pool.name)
+            if pool.mapped_by:
+                pool.ledger.reserve(unmap.name, 0, pool.mapped_by)
             self._closing.append(pool)
             self._free_closed()
-            return dict.fromkeys(pool.visitors, farewell)
+            return dict.fromkeys(pool.mapped_by, unmap)
 
     def describe(self) -> dict[str, Any]:
         """Takes no lock, so it never waits for a copy."""
@@ -109,7 +109,7 @@ class Sender:
 
     def _put_in_pool(
         self, name: int, tensor: Tensor, consumers: Collection[int], requested: int | None
-    ) -> Place | None:
+    ) -> PoolSlice | None:
         if self._memory is None or not 0 < tensor.nbytes <= self._pool_bytes:
             return None
         with self._lock:
@@ -123,13 +123,13 @@ class Sender:
             offset = pool.ledger.reserve(name, tensor.nbytes, consumers, requested)
             if offset is None:
                 return None
-            pool.visitors.update(consumers)
+            pool.mapped_by.update(consumers)
             try:
                 pool.memory.write(offset, tensor)
             except BaseException:
                 pool.ledger.recycle(name)
                 raise
-        return Place(self._memory, pool.name, pool.memory.export, offset)
+        return PoolSlice(self._memory, pool.name, pool.memory.export, offset)
 
     def _pools(self) -> list[_Pool]:
         return [*self._closing, *filter(None, [self._pool])]
@@ -164,6 +164,6 @@ class Receiver:
         self._mapped[place.pool].read(place.offset, tensor)
         return tensor
 
-    def leave(self, farewell: Farewell) -> None:
-        if farewell.pool in self._mapped:
-            self._mapped.pop(farewell.pool).close()
+    def unmap(self, unmap: UnmapPool) -> None:
+        if unmap.pool in self._mapped:
+            self._mapped.pop(unmap.pool).close()

@@ -13,9 +13,9 @@ from typing import Any
 
 from sgl_prebuilt.errors import Error
 from sgl_prebuilt.serving.channel import spawn
-from sgl_prebuilt.serving.errors import Refusal
+from sgl_prebuilt.serving.errors import HttpError
 from sgl_prebuilt.serving.generation import Output
-from sgl_prebuilt.serving.transport.courier import Courier
+from sgl_prebuilt.serving.transport.async_sender import AsyncSender
 from sgl_prebuilt.serving.workers import messages, watchdog
 
 _EXIT_SECONDS = 2
@@ -27,9 +27,9 @@ class WorkerLink:
     _serials = itertools.count()
 
     def __init__(
-        self, rank: int, start: messages.Start, courier: Courier, timeouts: watchdog.Timeouts
+        self, rank: int, start: messages.Start, sender: AsyncSender, timeouts: watchdog.Timeouts
     ) -> None:
-        self.rank, self._courier = rank, courier
+        self.rank, self._sender = rank, sender
         #: The transport's name for this process, which a successor does not inherit.
         self.serial = next(self._serials)
         self.outputs: dict[int, Output] = {}
@@ -73,7 +73,7 @@ class WorkerLink:
         return self.state in ("running", "slow")
 
     @property
-    def fate(self) -> str:
+    def cause_of_death(self) -> str:
         if self.hang:
             return f"stopped answering ({self.hang})"
         return f"died (it ended with status {self.process.returncode})"
@@ -95,7 +95,7 @@ class WorkerLink:
 
     def fail_all(self, reason: str) -> None:
         for output in self.outputs.values():
-            output.generation.fail(Refusal(503, reason))
+            output.generation.fail(HttpError(503, reason))
 
     def _watch(self) -> None:
         if self._started.done() and not self._watchdog.stalled:
@@ -139,10 +139,10 @@ class WorkerLink:
                 if output := self.outputs.pop(key, None) if finish else self.outputs.get(key):
                     output.extend(ids, text, finish, cached)
         elif isinstance(message, messages.Acknowledge):
-            self._courier.acknowledge(message.name, self.serial)
+            self._sender.acknowledge(message.name, self.serial)
         elif isinstance(message, messages.Rejected):
             if output := self.outputs.pop(message.key, None):
-                output.generation.fail(Refusal(message.status, message.reason))
+                output.generation.fail(HttpError(message.status, message.reason))
         elif isinstance(message, messages.Flushed):
             self._flushes.popleft().set_result(message.done)
         elif isinstance(message, messages.Ready | messages.CannotStart):
@@ -151,14 +151,14 @@ class WorkerLink:
     def _end(self) -> None:
         self._timer.cancel()
         self._watchdog.close()
-        self._courier.abandon(self.serial)
+        self._sender.abandon(self.serial)
         self.ended.set()
         self._give_up(f"it ended with status {self.process.returncode}")
 
     def _give_up(self, cause: str) -> None:
         if not self._started.done():
             self._started.set_result(messages.CannotStart(cause))
-        self.fail_all(f"worker {self.rank} {self.fate} and is being restarted; try again")
+        self.fail_all(f"worker {self.rank} {self.cause_of_death} and is being restarted; try again")
         self.outputs, self.used_pages = {}, 0
         while self._flushes:
             self._flushes.pop().set_result(True)  # its cache has gone with it

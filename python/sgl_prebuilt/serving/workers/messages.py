@@ -3,7 +3,7 @@
 from array import array
 from typing import Any, NamedTuple
 
-from sgl_prebuilt.inference.requests.intake import Checked
+from sgl_prebuilt.inference.requests.intake import CheckedPrompt
 from sgl_prebuilt.inference.requests.sampling_params import SamplingParams
 from sgl_prebuilt.serving.transport.parcels import Parcel
 
@@ -11,7 +11,7 @@ from sgl_prebuilt.serving.transport.parcels import Parcel
 class Start(NamedTuple):
     engine_arguments: dict[str, Any]
     #: The workers on its device, itself included.
-    sharers: int
+    cores_on_device: int
 
 
 class ImageParcel(NamedTuple):
@@ -28,7 +28,7 @@ class Job(NamedTuple):
     max_new_tokens: int
 
     @classmethod
-    def of(cls, checked: Checked) -> "Job":
+    def of(cls, checked: CheckedPrompt) -> "Job":
         return cls(array("i", checked.ids), checked.params, checked.max_new_tokens)
 
 

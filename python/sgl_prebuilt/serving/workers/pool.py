@@ -11,10 +11,10 @@ import torch
 
 from sgl_prebuilt.errors import Error
 from sgl_prebuilt.inference.requests.request import ImageFeatures
-from sgl_prebuilt.serving.errors import Refusal
+from sgl_prebuilt.serving.errors import HttpError
 from sgl_prebuilt.serving.generation import Output
-from sgl_prebuilt.serving.transport.courier import Courier
-from sgl_prebuilt.serving.transport.parcels import Farewell, Parcel
+from sgl_prebuilt.serving.transport.async_sender import AsyncSender
+from sgl_prebuilt.serving.transport.parcels import Parcel, UnmapPool
 from sgl_prebuilt.serving.workers import messages
 from sgl_prebuilt.serving.workers.link import WorkerLink
 from sgl_prebuilt.serving.workers.watchdog import Timeouts
@@ -33,14 +33,14 @@ class Workers:
         self,
         devices: list[torch.device],
         engine_arguments: dict[str, Any],
-        courier: Courier,
+        sender: AsyncSender,
         timeouts: Timeouts,
     ) -> None:
         self._devices, self._arguments = devices, engine_arguments
-        self._courier, self._timeouts = courier, timeouts
+        self._sender, self._timeouts = sender, timeouts
         self._links: list[WorkerLink] = []
         self._restarts = [0] * len(devices)
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
         self._keys, self._turns = itertools.count(), itertools.count()
         self._placed: dict[Output, tuple[WorkerLink, int]] = {}
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -72,12 +72,12 @@ class Workers:
             _log.info("worker %d runs on %s; %s", rank, place, answer.prefill)
             # A successor gets the same cache, for which requests have been checked.
             arguments = {**self._arguments, "max_total_tokens": answer.cache_tokens}
-            self._keepers.append(asyncio.create_task(self._keep(rank, arguments)))
+            self._supervisors.append(asyncio.create_task(self._supervise(rank, arguments)))
         return min(answer.cache_tokens for answer in answers)
 
     def stop_restarting(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
+        for supervisor in self._supervisors:
+            supervisor.cancel()
 
     def fail_all(self, reason: str) -> None:
         for link in self._links:
@@ -100,7 +100,7 @@ class Workers:
         if images is None:
             link.send(message)
         else:
-            packing = self._courier.pack(images.rows, link.serial)
+            packing = self._sender.pack(images.rows, link.serial)
             packing.add_done_callback(partial(self._send_packed, link, message, images))
 
     def withdraw(self, output: Output) -> None:
@@ -114,7 +114,7 @@ class Workers:
         """False while any prompt waits or runs. A worker that is starting has no cache yet."""
         for link in self._links:
             if link.state == "unresponsive":
-                raise Refusal(503, f"worker {link.rank} is not answering; try again")
+                raise HttpError(503, f"worker {link.rank} is not answering; try again")
         if self.prompts:
             return False
         return all(await asyncio.gather(*(k.flush_cache() for k in self._links if k.ready)))
@@ -142,7 +142,7 @@ class Workers:
             who = "every worker" if rank is None else f"worker {rank}"
             silent = any(link.state == "unresponsive" for link in links)
             what = "has stopped answering" if silent else "is being restarted"
-            raise Refusal(503, f"{who} {what}; try again")
+            raise HttpError(503, f"{who} {what}; try again")
         turn = next(self._turns) % len(ready) if rank is None else 0
         return min(ready[turn:] + ready[:turn], key=lambda link: len(link.outputs))
 
@@ -157,19 +157,19 @@ class Workers:
         output = link.outputs.get(message.key)
         if error := packing.exception():
             if output:
-                output.generation.fail(Refusal(503, f"its images were lost: {error}"))
+                output.generation.fail(HttpError(503, f"its images were lost: {error}"))
             return
         parcel = packing.result()
         if output:
             wrapped = messages.ImageParcel(parcel, images.positions, images.digest)
             link.send(message._replace(images=wrapped), parcel.descriptor)
         else:  # the client has left, or the worker has died
-            self._courier.acknowledge(parcel.name, link.serial)
+            self._sender.acknowledge(parcel.name, link.serial)
 
     def _spawn(self, rank: int, arguments: dict[str, Any]) -> WorkerLink:
         device = self._devices[rank]
         start = messages.Start({**arguments, "device": str(device)}, self._devices.count(device))
-        return WorkerLink(rank, start, self._courier, self._timeouts)
+        return WorkerLink(rank, start, self._sender, self._timeouts)
 
     async def _first_start(self, rank: int) -> messages.Ready:
         """One that hangs gets a second try. Any other failure would only happen again."""
@@ -181,7 +181,7 @@ class Workers:
         await self._await_death(rank)
         return await self._replace(rank, self._arguments)
 
-    async def _keep(self, rank: int, arguments: dict[str, Any]) -> None:
+    async def _supervise(self, rank: int, arguments: dict[str, Any]) -> None:
         pause = 0.0
         while True:
             await self._await_death(rank)
@@ -196,7 +196,7 @@ class Workers:
 
     async def _await_death(self, rank: int) -> None:
         await self._links[rank].ended.wait()
-        _log.warning("worker %d %s; restarting it", rank, self._links[rank].fate)
+        _log.warning("worker %d %s; restarting it", rank, self._links[rank].cause_of_death)
 
     async def _replace(self, rank: int, arguments: dict[str, Any]) -> messages.Ready:
         self._links[rank] = self._spawn(rank, arguments)
@@ -208,13 +208,13 @@ class Workers:
             self._idle_timer.cancel()
         self._idle_timer = asyncio.get_running_loop().call_later(
             IDLE_POOL_SECONDS,
-            lambda: self._courier.release_pool().add_done_callback(self._send_farewells),
+            lambda: self._sender.release_pool().add_done_callback(self._send_unmaps),
         )
 
-    def _send_farewells(self, releasing: "asyncio.Future[dict[int, Farewell]]") -> None:
-        farewells = releasing.result()
+    def _send_unmaps(self, releasing: "asyncio.Future[dict[int, UnmapPool]]") -> None:
+        unmaps = releasing.result()
         for link in self._links:
-            if link.serial in farewells:
-                link.send(farewells[link.serial])
-        if self._courier.describe()["slices"]:
+            if link.serial in unmaps:
+                link.send(unmaps[link.serial])
+        if self._sender.describe()["slices"]:
             self._release_pool_later()

@@ -11,10 +11,10 @@ import torch
 
 from sgl_prebuilt.errors import Error
 from sgl_prebuilt.inference.core import Core, CoreOptions
-from sgl_prebuilt.inference.requests.intake import Checked
+from sgl_prebuilt.inference.requests.intake import CheckedPrompt
 from sgl_prebuilt.inference.requests.request import ImageFeatures, Request
 from sgl_prebuilt.serving.channel import Channel, parent_channel
-from sgl_prebuilt.serving.transport.parcels import Farewell, Receiver
+from sgl_prebuilt.serving.transport.parcels import Receiver, UnmapPool
 from sgl_prebuilt.serving.workers import messages
 
 #: About twice what an event costs the front end on a slow host, so that no backlog delays new
@@ -32,7 +32,7 @@ class _Live:
 
 class _Worker:
     def __init__(self, channel: Channel, start: messages.Start) -> None:
-        self._core = Core(CoreOptions(**start.engine_arguments), start.sharers)
+        self._core = Core(CoreOptions(**start.engine_arguments), start.cores_on_device)
         self._channel, self._receiver = channel, Receiver(self._core.device)
         self._live: dict[int, _Live] = {}
         self._next_report, self._draining = 0.0, False
@@ -58,8 +58,8 @@ class _Worker:
             self._channel.send(message)
         elif isinstance(message, messages.Flush):
             self._channel.send(messages.Flushed(self._flush_cache()))
-        elif isinstance(message, Farewell):
-            self._receiver.leave(message)
+        elif isinstance(message, UnmapPool):
+            self._receiver.unmap(message)
             self._channel.send(messages.Acknowledge(message.name))
         elif live := self._live.get(message.key):
             self._core.abort(live.request)
@@ -76,7 +76,7 @@ class _Worker:
                 self._channel.send(messages.Acknowledge(images.parcel.name))
             features = ImageFeatures(rows, images.positions, images.digest)
         ids, params, max_new_tokens = message.job
-        checked = Checked(ids.tolist(), params, max_new_tokens, features)
+        checked = CheckedPrompt(ids.tolist(), params, max_new_tokens, features)
         request = self._core.intake.make_request(checked)
         self._live[message.key] = _Live(request, len(request.tokens))
         self._core.add(request)
@@ -121,7 +121,7 @@ def main() -> None:
     with suppress(EOFError, ConnectionError):
         start, _ = channel.receive()
         if start.engine_arguments["device"] == "cpu":
-            torch.set_num_threads(max(torch.get_num_threads() // start.sharers, 1))
+            torch.set_num_threads(max(torch.get_num_threads() // start.cores_on_device, 1))
         else:
             torch.cuda.set_device(start.engine_arguments["device"])
         try:

@@ -1,26 +1,24 @@
-"""Judges the keys of a request that its route does not read, so that none is dropped in silence."""
+"""Checks the request keys that a route does not use, so that none is silently dropped."""
 
 import difflib
 import functools
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
-from sgl_prebuilt.inference.requests.sampling_params import SamplingParams
-
 _MAX_IGNORED_KEYS, _MAX_KEY_LENGTH = 64, 64
-_EMPTY: tuple[Any, ...] = ("", [], {})
+#: A key with one of these values asks for nothing.
+EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
-def _each(names: str, inert: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
-    return dict.fromkeys(names.split(), inert)
+def _each(names: str, values: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
+    return dict.fromkeys(names.split(), values)
 
 
-#: Options of SGLang 1.0, OpenAI and vLLM that are not supported. Null or empty is as good as
-#: absent, and so are these values, at which each does nothing. sglang-router sends many unasked.
-_INERT: dict[str, tuple[Any, ...]] = {
+#: Options of SGLang 1.0, OpenAI and vLLM that this server lacks, with the values at which each has
+#: no effect. Those values are accepted, since clients such as sglang-router always send them.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **_each(
         """add_special_tokens annotations audio audio_data bad_words bidir_prefix_len bootstrap_host
         bootstrap_pair_key bootstrap_port bootstrap_room cache_salt chat_template content_hash
@@ -55,12 +53,12 @@ _INERT: dict[str, tuple[Any, ...]] = {
         (True,),
     ),
     **_each("beam_width best_of length_penalty num_beams stream_interval typical_p", (1,)),
-    # Each of these only shapes something that is refused by itself.
+    # These only modify another option, which is itself refused.
     **_each(
         "parallel_tool_calls return_flat_raw_sampling_mask_b64 return_flat_raw_top_logprobs_b64",
         (True, False),
     ),
-    # The engine refuses these, unless they come in a place where it would not see them.
+    # Among the sampling parameters, the engine checks these. Here they are checked elsewhere.
     **_each("frequency_penalty min_new_tokens min_p min_tokens presence_penalty", (0,)),
     **_each("n repetition_penalty", (1,)),
     "logprob_start_len": (-1, 0),
@@ -72,58 +70,64 @@ _INERT: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
 }
 #: Labels and hints, which cannot change an answer. There is one model, and no accounts.
-_LABELS = _each(
+_LABELS = frozenset(
     """cache_control detail external_trace_header http_worker_ipc include_obfuscation metadata
     model parsed prompt_cache_breakpoint prompt_cache_key prompt_cache_options
-    prompt_cache_retention received_time safety_identifier service_tier user""",
-    (),
+    prompt_cache_retention received_time safety_identifier service_tier user""".split()  # noqa: SIM905
 )
-#: A key that no list names is taken for an option if it has one of these words.
-_OPTION_WORDS = _each(
+#: An unknown key with one of these words in its name would probably change the answer.
+_OPTION_WORDS = frozenset(
     """adapter beam beams bias decoding grammar guided logit logits logprob logprobs lora mirostat
     penalty reasoning regex return sampling schema speculative stop stopping temperature thinking
-    tokens top truncate""",
-    (),
+    tokens top truncate""".split()  # noqa: SIM905
 )
-_SAMPLING_PARAMS = frozenset(field.name for field in fields(SamplingParams))
 
 
-class Leftovers:
-    """Of one request. Whatever looks like an option is refused, and the rest is `ignored`.
+class UnsupportedKeyError(ValueError):
+    """Its message names the key, so it needs no location from pydantic."""
 
-    `understood` are the keys that some route reads, in some place.
+
+class ExtraKeys:
+    """Checks one request's extra keys: refuses those that look like options, and lists the rest.
+
+    `understood` has every key that any route uses. With `strict`, labels are refused too.
     """
 
     def __init__(self, understood: frozenset[str], *, strict: bool) -> None:
-        self._understood, self._strict = understood | _SAMPLING_PARAMS, strict
+        self._understood, self._strict = understood, strict
         self.ignored: set[str] = set()
 
-    def judge(self, given: Mapping[str, Any], place: str = "") -> None:
+    def check(self, given: Mapping[str, Any], prefix: str = "") -> None:
+        """`prefix` is the path of `given` in the request, for messages."""
         for key, value in given.items():
-            if value is None or value in _EMPTY or key in _LABELS:
+            if key in _LABELS or has_no_effect(key, value):
                 continue
-            if key not in _INERT:
-                self._judge_unknown(key[:_MAX_KEY_LENGTH], value, place)
-            elif not is_inert(key, value):
-                raise ValueError(f"{place}{key} = {json.dumps(value)[:100]} is not supported")
+            if key in _UNSUPPORTED:
+                shown = json.dumps(value)[:100]
+                raise UnsupportedKeyError(f"{prefix}{key} = {shown} is not supported")
+            self._check_unknown(key[:_MAX_KEY_LENGTH], value, prefix)
 
-    def _judge_unknown(self, key: str, value: Any, place: str) -> None:
-        name = place + key
+    def _check_unknown(self, key: str, value: Any, prefix: str) -> None:
+        name = prefix + key
         if key in self._understood:
-            raise ValueError(f"{name} is not supported in this place, or on this route")
+            raise UnsupportedKeyError(f"{name} is not supported in this place, or on this route")
         if meant := _misspelling_of(key, self._understood):
-            raise ValueError(f"{name} is not supported; did you mean {meant}?")
-        if value and (self._strict or _OPTION_WORDS.keys() & re.split(r"[\W_]", key.lower())):
-            raise ValueError(f"{name} is not supported")
+            raise UnsupportedKeyError(f"{name} is not supported; did you mean {meant}?")
+        if value and (self._strict or _OPTION_WORDS.intersection(re.split(r"[\W_]", key.lower()))):
+            raise UnsupportedKeyError(f"{name} is not supported")
         self.ignored.add(name)
         if len(self.ignored) > _MAX_IGNORED_KEYS:
-            raise ValueError(f"the request has more than {_MAX_IGNORED_KEYS} unknown keys")
+            raise UnsupportedKeyError(f"the request has more than {_MAX_IGNORED_KEYS} unknown keys")
 
 
-def is_inert(key: str, value: Any) -> bool:
-    """A batch may give a list, with a value for each prompt."""
-    inert = (None, *_INERT.get(key, ()))
-    return value in inert or (isinstance(value, list) and all(item in inert for item in value))
+def has_no_effect(key: str, value: Any) -> bool:
+    """Whether the value is empty, or is one at which an unsupported option does nothing."""
+    if key not in _UNSUPPORTED:
+        return value in EMPTY
+    neutral = (*EMPTY, *_UNSUPPORTED[key])
+    # A batch may give a list, with a value for each prompt.
+    items = value if isinstance(value, list) else [value]
+    return value in neutral or all(item in (None, *_UNSUPPORTED[key]) for item in items)
 
 
 @functools.lru_cache(1024)

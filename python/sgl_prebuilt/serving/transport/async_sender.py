@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from sgl_prebuilt.serving.transport.parcels import Farewell, Parcel, Sender
+from sgl_prebuilt.serving.transport.parcels import Parcel, Sender, UnmapPool
 
 
-class Courier:
+class AsyncSender:
     """Each call is made on one thread, in order. Any of them may copy, allocate or free."""
 
     def __init__(self, sender: Sender) -> None:
@@ -25,7 +25,7 @@ class Courier:
     def abandon(self, consumer: int) -> None:
         self._call(self._sender.abandon, consumer)
 
-    def release_pool(self) -> "asyncio.Future[dict[int, Farewell]]":
+    def release_pool(self) -> "asyncio.Future[dict[int, UnmapPool]]":
         return self._call(self._sender.release_pool)
 
     def describe(self) -> dict[str, Any]:
