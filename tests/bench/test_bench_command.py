@@ -17,7 +17,7 @@ def test_a_model_with_random_weights(folder, capsys):
     results = json.loads(out)["results"]
     assert [(result["batch"], result["prompt"]) for result in results] == [(1, 8), (3, 20)]
     assert results[1]["tokens_per_s"] == pytest.approx(3e3 / results[1]["step_ms"])
-    assert table.count("of the floor") == 2
+    assert table.count("of the bandwidth limit") == 2
 
 
 def test_the_floor_counts_every_matrix_once(tmp_path):

@@ -3,12 +3,18 @@
 import asyncio
 import json
 import resource
+import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 
+from sgl_prebuilt.serving.bodies import BODIES_AT_ONCE
+from sgl_prebuilt.serving.errors import HttpError
+from sgl_prebuilt.serving.front_end import FrontEnd, Limits
 from sgl_prebuilt.serving.generation import Generation, Output
+from sgl_prebuilt.serving.responses import GenerationEndpoint
 from support.checkpoints import greedy
 from support.server import Server, wait_for
 
@@ -132,3 +138,33 @@ def test_connections_that_are_kept_alive_lock_nobody_out(lone):
             connection.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
             assert status_of(connection) == "200"
             connection.sendall(b"\r\n")  # no request, but it stops uvicorn's keep-alive timer
+
+
+def test_images_that_wait_for_the_vision_tower_fill_a_bounded_space():
+    body, tower_is_free = bytes(2**15), threading.Event()
+
+    def run_tower(_):
+        tower_is_free.wait(30)
+        raise ValueError("the image is damaged")
+
+    async def parse(_):
+        return SimpleNamespace(prompts=["an image"], ignored_keys=[], batched=False)
+
+    intake = SimpleNamespace(device=SimpleNamespace(type="cpu"), check_prompt=run_tower)
+    parsers, workers = SimpleNamespace(parse=parse), SimpleNamespace(prompts=0)
+    endpoint = GenerationEndpoint(FrontEnd("", intake, parsers, workers, Limits(len(body), 1, 99)))
+
+    async def post():
+        messages = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": body, "more_body": False})
+        with pytest.raises(HttpError) as caught:
+            await endpoint({"path": "/generate", "headers": []}, messages.get, None)
+        return caught.value.status
+
+    async def flood():
+        posts = [asyncio.create_task(post()) for _ in range(BODIES_AT_ONCE + 3)]
+        await asyncio.sleep(0)
+        tower_is_free.set()
+        return await asyncio.gather(*posts)
+
+    assert asyncio.run(flood()) == [400] * BODIES_AT_ONCE + [429] * 3

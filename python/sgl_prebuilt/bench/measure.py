@@ -70,7 +70,7 @@ def measure_case(
 
 
 def measure_startup(folder: Path, dtype: str, device: torch.device) -> dict[str, float]:
-    """From the start of a process to its first token, and the same for the floor, in turn."""
+    """Times a new process to its first token, alternating with one that runs only `_FLOOR`."""
     commands = {
         "first_token_s": [_TO_FIRST_TOKEN, str(folder), dtype, str(device)],
         "floor_s": [_FLOOR, str(device), *map(str, weight_files(folder))],
@@ -117,7 +117,7 @@ def _request_seconds(
 
 
 def _step_weights(config: ModelConfig, batch: int) -> float:
-    """The elements of matrices that a step reads; of experts, as many as even routing reaches."""
+    """How many matrix parameters a decode step reads, assuming that experts are chosen evenly."""
     widths = [3.0 * config.intermediate] * config.layers
     if moe := config.moe:
         reached = moe.experts * (1 - (1 - moe.top_k / moe.experts) ** batch)

@@ -1,4 +1,4 @@
-"""Measure decode speed, and its share of the memory-bandwidth floor."""
+"""Measure decode speed, and compare it with the limit that memory bandwidth sets."""
 
 import argparse
 import json
@@ -104,12 +104,13 @@ def _measure(
 
 def _describe(result: dict[str, Any]) -> str:
     if "floor_s" in result:
-        return "{model}: start to first token {first_token_s:.2f} s, floor {floor_s:.2f} s".format(
-            **result
-        )
+        return (
+            "{model}: start to first token {first_token_s:.2f} s; "
+            "torch alone takes {floor_s:.2f} s to start and load the weights"
+        ).format(**result)
     return (
         "{model} {batch:3} / {prompt:<5} {step_ms:7.3f} ms a step {tokens_per_s:7.0f} tok/s "
-        "{share_of_floor:4.0%} of the floor's speed; 1-token request {one_token_ms:.1f} ms"
+        "{share_of_floor:4.0%} of the bandwidth limit; time to first token {one_token_ms:.1f} ms"
     ).format(**result)
 
 

@@ -89,7 +89,7 @@ def _read_prompt(name: str) -> str:
         raise ValueError(
             f"the prompt file {name} is not UTF-8 ({error}); save it as UTF-8"
         ) from error
-    if "\0" in text:  # as UTF-16 has
+    if "\0" in text:  # a sign of UTF-16
         raise ValueError(
             f"the prompt file {name} is not UTF-8 (it has NUL bytes); save it as UTF-8"
         )

@@ -25,17 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", "--model-path", required=True, help="a checkpoint's folder, or its hub name")
     add("--served-model-name", help="default: as --model")
     add("--host", default="127.0.0.1", help=_DEFAULT)
-    add("--port", type=int, default=30000, help=f"0 takes a free one; {_DEFAULT}")
+    add("--port", type=int, default=30000, help=f"0 picks a free port; {_DEFAULT}")
     add("--api-key", help="default: SGL_PREBUILT_API_KEY, or none")
     add("--dp-size", type=_positive, default=1, help="worker processes, spread over the GPUs")
     add("--feature-transport", default="auto", choices=("auto", "cuda_ipc", "cuda_vmm", "cpu"))
-    add("--refuse-unknown-keys", action="store_true", help="even those that look like labels")
+    add(
+        "--refuse-unknown-keys",
+        action="store_true",
+        help="answer 400 to every unknown request key, instead of ignoring harmless ones",
+    )
 
     add = parser.add_argument_group("each worker's engine").add_argument
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
     add("--context-length", type=_positive)
-    add("--max-total-tokens", type=_positive, help="the size of its KV cache")
+    add("--max-total-tokens", type=_positive, help="the size of its KV cache, in tokens")
     add("--max-running-requests", type=_positive, default=256, help=_DEFAULT)
     add("--page-size", type=_positive, default=16, help=_DEFAULT)
     add("--chunked-prefill-size", type=_positive, default=8192, help=_DEFAULT)
@@ -46,12 +50,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("limits").add_argument
     add("--max-body-mib", type=_positive, default=32, help=_DEFAULT)
-    add("--max-batch-size", type=_positive, default=1024, help=f"prompts a request; {_DEFAULT}")
-    add("--max-queued-requests", type=_positive, default=4096, help=f"running too; {_DEFAULT}")
-    add("--feature-pool-mib", type=_positive, default=256, help=_DEFAULT)
-    add("--drain-timeout", type=_positive, default=30, help=f"seconds, at SIGTERM; {_DEFAULT}")
-    add("--watchdog-timeout", type=_positive, default=300, help=f"seconds a step; {_DEFAULT}")
-    add("--startup-timeout", type=_positive, default=1800, help=f"seconds a worker; {_DEFAULT}")
+    add(
+        "--max-batch-size", type=_positive, default=1024, help=f"prompts in one request; {_DEFAULT}"
+    )
+    add(
+        "--max-queued-requests",
+        type=_positive,
+        default=4096,
+        help=f"prompts waiting or running; {_DEFAULT}",
+    )
+    add(
+        "--feature-pool-mib",
+        type=_positive,
+        default=256,
+        help=f"GPU memory for sending image features to workers; {_DEFAULT}",
+    )
+    add(
+        "--drain-timeout",
+        type=_positive,
+        default=30,
+        help=f"seconds for requests to finish after SIGTERM; {_DEFAULT}",
+    )
+    add(
+        "--watchdog-timeout",
+        type=_positive,
+        default=300,
+        help=f"seconds that one step may take before its worker is restarted; {_DEFAULT}",
+    )
+    add(
+        "--startup-timeout",
+        type=_positive,
+        default=1800,
+        help=f"seconds that a worker may take to start; {_DEFAULT}",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,1 +1,1 @@
-"""Patches for diffusers' models, which put them on the fused kernels and keep every bit."""
+"""Patches for diffusers' models, which use the fused kernels and give bit-identical results."""

@@ -1,4 +1,4 @@
-"""Steps of a diffusion transformer, each as its kernel behind the guard."""
+"""Steps of a diffusion transformer, each as a fused kernel with its eager fallback."""
 
 from typing import Any
 
@@ -66,7 +66,7 @@ def fused_convolve_glu(convolution: Any, x: Tensor) -> Tensor:
 
 
 def _convolve_then_activate(convolution: Any, x: Tensor, *, gated: bool) -> Tensor:
-    # After cuDNN, torch adds the bias in a kernel of its own; here it joins the activation's.
+    # After cuDNN, torch adds the bias in a kernel of its own; here it is fused with the SiLU.
     pixels = convolution._conv_forward(x, convolution.weight, None).permute(0, 2, 3, 1)
     out = ops.bias_silu(pixels.flatten(0, 2), convolution.bias, gated)
     return out.view(*pixels.shape[:3], -1).permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""Trusts a fast path that claims to be bit-exact only where it has seen that it is."""
+"""Uses a fast path only for inputs on which it has been checked to be bit-exact."""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -16,8 +16,8 @@ class BitExactGuard(Generic[Arguments, Result]):
     """Calls `fused` for the signatures on which it has once matched `eager`, bit for bit.
 
     The first call with a signature runs both, and synchronises. One mismatch or error warns, and
-    disables `fused` for the life of the guard. `supports` sends other inputs to `eager` without
-    blame. Neither function may change its arguments.
+    disables `fused` for the life of the guard. Inputs that `supports` rejects go to `eager`, and
+    disable nothing. Neither function may change its arguments.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class BitExactGuard(Generic[Arguments, Result]):
         tensors: list[torch.Tensor] = []
         signature = _signature((args, tuple(kwargs.items())), tensors), torch.is_autocast_enabled()
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return self._eager(*args, **kwargs)  # equal bits say nothing of gradients
+            return self._eager(*args, **kwargs)  # only the forward result is ever checked
         if signature in self._verified:
             return self._fused(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""diffusers' Sana on the fused kernels, and under a graph."""
+"""diffusers' Sana with fused kernels, in a CUDA graph."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -18,7 +18,7 @@ _MARK = "_sgl_prebuilt_patch"
 def patch_sana(transformer: nn.Module, *, graph: bool = True) -> None:
     """Fuses a SanaTransformer2DModel's pointwise work, and with `graph` runs it as a CUDA graph.
 
-    Its results keep their bits, and its weights and state_dict are left alone.
+    Its results stay bit-identical, and its weights and state_dict are left alone.
     """
     require_extra("diffusion", "diffusers")
     import diffusers
@@ -33,7 +33,7 @@ def patch_sana(transformer: nn.Module, *, graph: bool = True) -> None:
 
     fusions = Fusions()
     forwards: dict[nn.Module, Callable[..., Any]] = {}
-    # Guards of their own, since they restate diffusers' code, which may change.
+    # These reimplement diffusers' code, which may change, so they are guarded too.
     block = BitExactGuard(_named(partial(_block, fusions), "Sana's patched block"), _unpatched)
     norm = BitExactGuard(_named(partial(_final_norm, fusions), "Sana's patched norm"), _unpatched)
     for module in model.transformer_blocks:
@@ -99,7 +99,7 @@ def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 class _Graphed:
-    """A model's forward, whose graphs are dropped when they no longer describe it."""
+    """A model's forward in CUDA graphs, which are dropped when its weights or modules move."""
 
     def __init__(self, model: nn.Module, eager: Callable[..., Any]) -> None:
         update_wrapper(self, eager, updated=())

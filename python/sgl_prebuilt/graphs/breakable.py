@@ -1,4 +1,4 @@
-"""Breakable CUDA graphs: one for each signature of a function, within bounds."""
+"""Breakable CUDA graphs: one for each signature of a function, up to a count and memory limit."""
 
 import functools
 import threading
@@ -25,14 +25,14 @@ class _Graph(NamedTuple):
     structure: Any
 
     def write_back(self, arguments: list[Tensor]) -> None:
-        # All of them: a raw kernel, such as this package's ops, leaves no sign of having written.
+        # Copy all of them: torch cannot tell which ones a custom kernel has written to.
         with torch.inference_mode():
             for tensor, buffer in zip(arguments, self.inputs, strict=True):
                 expanded = any(
                     n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
                 )
                 if not expanded:
-                    tensor.data.copy_(buffer)  # through .data, which autograd takes for no change
+                    tensor.data.copy_(buffer)  # through .data, so autograd's version is unchanged
 
     def results(self) -> Any:
         # Copies, since any replay may overwrite the pool.
@@ -122,7 +122,7 @@ class BreakableGraph(Generic[Arguments, Result]):
         dense = all(t.device == device and t.layout is torch.strided for t in tensors)
         if wants_gradient or not dense:
             return None
-        # Each gets a buffer of its own, where a write to one would not show in another.
+        # A graph copies each argument to its own buffer, which would break aliasing between them.
         aliased = not self._read_only and _share_memory(tensors)
         return None if aliased else device
 
@@ -173,7 +173,7 @@ class BreakableGraph(Generic[Arguments, Result]):
             )
             require_plain(outputs, "it")
         except BaseException as error:
-            # The pool keeps what the attempt took, until all its graphs are gone.
+            # The failed capture's memory stays in the pool until all the pool's graphs are freed.
             if not self._graphs or self._measure() > self._max_bytes:
                 self._drop_graphs()
             if not isinstance(error, Exception):
@@ -206,7 +206,7 @@ class BreakableGraph(Generic[Arguments, Result]):
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream for good."""
+    """One for all graphs, since cuBLAS never frees the workspace of a stream."""
     return torch.cuda.Stream(device)
 
 

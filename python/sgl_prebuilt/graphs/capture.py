@@ -23,12 +23,13 @@ _one_capture = threading.Lock()
 
 
 class Diverged(Exception):
-    """An eager function's result is not one that the captured code was made for."""
+    """An eager function returned other shapes or plain values than it did at capture."""
 
 
 class _ThreadState(threading.local):
-    #: The capture whose segment is open; and whether one is under way, open or at a break.
+    #: Set while a segment is being captured, and None during a break.
     capture: "Capture | None" = None
+    #: True for a whole capture, including its breaks.
     under_way = False
 
 
@@ -55,7 +56,7 @@ def require_plain(leaves: list[Any], whose: str) -> None:
     for leaf in leaves:
         if not (leaf.is_cuda if isinstance(leaf, Tensor) else isinstance(leaf, _PLAIN_VALUES)):
             kind = "CPU tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
-            raise TypeError(f"{whose} returned a {kind}, which a replay could not renew")
+            raise TypeError(f"{whose} returned a {kind}, which a graph replay cannot update")
 
 
 class Capture:
@@ -63,7 +64,7 @@ class Capture:
 
     def __init__(self, stream: torch.cuda.Stream, pool: Any) -> None:
         self.steps: list[Callable[[], None]] = []
-        #: Empty ones too: a pool cannot be used again once all its graphs are gone.
+        #: Includes empty graphs, since a pool cannot be reused once all its graphs are freed.
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self._stream, self._pool = stream, pool
         self._undelivered: list[tuple[Tensor, Tensor]] = []
@@ -92,7 +93,7 @@ class Capture:
         given = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
         storages = {tensor.untyped_storage().data_ptr() for tensor in given}
         for index, leaf in enumerate(leaves):
-            # A view of an argument stays one. The rest move into the pool, to be reused there.
+            # A view of an argument stays a view. Other results get a buffer in the graph's pool.
             if isinstance(leaf, Tensor) and leaf.untyped_storage().data_ptr() not in storages:
                 leaves[index] = torch.empty_like(leaf)
                 self._undelivered.append((_unowned(leaves[index]), leaf))
@@ -147,7 +148,7 @@ class Capture:
 
     def _abandon(self) -> None:
         # torch releases its allocators and generators only at the end of a capture that succeeds.
-        # So the spoilt one is swapped for an empty one behind its back.
+        # So replace the failed capture with an empty one in the driver, and let torch end that.
         if _thread.capture is self:
             _thread.capture = None
             restart_capture(self._stream.cuda_stream)
@@ -183,7 +184,7 @@ def _same_view(a: Tensor, b: Tensor) -> bool:
 
 
 def _unowned(tensor: Tensor) -> Tensor:
-    """The same memory, without keeping it from later segments and graphs, as a kernel has it."""
+    """An alias that does not own the memory, so that later segments and graphs can reuse it."""
     if not tensor.is_cuda or type(tensor) is not Tensor:
         return tensor
     owner = tensor.untyped_storage()

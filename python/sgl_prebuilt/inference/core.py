@@ -24,7 +24,7 @@ from sgl_prebuilt.inference.scheduling.scheduler import Scheduler, Step
 
 _log = logging.getLogger("sgl_prebuilt")
 
-#: A step that is running, and a function that waits for its results.
+#: A step that has been launched, and a function that waits for its results.
 _Launched = tuple[Step, Callable[[], list[list[int]]]]
 
 
@@ -56,16 +56,17 @@ class CoreOptions:
 
 
 class Core:
-    """Requests go in by `add`, and grow at each `step`. `intake` makes them.
+    """Runs requests: `intake` makes one, `add` queues it, and each `step` generates tokens.
 
-    One thread at a time may use a core, except for `abort`.
+    Only one thread at a time may use a core, but any thread may call `abort`.
 
-    An exception, such as Ctrl-C, may come at any point. So only the unfinished requests' tokens are
-    trusted: a change sets `_dirty` until it is whole, and `repair` rebuilds the rest from them.
+    An exception such as Ctrl-C can arrive at any line, and leave the scheduler or the page pool
+    half updated. So every change sets `_dirty` until it is complete, and `repair` rebuilds all the
+    state from the unfinished requests' tokens.
     """
 
     def __init__(self, options: CoreOptions, cores_on_device: int = 1) -> None:
-        """`cores_on_device` is how many cores, this one among them, divide the device's memory."""
+        """The device's memory is divided equally among `cores_on_device` cores."""
         self.device = choose_device(options.device)
         has_weights = options.load_format == "auto"
         folder = locate(options.model_path, weights=has_weights)
@@ -103,8 +104,9 @@ class Core:
                 decode_graphs=self.device.type == "cuda" and not options.disable_cuda_graph,
                 prefill_graphs=self.prefill_policy.piecewise,
             )
-        #: In the order of their arrival.
+        #: An ordered set, oldest first.
         self._unfinished: dict[Request, None] = {}
+        #: The next step, if it was launched before the results of the last one were read.
         self._ahead: _Launched | None = None
         self._rebuild()
 
@@ -113,7 +115,7 @@ class Core:
         return self._pool.pages - self._pool.free
 
     def flush_cache(self) -> None:
-        """Empties the prefix cache, but for the pages that unfinished requests hold."""
+        """Empties the prefix cache, except for the pages that unfinished requests hold."""
         self.retire()
         self._pool.forget_idle()
 
@@ -131,26 +133,26 @@ class Core:
         self._unfinished.pop(request, None)
 
     def step(self) -> None:
-        """Gives the running requests their next token, or runs a chunk of prompts."""
+        """Runs one prefill chunk, or one decode step for all the running requests."""
         runner = self.require_running()
         self._begin_change()
         with allocating("a step", "lower max_total_tokens or chunked_prefill_size", self.device):
             if launched := self._ahead or _launch(runner, self._scheduler.next_step()):
                 # The device starts on the next step while the host deals with this one's tokens.
-                # A request that turns out to have stopped has then cost one token more.
+                # If a request stops at this token, its row in the next step is wasted.
                 step, wait = launched
                 self._ahead = _launch(runner, self._scheduler.step_after(step))
                 self._deliver(step, *wait())
         self._dirty = False
 
     def retire(self) -> None:
-        """Takes back the pages of finished requests now, which a later step would also do."""
+        """Frees the pages of finished requests now, instead of at the next step."""
         self._begin_change()
         self._scheduler.retire()
         self._dirty = False
 
     def repair(self) -> None:
-        """Call this before reading an unfinished request, if a call may have been cut short."""
+        """Recovers from an interrupted call. Call it before reading an unfinished request."""
         if self._dirty:
             self._rebuild()
 
@@ -161,9 +163,9 @@ class Core:
 
     def shutdown(self) -> None:
         """Frees the weights, the vision tower, the KV cache and the graphs."""
-        if self._ahead:
-            self._ahead[1]()  # its graph must outlive it
-        if self.device.type == "cuda":  # as must that of a step that was cut short
+        if self._ahead:  # wait for it, since a graph must not be freed while it runs
+            self._ahead[1]()
+        if self.device.type == "cuda":  # an interrupted step may be running too
             torch.cuda.current_stream(self.device).synchronize()
         self._runner = None
         self.repair()
@@ -180,7 +182,7 @@ class Core:
         self._dirty = True
 
     def _rebuild(self) -> None:
-        """Starts with an empty prefix cache, since any page may be half written."""
+        """Requeues the unfinished requests. Drops the prefix cache: a page may be half written."""
         options, self._dirty, self._ahead = self._options, True, None
         self._pool = PagePool(self._pages, options.page_size)
         self._scheduler = Scheduler(
@@ -198,6 +200,7 @@ class Core:
     def _deliver(self, step: Step, tokens: list[int], invalid: list[int]) -> None:
         rows = zip(step.requests, step.spans, tokens, invalid, strict=True)
         for request, (_, end), token, is_invalid in rows:
+            # A prefill chunk that does not end the prompt yields no token.
             if end != len(request.tokens) or request.finish_reason:
                 continue
             if is_invalid:
@@ -208,8 +211,8 @@ class Core:
                 self._unfinished.pop(request, None)
 
     def _handle_invalid_logits(self, request: Request) -> None:
-        # A NaN spreads to the earlier tokens of its prefill, whose pages others may share. So a
-        # request that shares any gets a second try by itself.
+        # In a prefill, one token's NaN spreads to the KV of earlier tokens, in pages that other
+        # requests may share. So a request with shared pages is retried once with its own.
         if request.shares_pages:
             request.stop_sharing_pages()
         else:

@@ -1,4 +1,4 @@
-"""Text generation, shaped like SGLang's offline engine."""
+"""Text generation, with the interface of SGLang's offline engine."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -57,7 +57,7 @@ class Engine:
         self.device, self.dtype, self.prefill_policy = core.device, core.dtype, core.prefill_policy
         self.attention_backend = core.prefill_policy.backend
         self.context_length = core.intake.context_length
-        self._lock = threading.RLock()  # which knows its owner
+        self._lock = threading.RLock()  # an RLock, since `_locked` must know which thread holds it
 
     @property
     def has_chat_template(self) -> bool:
@@ -131,6 +131,7 @@ class Engine:
         self.shutdown()
 
     def _stream(self, requests: list[Request], batched: bool) -> Iterator[dict[str, Any]]:
+        # For each unfinished request's index, the number of tokens yielded so far.
         shown = dict.fromkeys(range(len(requests)), 0)
         try:
             self._locked(self._add, requests)
@@ -155,8 +156,8 @@ class Engine:
             self._core.add(request)
 
     def _abort(self, requests: list[Request]) -> None:
-        """Takes no lock, since garbage collection can close a stream in the middle of a step. The
-        next step takes back their pages."""
+        """Takes no lock, since the garbage collector can close a stream in the middle of a step.
+        The next step frees their pages."""
         for request in requests:
             self._core.abort(request)
 
@@ -170,13 +171,16 @@ class Engine:
 
     def _locked(self, function: Callable[..., Result], *arguments: Any) -> Result:
         if self._lock._is_owned():  # type: ignore[attr-defined]
-            raise RuntimeError("a signal handler cannot use an engine in the middle of its step")
+            raise RuntimeError(
+                "the engine was called from inside one of its own steps, probably by a signal "
+                "handler; set a flag there, and call the engine afterwards"
+            )
         try:
             with self._lock:
                 return function(*arguments)
         except BaseException:
-            # An interrupt can land just as `with` takes or releases the lock. A lock that this
-            # thread does not hold refuses to be released.
+            # Ctrl-C can arrive just as `with` takes or releases the lock, and leave it held. If
+            # this thread does not hold it, release() raises.
             with suppress(RuntimeError):
                 self._lock.release()
             raise

@@ -10,13 +10,13 @@ import torch
 
 from sgl_prebuilt.errors import Error
 
-#: Of the memory that is free once the weights are loaded. The rest is for activations.
+#: The KV cache's default share: of the GPU memory that the weights leave free, or of all RAM.
 _CACHE_SHARE = {"cuda": 0.8, "cpu": 0.25}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class DoesNotFitError(Error, torch.OutOfMemoryError):
-    """Callers may catch it as either."""
+    """Can be caught as this package's Error, or as torch's OutOfMemoryError."""
 
 
 def total_memory(device: torch.device) -> int:
@@ -24,7 +24,7 @@ def total_memory(device: torch.device) -> int:
         return int(torch.cuda.mem_get_info(device)[1])
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no limit is written "max"
+        with suppress(OSError, ValueError):  # the file holds "max" if there is no limit
             sizes.append(int(Path(path).read_text()))
     return min(sizes)
 
@@ -40,7 +40,7 @@ def cache_budget(device: torch.device, cores_on_device: int, weight_bytes: int) 
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On the CPU, torch and safetensors say so only in their messages."""
+    """On the CPU, torch and safetensors raise generic errors, so the message has to be read."""
     words = r"(can't|cannot) allocate memory|out of memory|bad_alloc|size calculation overflowed"
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
         re.search(words, str(error), re.IGNORECASE)
@@ -51,8 +51,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 def allocating(
     what: str, advice: str, device: torch.device, size: int = 0, room: int | None = None
 ) -> Iterator[None]:
-    """Names an allocation that fails. One whose `size` is past `room` is not even tried, since
-    Linux would grant it, and kill the process when it came to be used."""
+    """Turns an out-of-memory error in the block into one that names `what`, with `advice`.
+
+    If `size` exceeds `room`, it raises before the block runs: Linux would grant the allocation,
+    and then kill the process when the memory is used.
+    """
 
     def refusal(detail: str) -> DoesNotFitError:
         needs = f" ({size / 2**30:.2f} GiB)" if size else ""

@@ -1,1 +1,1 @@
-"""An HTTP front end over worker processes, each of which has an Engine."""
+"""An HTTP front end over worker processes, each of which runs the whole model."""

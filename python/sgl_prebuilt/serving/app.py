@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes, the API key check, and the responses for errors."""
 
 import asyncio
 import hmac
@@ -29,7 +29,7 @@ _FLUSH_RETRY_SECONDS = 0.1
 
 
 class App:
-    """A bare router: a framework's layers would cost time at every event of every stream."""
+    """A Starlette router with no middleware, which would slow every event of every stream."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class App:
             logging.getLogger("sgl_prebuilt").exception("a request failed")
             refusal, headers = HttpError(500, "the server failed; its log says why"), None
         response = json_response(refusal.body(scope["path"]), refusal.status, headers)
-        del refusal  # its traceback holds this frame, and so the body, until a collection
+        del refusal  # its traceback is a reference cycle that keeps the request's body alive
         await response(scope, receive, send)
 
     def _check_key(self, scope: Scope) -> None:

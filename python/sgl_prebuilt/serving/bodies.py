@@ -1,4 +1,4 @@
-"""Receives requests' bodies, within limits on their size, their time and their sum."""
+"""Receives request bodies, with limits on size, upload time and total memory."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,7 +11,7 @@ from sgl_prebuilt.serving.errors import HttpError
 from sgl_prebuilt.serving.parser_pool import SMALL_BODY
 
 UPLOAD_SECONDS = 300
-#: The bodies in memory together may be as large as this many of the largest.
+#: All the bodies in memory may total this many times the size limit of one.
 BODIES_AT_ONCE = 32
 
 
@@ -21,19 +21,21 @@ class Bodies:
 
     @asynccontextmanager
     async def receive(self, receive: Receive, declared_bytes: int) -> AsyncIterator[bytes]:
-        """The body counts towards the sum until the caller leaves."""
+        """The body counts towards the total until the block ends."""
         self._check_size(declared_bytes)
         body, loop = bytearray(), asyncio.get_running_loop()
         deadline, more = loop.time() + UPLOAD_SECONDS, True
         try:
             while more:
-                try:  # most bodies come in one piece, and are spared the cost of a timer
+                try:  # no timer for the first piece, which is usually the whole body
                     piece = receive()
                     message = await (
                         asyncio.wait_for(piece, deadline - loop.time()) if body else piece
                     )
                 except asyncio.TimeoutError:
-                    raise HttpError(408, f"the body took over {UPLOAD_SECONDS} s to come") from None
+                    raise HttpError(
+                        408, f"the body took over {UPLOAD_SECONDS} s to upload"
+                    ) from None
                 if message["type"] == "http.disconnect":
                     raise ClientDisconnect
                 body += message["body"]

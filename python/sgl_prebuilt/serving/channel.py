@@ -1,4 +1,4 @@
-"""Messages between a process and one that it started, each with a file descriptor if need be."""
+"""Starts a child process, and exchanges messages and file descriptors with it."""
 
 import socket
 import subprocess
@@ -17,7 +17,7 @@ _RUN_MODULE = (
 
 
 class Channel:
-    """Messages are pickled: both ends are this package, on a socket that has no address."""
+    """Pickle is safe here: both ends are this package, on a socket pair that nobody can dial."""
 
     def __init__(self, descriptor: int) -> None:
         self._connection = Connection(descriptor)
@@ -27,7 +27,7 @@ class Channel:
         self.send_all([(message, descriptor)])
 
     def send_all(self, items: Sequence[tuple[Any, int | None]]) -> None:
-        """In one write, but for the descriptors. They are received one by one."""
+        """Sends the messages in one write, then their descriptors. They are received singly."""
         self._connection.send([(message, descriptor is not None) for message, descriptor in items])
         for _, descriptor in items:
             if descriptor is not None:
@@ -48,9 +48,10 @@ class Channel:
 
 
 def spawn(module: str, heartbeat: int = -1) -> tuple["subprocess.Popen[bytes]", Channel]:
-    """Runs the module on this process's sys.path. It finds its end with `parent_channel`.
+    """Runs `module` in a child process, with this process's sys.path.
 
-    It is killed when the calling thread ends. While it runs, it writes to the `heartbeat` pipe.
+    The child gets its end of the channel from `parent_channel`, and writes to the `heartbeat` pipe
+    while it runs. The kernel kills it when the calling thread ends.
     """
     ours, theirs = socket.socketpair()
     with ours, theirs:

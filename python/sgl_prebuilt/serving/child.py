@@ -1,4 +1,4 @@
-"""The first thing that a process of the server runs, before its slow imports."""
+"""The first thing that each child process of the server runs, before its slow imports."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ _BEAT_SECONDS = 0.5
 
 
 def run(module: str, heartbeat: int) -> None:
-    # The kernel then ends it with its parent, even if it is stopped or stuck.
+    # The kernel will kill this process when its parent dies, even if it is stopped or stuck.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if heartbeat >= 0:
         threading.Thread(target=_beat, args=(heartbeat,), daemon=True).start()
@@ -25,4 +25,4 @@ def _beat(descriptor: int) -> None:
         while True:
             os.write(descriptor, b".")
             time.sleep(_BEAT_SECONDS)
-    os._exit(1)  # the parent died before the kernel had been asked to watch it
+    os._exit(1)  # the parent died before the prctl call above

@@ -1,16 +1,16 @@
-"""A request's failure, as the client is told of it."""
+"""The error that a client receives: an HTTP status and a message."""
 
 from http import HTTPStatus
 from typing import Any
 
-_MAX_MESSAGE = 600  # it may quote the request
+_MAX_MESSAGE = 600  # a message may quote a long value from the request
 #: OpenAI's own codes for these statuses.
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 class HttpError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
-        if len(message) > _MAX_MESSAGE:  # the cause may come before a quoted value, or after it
+        if len(message) > _MAX_MESSAGE:  # keep both ends, since either may name the cause
             message = f"{message[: _MAX_MESSAGE // 2]} ... {message[-_MAX_MESSAGE // 3 :]}"
         super().__init__(status, message, code)
         self.status, self._message, self._code = status, message, code

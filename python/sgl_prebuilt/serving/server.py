@@ -33,10 +33,10 @@ from sgl_prebuilt.serving.workers.watchdog import Timeouts
 
 _log = logging.getLogger("sgl_prebuilt")
 
-#: For the last errors to reach their clients, once the time to drain is up.
+#: After the drain timeout, how long clients have to receive their 503.
 _GRACE_SECONDS = 2
 _BACKLOG = 4096
-#: uvloop accepts one connection on each at a turn of the loop, and a turn is long under load.
+#: uvloop accepts one connection per descriptor per loop iteration, which is too few under load.
 _LISTENING_DESCRIPTORS = 32
 
 
@@ -127,7 +127,7 @@ class Server:
             with suppress(asyncio.CancelledError):
                 await starting
             if not self._http.should_exit:
-                gc.freeze()  # as in the workers
+                gc.freeze()  # or each full collection scans all of torch, and streams stall
                 host, port = self._listener.getsockname()[:2]
                 _log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
                 copies = [self._listener.dup() for _ in range(_LISTENING_DESCRIPTORS - 1)]
@@ -141,7 +141,7 @@ class Server:
         tower = asyncio.to_thread(lambda: intake.tower if intake.takes_images else None)
         intake.cache_tokens, _ = await asyncio.gather(self._workers.start(), tower)
         if intake.takes_images:
-            _log.info("image features go by %s: %s", *self._transport[:2])
+            _log.info("image features use the %s transport: %s", *self._transport[:2])
 
     def _drain(self, starting: asyncio.Task[None]) -> None:
         """Accepted requests get until the timeout, or until a second signal."""

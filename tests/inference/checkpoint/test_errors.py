@@ -50,6 +50,8 @@ def assert_refused(folder, message):
         ),
         ({"hidden_size": "64"}, 'hidden_size = "64": it must be a number'),
         ({"vocab_size": None}, "lacks vocab_size"),
+        ({"num_hidden_layers": 10**6}, "num_hidden_layers = 1000000: the limit is 4096"),
+        ({"architectures": ["a" * 10**6]}, r"architectures \[.a{1,200}\); the supported"),
         ({"num_key_value_heads": 3}, "must divide the 4 attention heads"),
         ({"eos_token_id": "</s>"}, "an id or a list"),
         ({"intermediate_size": 128}, r"down_proj\.weight is .* calls for .*\[64, 128\]"),

@@ -71,8 +71,8 @@ def png_that_claims(width, height):
     ("image", "complaint"),
     [
         ("https://example.com/cat.png", "URLs and paths are not opened"),
-        ("not an image", "is no PNG, JPEG"),
-        (encoded(picture("red"), "TIFF"), "is no PNG, JPEG"),
+        ("not an image", "is not a PNG, JPEG"),
+        (encoded(picture("red"), "TIFF"), "is not a PNG, JPEG"),
         (encoded(picture("red"))[:200], "damaged or truncated"),
         (png_that_claims(8000, 8000), "limit of 40000000 pixels"),
         (png_that_claims(80_000, 80_000), "limit of 40000000 pixels"),

@@ -9,6 +9,7 @@ from sgl_prebuilt.inference.checkpoint.rope import Rope, read_rope
 from sgl_prebuilt.ops.decode_attention import MAX_HEAD_DIM
 from sgl_prebuilt.ops.moe_alignment import MAX_EXPERTS
 
+_MAX_LAYERS = 4096
 _CLASSES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -43,7 +44,7 @@ class MoeConfig:
 
 @dataclass(frozen=True)
 class Multipliers:
-    """Constants that Granite sets, and that are implied in the other families."""
+    """Scale factors that Granite configures. The other families use the defaults."""
 
     attention: float
     embedding: float = 1.0
@@ -79,12 +80,12 @@ class ModelConfig:
 
     @property
     def attention_weights(self) -> int:
-        """The elements of a layer's four attention matrices."""
+        """The number of parameters in a layer's four attention matrices."""
         return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
 
     @property
     def matrix_weights(self) -> int:
-        """The elements of all its matrices, which are nearly all its weights."""
+        """The number of parameters in all the matrices, which is nearly the whole model."""
         sparse = len(self.moe.layers) if self.moe else 0
         experts = self.moe.experts * (3 * self.moe.intermediate + 1) if self.moe else 0
         rows = (1 if self.tied else 2) * self.vocabulary + sparse * experts
@@ -110,6 +111,8 @@ def read_config(folder: Path) -> ModelConfig:
     kv_heads = config.count("num_key_value_heads", heads)
     head_dim = config.count("head_dim", 128 if family == "qwen3" else hidden // heads)
     layers = config.count("num_hidden_layers")
+    if layers > _MAX_LAYERS:
+        config.refuse("num_hidden_layers", f"the limit is {_MAX_LAYERS}")
     if heads % kv_heads:
         config.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
     if head_dim % 2 or head_dim > MAX_HEAD_DIM:
@@ -122,7 +125,7 @@ def read_config(folder: Path) -> ModelConfig:
     max_positions = config.count("max_position_embeddings", 32_768 if qwen else 2048)
     rope = read_rope(config, head_dim, max_positions)
     if not qwen and "layer_types" not in config.fields:
-        # transformers would keep only a window of keys. Up to its size, that changes nothing.
+        # transformers would attend only within the window. Limit the context to it, to match.
         for key in ("sliding_window", "attention_chunk_size"):
             window = config.count(key) if config.fields.get(key) else rope.context_length
             rope = replace(rope, context_length=min(rope.context_length, window))
@@ -167,7 +170,7 @@ def _refuse_unsupported(config: JsonFields) -> None:
 
 
 def _language_model(config: JsonFields) -> JsonFields:
-    """SmolVLM's, whose class has a name of its own but is the plain one."""
+    """SmolVLM's text_config. Its class has another name, but is an ordinary Llama."""
     text = {"model_type": "llama", **config.section("text_config"), "architectures": None}
     shared = {key: config.fields[key] for key in ("dtype", "torch_dtype") if key in config.fields}
     tied = {"tie_word_embeddings": config.flag("tie_word_embeddings")}
@@ -181,9 +184,9 @@ def _family(config: JsonFields) -> str:
     # Early Llama checkpoints spell the class LLaMAForCausalLM.
     if expected is None or (classes and expected.lower() not in str(classes).lower()):
         raise CheckpointError(
-            f"{config.origin}: unsupported architecture (model_type {family!r}, architectures "
-            f"{classes}); the supported ones are {', '.join(_CLASSES.values())}, "
-            "Idefics3ForConditionalGeneration"
+            f"{config.origin}: unsupported architecture (model_type {family!r:.100}, "
+            f"architectures {classes!s:.200}); the supported ones are "
+            f"{', '.join(_CLASSES.values())}, Idefics3ForConditionalGeneration"
         )
     return str(family)
 

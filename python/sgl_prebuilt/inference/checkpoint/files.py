@@ -21,7 +21,7 @@ _MAX_TEXT_BYTES = 64 * 2**20
 
 
 def locate(model: str | Path, *, weights: bool = True) -> Path:
-    """The folder of a checkpoint. A hub name is downloaded only if it is not cached whole."""
+    """The folder of a checkpoint. A hub name is downloaded only if its cache is incomplete."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path
@@ -37,7 +37,7 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
 def read_text(path: Path) -> str:
     with _reading(path):
         text = path.read_text("utf-8-sig")
-    if "\0" in text:  # as UTF-16 has
+    if "\0" in text:  # a sign of UTF-16
         raise CheckpointError(f"{path} is not UTF-8 text: it has NUL bytes; save it as UTF-8")
     return text
 
@@ -71,9 +71,9 @@ def weight_files(folder: Path) -> list[Path]:
                 raise CheckpointError(f"{index}: weight_map must map tensors to files beside it")
             files = [folder / shard for shard in sorted(set(shards.values()))]
             if missing := [file.name for file in files if not file.is_file()]:
-                raise CheckpointError(f"{folder} lacks the shards {', '.join(missing)}")
+                raise CheckpointError(f"{folder} lacks the shards {', '.join(missing):.300}")
             return files
-    raise CheckpointError(f"{folder} has no {' or '.join(_WEIGHT_FILES)}, whole or sharded")
+    raise CheckpointError(f"{folder} has no {' or '.join(_WEIGHT_FILES)}, nor an index of shards")
 
 
 def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
@@ -82,7 +82,7 @@ def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         try:
             if file.suffix == ".safetensors":
                 with safe_open(file, framework="pt") as tensors:
-                    for name in tensors.keys():  # noqa: SIM118 (it is no mapping)
+                    for name in tensors.keys():  # noqa: SIM118 (it is not a mapping)
                         yield name, tensors.get_tensor(name)
             else:
                 yield from torch.load(file, map_location="cpu", weights_only=True).items()

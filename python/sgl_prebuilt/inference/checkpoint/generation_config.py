@@ -6,7 +6,7 @@ from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields
 
 _log = logging.getLogger("sgl_prebuilt")
 
-#: Rules about which tokens may come. Each does nothing when it is empty or 0.
+#: Constraints on which tokens may be generated. Each does nothing when it is empty or 0.
 _RULES = (
     "bad_words_ids",
     "begin_suppress_tokens",
@@ -24,8 +24,9 @@ _RULES = (
     "token_healing",
     "watermarking_config",
 )
-#: Suggestions for sampling, with the value at which each does nothing. Requests set the first kind.
+#: Sampling defaults that each request sets for itself, with the value at which each does nothing.
 _PER_REQUEST = {"temperature": 1, "top_k": 0, "top_p": 1, "max_new_tokens": None}
+#: The same, for kinds of sampling that the engine lacks.
 _UNAVAILABLE = {
     "dola_layers": None,
     "encoder_repetition_penalty": 1,
@@ -43,13 +44,13 @@ _UNAVAILABLE = {
 
 
 def check_generation_settings(settings: JsonFields) -> None:
-    """Refuses rules. Suggestions are only named, since most chat models have some."""
+    """Refuses constraints. Sampling defaults are only logged, since most chat models have some."""
     for key in _RULES:
         if settings.fields.get(key) or (key.endswith("_id") and key in settings.fields):
             settings.refuse(key, "the engine cannot apply it; remove it to generate without it")
     for level, neutral, reason in (
         (logging.INFO, _PER_REQUEST, "each request sets its own"),
-        (logging.WARNING, _UNAVAILABLE, "the engine has no such sampling"),
+        (logging.WARNING, _UNAVAILABLE, "the engine does not support that kind of sampling"),
     ):
         if keys := [k for k, value in neutral.items() if settings.fields.get(k, value) != value]:
             _log.log(level, "%s: not using %s: %s", settings.origin, ", ".join(keys), reason)

@@ -1,4 +1,4 @@
-"""Rotary frequencies, plain and scaled, from either spelling of the configuration."""
+"""Rotary frequencies, plain and scaled, from `rope_scaling` or `rope_parameters`."""
 
 import math
 from dataclasses import dataclass

@@ -14,7 +14,7 @@ _VISION = ("vision_model.", "connector.")
 
 
 class Weights:
-    """Allocates tensors, and remembers which of the checkpoint's go where."""
+    """Allocates the model's tensors, and maps the checkpoint's tensor names to them."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
@@ -29,7 +29,7 @@ class Weights:
         return destination
 
     def alias(self, name: str, destination: Tensor, instead_of: list[str]) -> None:
-        """Another way of saving the expected tensors that make up `destination`."""
+        """Accepts the one tensor `name` in place of the tensors `instead_of`."""
         self._aliases[name] = destination, instead_of
 
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -38,7 +38,7 @@ class Weights:
     def projection(
         self, outputs: dict[str, int], inputs: int, bias: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias of several projections of one input, stacked for one product."""
+        """The weight and bias of several projections of one input, stacked for a single GEMM."""
 
         def stacked(kind: str, *shape: int) -> Tensor:
             whole = self.empty(sum(outputs.values()), *shape)
@@ -101,7 +101,7 @@ class Weights:
 def expect_experts(
     weights: Weights, family: str, layer: str, router: Tensor, gate_up: Tensor, down: Tensor
 ) -> None:
-    """Each family's own names for a layer's experts, and the names that transformers 5 may save."""
+    """Registers a layer's experts under the family's own names, and under transformers 5's."""
     if family == "granitemoe":
         block = f"{layer}.block_sparse_moe"
         weights.expect(f"{block}.router.layer.weight", router)

@@ -15,7 +15,7 @@ class Loader:
     def __init__(
         self, config: ModelConfig, dtype: torch.dtype, device: torch.device, cores_on_device: int
     ) -> None:
-        """`cores_on_device` is how many models, this one among them, divide the device's memory."""
+        """The device's memory is divided equally among `cores_on_device` models."""
         self._config, self._dtype, self._device, self._cores_on_device = (
             config,
             dtype,

@@ -1,4 +1,4 @@
-"""A prefill's layers as a graph for each bucket of token counts, broken at attention."""
+"""Piecewise prefill: a CUDA graph for each bucket of token counts, with attention run eagerly."""
 
 from functools import partial
 
@@ -11,8 +11,9 @@ from sgl_prebuilt.inference.execution.step_inputs import bucket
 from sgl_prebuilt.inference.model.attention import Attention
 from sgl_prebuilt.inference.model.decoder import Batch, KvCache, Model
 
-# A graph pays only while the host takes longer to launch a layer than the device to run it; past
-# that its padding and its breaks cost. Measured on an H100 with a fast host.
+# A graph helps only while the host takes longer to launch a layer than the GPU takes to run it.
+# With more tokens than that, its padding and breaks only add time. These figures give the limit,
+# and were measured on an H100 with a fast host.
 _HOST_LEAD_US = 35
 _MULTIPLY_ADDS_PER_US = 3e8
 _MAX_TOKENS = 2048
@@ -25,13 +26,13 @@ def token_bucket(tokens: int) -> int:
 
 
 class _StepAttention:
-    """What the graphs call at their breaks: the attention of whichever step is running."""
+    """Called at each graph break. It forwards to the current step's attention."""
 
     attention: Attention
     tokens: int
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        out = query.new_zeros(query.shape)  # so all padding is alike, and reaches few experts
+        out = query.new_zeros(query.shape)  # equal padding rows are routed to the same few experts
         self._attend(out, query, keys, values, scale)
         return out
 

@@ -30,10 +30,10 @@ def resolve_prefill(
     graphs_enabled: bool,
     model_allows: bool,
 ) -> PrefillPolicy:
-    """Each layer overrules those before it: the default, the backend's exception, the setting."""
+    """An explicit setting overrides the backend's `suits_capture`, which overrides the default."""
     explicit = _parse(prefill_graph)
     on_gpu = device_type == "cuda"
-    # First, or the exception would pass over a backend that was chosen automatically.
+    # Resolve "auto" first, so that `suits_capture` also applies to an automatically chosen backend.
     backend = attention_backend
     if backend == "auto":
         backend = "triton" if on_gpu and dtype != torch.float32 else "sdpa"

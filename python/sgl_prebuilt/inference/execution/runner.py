@@ -53,7 +53,7 @@ class Runner:
         self.logits = model.embedding.new_empty((rows, model.config.vocabulary))
         #: Each row's token, then whether its logits were invalid. One copy fetches both.
         self._outputs = model.embedding.new_zeros((2, rows), dtype=torch.int32)
-        #: Also where decode steps read their tokens, so that one can follow another unaided.
+        #: Decode steps also read their input here, so one can follow another without the host.
         self.sampled = self._outputs[0]
         self._run_decoder = partial(_run_decoder, model, kv_cache, self.logits, self._outputs)
         self._decode_graphs = None
@@ -71,8 +71,8 @@ class Runner:
 
     @torch.inference_mode()
     def download(self, rows: int) -> Callable[[], list[list[int]]]:
-        """Starts to fetch the last step's results. The function that it returns waits for them,
-        and gives two lists: the tokens, and whether each one's logits were invalid."""
+        """Starts copying the last step's results to the host. The returned function waits for the
+        copy, and gives two lists: the tokens, and whether each row's logits were invalid."""
         self._downloads.reverse()
         outputs = self._downloads[0].copy_(self._outputs, non_blocking=True)
         on_gpu = self._device.type == "cuda"
@@ -165,7 +165,7 @@ def _sample(
     model: Model, x: Tensor, inputs: dict[str, Tensor], logits: Tensor, outputs: Tensor
 ) -> None:
     logits = model.head(x, out=logits[: len(x)])
-    # With the length as its offset, a request draws alike in any batch, and after preemption.
+    # The random offset is the sequence's length, so batching and preemption change no draw.
     stream, filters = (inputs["seeds"], inputs["seq_lens"]), (inputs["top_k"], inputs["top_p"])
     sample_and_check(logits, inputs["temperature"], *stream, *filters, *outputs[:, : len(x)])
 
@@ -179,7 +179,7 @@ class _Decoder:
         self.attention = DecodeAttention(on_device["table"].view(rows, -1), on_device["seq_lens"])
         self._table = self.inputs.host["table"].reshape(rows, -1)
         self._page_size = page_size
-        # For each row, the list of pages that it was last filled from, and how much of it.
+        # For each row of the page table: the list it was filled from, and how many were copied.
         self._filled: list[tuple[list[int], int]] = [([], 0)] * rows
 
     def load(self, step: Step) -> None:

@@ -46,7 +46,7 @@ class PackedInputs:
 
 
 def bucket(size: int, step: int) -> int:
-    """Rounds up, so that few graphs serve: to a power of two up to `step`, then to its multiple."""
+    """Rounds up to limit the number of graphs: to a power of two, or past `step` to a multiple."""
     return 1 << (size - 1).bit_length() if size <= step else size + -size % step
 
 

@@ -36,7 +36,7 @@ class PrefillAttention(ABC):
 
     #: False for a backend that does worse in a piecewise graph; prefill then defaults to eager.
     suits_capture: ClassVar[bool] = True
-    #: About how long the host takes to launch a call. The longer, the more steps graphs help.
+    #: Microseconds of host time for one call. The higher, the longer a prefill can use graphs.
     host_us: ClassVar[float] = 20
 
     #: int32 `[sequences, pages]`, `[sequences]` and `[sequences + 1]`, as for the op.
@@ -59,7 +59,7 @@ class TritonPrefill(PrefillAttention):
 
 
 class SdpaPrefill(PrefillAttention):
-    """Gathers each sequence's pages. Neighbours with the same span go in one call."""
+    """Gathers each sequence's pages. Adjacent sequences with the same span share one call."""
 
     host_us = 200
 
@@ -73,7 +73,7 @@ class SdpaPrefill(PrefillAttention):
             k, v = (cache[pages].flatten(1, 2)[:, :end] for cache in (keys, values))
             mask = q.new_ones((end - start, end), dtype=torch.bool).tril(start) if start else None
             if q.is_cuda and (start or q.dtype == torch.float32):
-                # Here the only kernel with linear memory wants a KV head for each query head.
+                # The memory-efficient kernel, which these cases need, does not support GQA.
                 k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
             with sdpa_kernel(_PREBUILT_KERNELS):
                 output = scaled_dot_product_attention(

@@ -18,7 +18,7 @@ KvCache = list[tuple[Tensor, Tensor]]
 
 
 class Batch(NamedTuple):
-    """The tokens of one step, from all its sequences, end to end."""
+    """The tokens of one step, from all its sequences, concatenated."""
 
     positions: Tensor
     #: Where each token's key and value go in the cache; -1 for nowhere.
@@ -104,7 +104,7 @@ class Experts:
         x.add_(mixed, alpha=self.config.multipliers.residual)
 
     def _scores(self, x: Tensor) -> Tensor:
-        # In fp32: rounded to a half, close scores tie or swap, and the token gets another expert.
+        # In fp32: in 16 bits, close scores tie or swap, and the token gets another expert.
         if x.is_cuda and x.dtype != torch.float32:
             return torch.mm(x, self.router.T, out_dtype=torch.float32)
         return functional.linear(x.float(), self.router.float())
@@ -151,7 +151,7 @@ class Model:
         return x if scale == 1 else x.mul_(scale)
 
     def run_layers(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
-        """In place."""
+        """Updates the hidden states `x` in place."""
         for layer, caches in zip(self.layers, kv_cache, strict=True):
             layer.attention.add_to(x, batch, caches, self.cos_sin)
             layer.mlp.add_to(x)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sgl_prebuilt import ops
 
-#: Up to here fused_linear reads the weights once, and beats cuBLAS.
+#: Up to this many tokens, fused_linear reads the weights once, and beats cuBLAS.
 _FUSED_TOKENS = 8
 _ACTIVATIONS = {
     "silu": ops.silu_and_mul,

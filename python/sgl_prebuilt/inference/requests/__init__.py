@@ -1,1 +1,1 @@
-"""From what a caller asks for to a checked request, and that request's progress."""
+"""Checks what a caller asks for, and tracks each request's progress."""

@@ -1,4 +1,4 @@
-"""Images as requests carry them: inline. No URL is ever fetched, and no path opened."""
+"""Decodes the images that requests carry inline. URLs are never fetched, nor paths opened."""
 
 import base64
 import io
@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 MAX_IMAGES = 8  # in one prompt
 MAX_IMAGE_BYTES = 16 * 2**20
 MAX_PIXELS = 40_000_000
-# Not all that Pillow reads: some of its decoders start other programs.
+# Only these, since some of Pillow's other decoders start external programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _INLINE = "give the image inline, as base64 or a data: URL; URLs and paths are not opened"
 
 
 def inline_images(given: Any) -> list[bytes]:
-    """The files of one prompt's `image_data`."""
+    """The bytes of each image file in one prompt's `image_data`."""
     items = given if isinstance(given, list | tuple) else [] if given is None else [given]
     if len(items) > MAX_IMAGES:
         raise ValueError(f"a prompt takes at most {MAX_IMAGES} images, got {len(items)}")
@@ -32,8 +32,8 @@ def open_image(data: bytes) -> "Image":
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError:
         raise ValueError(f"the image has more than the limit of {MAX_PIXELS} pixels") from None
-    except Exception:  # Pillow's decoders raise all sorts
-        raise ValueError(f"the image is no {', '.join(_FORMATS)} file; {_INLINE}") from None
+    except Exception:  # Pillow's decoders raise many kinds of exception
+        raise ValueError(f"the image is not a {', '.join(_FORMATS)} file; {_INLINE}") from None
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"the image has more than the limit of {MAX_PIXELS} pixels")
     try:

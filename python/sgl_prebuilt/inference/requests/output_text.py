@@ -1,4 +1,4 @@
-"""A request's text as its tokens come, cut at its first stop string."""
+"""Decodes a request's tokens as they are generated, and ends the text at a stop string."""
 
 from bisect import bisect_left
 from itertools import islice
@@ -9,9 +9,9 @@ from sgl_prebuilt.inference.text.tokenizer import Tokenizer
 
 
 class OutputText:
-    """What `settled` has shown is never taken back.
+    """`settled` only grows, so it is safe to stream.
 
-    Stop strings are sought in the text with its special tokens, even if those are not shown.
+    Stop strings are matched against the text with its special tokens, even if those are hidden.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
@@ -21,15 +21,15 @@ class OutputText:
         self._stops, self._keeps_stop = sorted(params.stop), params.no_stop_trim
         self._longest_stop = max(map(len, params.stop), default=0)
         self._pieces: list[str] = []
-        #: The text after the pieces, where a stop string could still start.
+        #: The text after `_pieces`, in which a stop string could still start.
         self._tail = ""
-        #: Each character of the tail as it is shown: itself, or nothing.
+        #: For each character of `_tail`: that character, or "" if it is part of a hidden token.
         self._tail_shown: list[str] = []
         self.matched_stop: str | None = None
 
     @property
     def settled(self) -> str:
-        """The text so far, less an ending that may yet grow into a stop string."""
+        """The text so far, without any suffix that could be the start of a stop string."""
         self._pieces = ["".join(self._pieces)]
         return self._pieces[0] + "".join(self._tail_shown[: self._start_of_possible_stop()])
 

@@ -1,4 +1,4 @@
-"""One prompt on its way through the engine, and when it is done."""
+"""The state of one prompt in the engine, and the conditions that finish it."""
 
 import secrets
 import time
@@ -17,7 +17,7 @@ class ImageFeatures(NamedTuple):
 
     rows: Tensor
     positions: list[int]
-    #: Of the images' bytes.
+    #: A hash of the image files, for the prefix cache.
     digest: int
 
 
@@ -36,14 +36,14 @@ class Request:
         #: The prompt, then the output so far.
         self.tokens = list(prompt)
         self.pages: list[int] = []
-        #: The leading tokens whose pages another request has filled.
+        #: How many leading tokens are in pages that another request has filled.
         self.shared_tokens = 0
-        #: The leading tokens that are in the cache, or will be once the launched steps have run.
+        #: How many leading tokens are in the KV cache, or will be once launched steps have run.
         self.scheduled = 0
-        #: The prompt tokens that the prefix cache spared it, once it has been admitted.
+        #: How many prompt tokens were prefix cache hits. None until it is first admitted.
         self.cached_tokens: int | None = None
         self.finish_reason: dict[str, Any] | None = None
-        #: Why it has no result, if it finished by failing.
+        #: The error message, if it failed.
         self.error: str | None = None
 
         self._id = uuid.uuid4().hex
@@ -52,7 +52,7 @@ class Request:
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
         self._new_text = new_text
         self._text = new_text() if new_text else None
-        #: In place of its first token in the prefix cache, once it must share no pages.
+        #: If set, it replaces the first token in `cache_keys`, so that no cached prefix matches.
         self._private_key: int | None = None
         self._started = self._last_token = time.perf_counter()
         if max_new_tokens == 0:
@@ -71,13 +71,13 @@ class Request:
         return self._text.settled if self._text else ""
 
     def cache_keys(self) -> list[int]:
-        """Its tokens, but image tokens say which images they stand for."""
+        """Its tokens as the prefix cache sees them, with image tokens replaced by a hash."""
         if self.images is None and self._private_key is None:
             return self.tokens
         keys = list(self.tokens)
         if self.images:
             for position in self.images.positions:
-                keys[position] = ~self.images.digest
+                keys[position] = -1 - self.images.digest  # negative, so it is no token id
         if self._private_key is not None:
             keys[0] = self._private_key
         return keys
@@ -95,7 +95,7 @@ class Request:
         self._process_token(token, self.generated)
 
     def restart(self) -> None:
-        """Works out all else from its tokens again, whatever an exception has left half done."""
+        """Rebuilds its state from its tokens, after an exception may have left it half updated."""
         self.pages, self.shared_tokens, self.scheduled = [], 0, 0
         self._text = self._new_text() if self._new_text else None
         for count, token in enumerate(self.tokens[self._prompt_length :], 1):
@@ -106,7 +106,7 @@ class Request:
         self._finish({"type": "abort", "message": error})
 
     def abort(self) -> None:
-        """Leaves its text alone, so any thread may call this in the middle of a step."""
+        """Sets only `finish_reason`, so any thread may call this in the middle of a step."""
         self.finish_reason = self.finish_reason or {"type": "abort"}
 
     def result(self) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class Request:
         }
 
     def _process_token(self, token: int, count: int) -> None:
-        """`token` is the last of `count` new ones."""
+        """Decodes `token`, the `count`th new one, and finishes the request if it is the last."""
         stops = token in self._eos_ids or token in self.params.stop_token_ids
         if self._text and (not stops or self.params.no_stop_trim):
             self._text.push(token)
@@ -139,4 +139,4 @@ class Request:
     def _finish(self, reason: dict[str, Any]) -> None:
         if self._text:
             self._text.finish()
-        self.finish_reason = reason  # last, since other threads take it to mean that all is there
+        self.finish_reason = reason  # set last: other threads read the result once they see it

@@ -13,7 +13,7 @@ from sgl_prebuilt.inference.requests.images import open_image
 
 
 class SmolVlmTower:
-    #: Its features are one dense tensor, which may lie in memory that another node has mapped.
+    #: Read only by the multi-node choice of transport; see serving/transport/choice.py.
     supports_cuda_vmm_feature_transport = True
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
@@ -51,7 +51,7 @@ class SmolVlmTower:
 
     @torch.inference_mode()
     def encode(self, tiles: dict[str, Tensor]) -> Tensor:
-        """`[image tokens, hidden]`."""
+        """The features of the tiles, `[image tokens, hidden]`."""
         given = {name: tensor.to(self._device) for name, tensor in tiles.items()}
         features = self._model.get_image_features(**given).pooler_output
         return torch.cat([part.reshape(-1, part.shape[-1]) for part in features])

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig
 
-#: A full page is known by its tokens and the serial number of the content before them. Not by
-#: that content's page, which may come to hold something else.
+#: The prefix cache's key for a full page: the serial number of the previous page's entry, and this
+#: page's tokens. The previous page's index would not do, since that page may be reused.
 _Content = tuple[int, tuple[int, ...]]
 
 
@@ -22,16 +22,16 @@ def allocate_cache(
     config: ModelConfig, pages: int, page_size: int, dtype: torch.dtype, device: torch.device
 ) -> list[tuple[Tensor, Tensor]]:
     """Each layer's key and value cache. Uninitialised: no slot is read before it is written."""
-    # Stored head first, so that attention reads a head's part of a page as one run.
+    # Stored head first, so that attention reads a head's part of a page contiguously.
     shape = (config.layers, 2, pages, config.kv_heads, page_size, config.head_dim)
     cache = torch.empty(shape, dtype=dtype, device=device).transpose(3, 4)
     return [(keys, values) for keys, values in cache]
 
 
 class PagePool:
-    """Counts each page's holders. Sequences that start alike share their full pages.
+    """Reference-counts the pages. Sequences with a common prefix share its full pages.
 
-    A full page that nobody holds stays as a prefix cache, until it is the oldest and one is needed.
+    An unreferenced full page stays in the prefix cache, and is evicted least recently used first.
     """
 
     def __init__(self, pages: int, page_size: int) -> None:
@@ -60,9 +60,9 @@ class PagePool:
         return page
 
     def take_for(self, tokens: Sequence[int], spare: int = 0) -> tuple[list[int], int] | None:
-        """Pages for `tokens`, and how many tokens the shared ones hold already.
+        """Allocates pages for `tokens`. Returns them, and how many tokens were cache hits.
 
-        None, with nothing taken, if that would leave fewer than `spare` pages free.
+        Returns None, and allocates nothing, if that would leave fewer than `spare` pages free.
         """
         pages, serial, size = [], 0, self.page_size
         for end in range(size, len(tokens) + 1, size):
@@ -82,7 +82,7 @@ class PagePool:
         return pages, shared * size
 
     def release(self, pages: Sequence[int], written: Sequence[int] = ()) -> None:
-        """`written` are the tokens whose keys and values are in the pages; the rest is not kept."""
+        """`written` is the tokens whose KV is in the pages. Only their full pages stay cached."""
         self._publish(pages, written)
         kept = len(written) // self.page_size
         # From the end, so that a page is never evicted before one that follows it.

@@ -1,4 +1,4 @@
-"""Decides what each step runs. It knows pages and tokens, and nothing of tensors."""
+"""Decides what each step runs. It deals only in pages and tokens, not in tensors."""
 
 from collections import deque
 from typing import NamedTuple
@@ -12,15 +12,15 @@ class Step(NamedTuple):
     #: For each request, the positions at which the tokens to run start and end.
     spans: list[tuple[int, int]]
     prefill: bool = False
-    #: The tokens to run are the ones that the step before is still sampling.
+    #: Its input tokens come from the previous step, on the device; the host has not seen them yet.
     chained: bool = False
 
 
 class Scheduler:
-    """First come, first served, with prompts before decoding, in chunks of a bounded size.
+    """First come, first served. Prefill goes before decode, in chunks of a bounded size.
 
-    When pages run out, the newest request gives up its own and waits; its tokens are kept, and run
-    again as a prompt. Every request must fit in the pool by itself, so the oldest always advances.
+    When pages run out, the newest request is preempted: it frees its pages, and is prefilled again
+    later. Every request fits in the pool by itself, so the oldest always makes progress.
     """
 
     def __init__(self, pool: PagePool, max_running: int, chunk_tokens: int) -> None:
@@ -61,7 +61,7 @@ class Scheduler:
         return self._decode_step(chained=True) if all(map(self._make_room, step.requests)) else None
 
     def retire(self) -> None:
-        """Takes back the pages of finished requests."""
+        """Frees the pages of finished requests."""
         for request in self._running:
             if request.finish_reason:
                 self._release(request)
@@ -70,14 +70,14 @@ class Scheduler:
             self._waiting = deque(r for r in self._waiting if not r.finish_reason)
 
     def discard_pages(self, request: Request) -> None:
-        """Keeps nothing that a running request wrote. Unless it has finished, it runs again."""
+        """Frees a running request's pages without caching them, and requeues it if unfinished."""
         self._running.remove(request)
         request.scheduled = 0
         self._release(request)
         self.add(request, first=True)
 
     def _prefill_step(self) -> Step | None:
-        # Only the newest can be part-way through its prompt. So by the time a request is admitted,
+        # Only the newest request can be partly prefilled. So by the time a request is admitted,
         # any page that it shares is filled, or is being filled by the same step.
         step, budget = Step([], [], prefill=True), self._chunk_tokens
         unfinished = [r for r in self._running[-1:] if r is self._partly_prefilled]
@@ -114,7 +114,7 @@ class Scheduler:
         return request
 
     def _make_room(self, request: Request) -> bool:
-        """For the next token's key and value."""
+        """Ensures a KV slot for the request's next token. False if no page is free."""
         if request.scheduled == len(request.pages) * self._pool.page_size:
             if not self._pool.free:
                 return False

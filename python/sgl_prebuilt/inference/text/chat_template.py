@@ -29,7 +29,7 @@ _UNSUPPORTED_OPTIONS = (
 
 
 def read_chat_templates(folder: Path, tokenizer_config: JsonFields) -> dict[str, str]:
-    """By name. Template files replace whatever the JSON files have."""
+    """The templates by name. If there are .jinja files, those in JSON files are ignored."""
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if os.path.lexists(folder / "chat_template.jinja"):
         files.setdefault("default", folder / "chat_template.jinja")
@@ -70,7 +70,7 @@ class ChatTemplate:
         for name in _UNSUPPORTED_OPTIONS:
             if variables.get(name):
                 raise ValueError(f"{name} is not supported")
-        # Templates test whether a key is there, and clients send null for one that is not.
+        # Clients send null for an absent key, but templates test whether the key exists.
         messages = [{k: v for k, v in m.items() if v is not None} for m in messages]
         try:
             return self._template.render(

@@ -26,10 +26,11 @@ class ByteTokens:
 
 
 class TextStream:
-    """The pieces add up to the decoded whole, with a U+FFFD for each broken character.
+    """The pieces that it returns join to the decoded whole, with U+FFFD for invalid UTF-8.
 
-    `context` is the tokens just before the first: a tokenizer may drop a leading space, and a
-    prompt may end inside a character. That character is part of the output if it gets completed.
+    `context` is the last tokens of the prompt. They are needed because a tokenizer may drop a
+    leading space, and because a prompt may end inside a character. If the output completes that
+    character, it belongs to the output.
     """
 
     def __init__(
@@ -53,11 +54,12 @@ class TextStream:
         return self._decode([token])
 
     def flush(self) -> str:
-        """What is left when no more tokens come."""
+        """Call at the end. Returns U+FFFD for an incomplete last character."""
         return self._after_context(_REPLACEMENT * ((self._stream is None) + self._inside_character))
 
     def _whole_characters(self, token: int) -> list[int]:
-        """Byte tokens go on as valid UTF-8, since one bad byte would spoil its whole run."""
+        """Buffers byte tokens, and returns only valid UTF-8. Given one invalid byte, the tokenizer
+        would decode all the byte tokens around it as U+FFFD."""
         byte = self._byte_tokens.byte_of.get(token)
         if byte is None and self._tokenizer.id_to_token(token) is None:
             return []
@@ -71,7 +73,7 @@ class TextStream:
         if self._stream is not None:
             try:  # noqa: SIM105 (this runs for every token)
                 piece = self._stream.step(self._tokenizer, ids)
-            except Exception:  # a plain one, if the new text does not start with the old
+            except Exception:  # tokenizers raises it if the new text does not start with the old
                 pass
         if piece is None:
             piece = self._decode_behind_recent(ids)
@@ -80,14 +82,17 @@ class TextStream:
         return self._after_context(piece) if self._broken_in_context else piece
 
     def _decode_behind_recent(self, ids: list[int]) -> str:
-        """A DecodeStream that has to wait holds back everything, and decodes it all again at each
-        token. So it is dropped until the text ends in a whole character."""
+        """Decodes without the DecodeStream, which is recreated once a character is complete.
+
+        While the text ends in U+FFFD, a DecodeStream returns nothing, and decodes all its pending
+        tokens again at each step.
+        """
         recent = list(chain.from_iterable(self._recent))
         before, after = (
             self._tokenizer.decode(tokens, skip_special_tokens=False)
             for tokens in (recent, recent + ids)
         )
-        if self._tokenizer.id_to_token(ids[-1]) is not None:  # a model may have spare ids
+        if self._tokenizer.id_to_token(ids[-1]) is not None:  # models pad their vocabulary
             self._recent.append(ids)
         start, waits = len(before) - (self._stream is None), after.endswith(_REPLACEMENT)
         recent = list(chain.from_iterable(self._recent))
@@ -95,6 +100,7 @@ class TextStream:
         return str(after[start : len(after) - waits])
 
     def _after_context(self, piece: str) -> str:
+        """Drops the U+FFFD of a prompt's incomplete last character from the output."""
         while piece and self._broken_in_context:
             self._broken_in_context = self._broken_in_context - 1 if piece[0] == _REPLACEMENT else 0
             piece = piece.removeprefix(_REPLACEMENT)

@@ -27,7 +27,7 @@ class Tokenizer:
         # Training scripts leave these switched on in the file, and they would cut prompts short.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        # So is BPE dropout, which would encode a prompt differently each time.
+        # The same goes for BPE dropout, which would encode a prompt differently each time.
         if getattr(self._tokenizer.model, "dropout", None):
             self._tokenizer.model.dropout = None
 
@@ -53,7 +53,7 @@ class Tokenizer:
         """A text that starts with the BOS token, as a rendered chat does, gets no second one."""
         if (bos := self._special.get("bos_token")) and text.startswith(bos):
             add_special_tokens = False
-        if len(text) > _LONG_TEXT:  # only this form lets other threads run meanwhile
+        if len(text) > _LONG_TEXT:  # only the batch form releases the GIL
             batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             return list(batch[0].ids)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)

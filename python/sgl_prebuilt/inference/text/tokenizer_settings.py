@@ -41,7 +41,7 @@ def apply_settings(
 
 
 def _use_llama_spaces(tokenizer: tokenizers.Tokenizer, config: JsonFields) -> None:
-    """For this class the settings say where a space is implied, whatever tokenizer.json says."""
+    """LlamaTokenizer takes its leading-space rule from the config, not from tokenizer.json."""
     prefixed = config.flag("add_prefix_space", True)
     scheme = "never" if not prefixed else "always" if config.flag("legacy") else "first"
     tokenizer.normalizer = None
@@ -61,7 +61,9 @@ def _refuse_unsupported(tokenizer: tokenizers.Tokenizer, config: JsonFields, fam
     if config.flag("clean_up_tokenization_spaces") and (
         not is_bpe or config.flag(_FORCED_CLEAN_UP)
     ):
-        config.refuse("clean_up_tokenization_spaces", "spaces cannot be removed from a stream")
+        config.refuse(
+            "clean_up_tokenization_spaces", "it cannot be applied to streamed text; set it to false"
+        )
     if family in ("GPT2Tokenizer", "Qwen2Tokenizer") and tokenizer.pre_tokenizer:
         prefixed = tokenizer.pre_tokenizer.pre_tokenize_str("a")[0][0] != "a"
         if config.flag("add_prefix_space", prefixed) != prefixed:
@@ -71,9 +73,9 @@ def _refuse_unsupported(tokenizer: tokenizers.Tokenizer, config: JsonFields, fam
 def _special_tokens(
     folder: Path, config: JsonFields, implied: dict[str, str]
 ) -> tuple[dict[str, AddedToken], list[AddedToken]]:
-    """Those with names, and the others."""
+    """The special tokens with a role such as `eos_token`, and the additional ones."""
     sources = [config]
-    if "added_tokens_decoder" not in config.fields:  # which replaced the older files
+    if "added_tokens_decoder" not in config.fields:  # that key supersedes special_tokens_map.json
         sources.append(read_settings(folder / "special_tokens_map.json", optional=True))
     named = {name: _token(config, name, content) for name, content in implied.items()}
     listed = []
@@ -90,7 +92,7 @@ def _special_tokens(
                 listed += [_token(source, key, item) for item in items]
     order = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token"]
     first = {name: named[name] for name in (*order, "mask_token") if name in named}
-    return first | named, listed  # the order in which new ones get their ids
+    return first | named, listed  # transformers assigns new ids in this order
 
 
 def _add_tokens(

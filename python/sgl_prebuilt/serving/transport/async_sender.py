@@ -11,7 +11,7 @@ from sgl_prebuilt.serving.transport.parcels import Parcel, Sender, UnmapPool
 
 
 class AsyncSender:
-    """Each call is made on one thread, in order. Any of them may copy, allocate or free."""
+    """Runs the Sender's methods in order on one thread, since any of them may block."""
 
     def __init__(self, sender: Sender) -> None:
         self._sender, self._thread = sender, ThreadPoolExecutor(1, "transport")

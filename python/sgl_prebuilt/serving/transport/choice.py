@@ -1,4 +1,8 @@
-"""Which transport to use."""
+"""Chooses the feature transport.
+
+`serve` runs on one node, so it never reaches the branches for `Machine.nodes > 1`. They are kept,
+and tested, because they implement the multi-node rule that docs/serving.md describes.
+"""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +18,7 @@ class Machine(NamedTuple):
     #: Why GPU memory cannot be shared at all, if it cannot.
     obstacle: str = ""
     nodes: int = 1
-    #: NVLink between nodes, and the channel through which memory is exported over it.
+    #: Multi-node only: whether NVLink joins the nodes (MNNVL), and whether an IMEX channel exists.
     mnnvl: bool = False
     imex: bool = False
 
@@ -22,7 +26,7 @@ class Machine(NamedTuple):
 class TransportChoice(NamedTuple):
     transport: str
     reason: str
-    #: For cuda_vmm: a fabric handle, where a file descriptor would not reach.
+    #: Multi-node only: cuda_vmm must share a fabric handle, since file descriptors are local.
     fabric: bool = False
 
 
@@ -41,7 +45,7 @@ def choose_transport(requested: str, model_class: type | None, machine: Machine)
     if obstacle := _why_not(transport, model_class, machine):
         return TransportChoice("cpu", obstacle)
     return TransportChoice(
-        transport, "the nodes share NVLink" if across else "all is on one node", across
+        transport, "the nodes share NVLink" if across else "all the workers are on one node", across
     )
 
 
@@ -50,6 +54,7 @@ def _why_not(transport: str, model_class: type | None, machine: Machine) -> str:
         return "the model takes no images"
     if machine.obstacle or machine.nodes == 1:
         return machine.obstacle
+    # The rest is the multi-node rule.
     if transport == "cuda_ipc":
         return "it does not reach other nodes"
     if not machine.mnnvl:

@@ -1,4 +1,4 @@
-"""Which parts of a pool are in use, and who has yet to acknowledge each. Touches no memory."""
+"""Allocates slices of a pool, and frees each once its consumers have acknowledged it."""
 
 import bisect
 from collections.abc import Collection
@@ -28,8 +28,10 @@ class Ledger:
     ) -> int | None:
         """The slice's offset, or None if there is no room.
 
-        A model may request more acknowledgements than the slice has consumers, such as one for each
-        of its tensor-parallel ranks. Those would never come, so the count is clamped.
+        `requested` is how many acknowledgements free it. A tensor-parallel model may request one
+        for each rank, which can be more than the slice has consumers, so the count is clamped.
+        `serve` has no tensor parallelism and never passes it; it is kept because it implements the
+        consumer clamp that docs/serving.md describes.
         """
         awaited = len(set(consumers)) if requested is None else min(requested, len(set(consumers)))
         if awaited < 1:
@@ -43,7 +45,7 @@ class Ledger:
         return None
 
     def acknowledge(self, name: int, consumer: int) -> None:
-        """A repeat does nothing, and neither does a stranger's."""
+        """Does nothing if it is a repeat, or comes from a process that is not a consumer."""
         held = self._slices.get(name)
         if held and consumer in held.pending:
             held.pending.remove(consumer)
@@ -52,7 +54,7 @@ class Ledger:
                 self.recycle(name)
 
     def abandon(self, consumer: int) -> None:
-        """For one that has died."""
+        """Stops waiting for a consumer that has died."""
         for name, held in list(self._slices.items()):
             held.pending.discard(consumer)
             if not held.pending:

@@ -19,7 +19,7 @@ _HANDLE_BYTES = 64
 class Export(NamedTuple):
     size: int
     handle: bytes = b""
-    #: Travels beside the message, and is another number in the process that receives it.
+    #: Sent separately from the message, and has a different number in the receiving process.
     descriptor: int | None = None
 
 
@@ -54,7 +54,7 @@ class SharedMemory(ABC):
     def _map(self, export: Export, undo: ExitStack) -> int: ...
 
     def _copy(self, target: int, source: int, size: int) -> None:
-        # Waited for, since it is a message that tells the other process to go ahead.
+        # Synchronous, since the other process is told by a message and not by a CUDA event.
         stream = torch.cuda.current_stream(self._device)
         with self._in_context():
             _call("cuMemcpyAsync", target, source, size, stream.cuda_stream)
@@ -131,7 +131,11 @@ class VmmMemory(SharedMemory):
 
 
 class FabricMemory(VmmMemory):
-    """Across nodes, through an IMEX channel. Written from NVIDIA's documentation; has never run."""
+    """Shares memory across nodes, through an IMEX channel.
+
+    `serve` runs on one node and never chooses this; see choice.py. It was written from NVIDIA's
+    documentation, and has never run.
+    """
 
     _HANDLE_TYPE = "CU_MEM_HANDLE_TYPE_FABRIC"
 

@@ -1,4 +1,4 @@
-"""The one interface of the transports: a Sender makes parcels, and Receivers open them."""
+"""The interface of all transports: a Sender packs a tensor as a Parcel; a Receiver unpacks it."""
 
 import itertools
 import logging
@@ -50,7 +50,7 @@ class _Pool:
 
 
 class Sender:
-    """Threads may share one. With no `memory`, every parcel goes by cpu."""
+    """Thread-safe. With no `memory`, every parcel carries its tensor's bytes: the cpu transport."""
 
     def __init__(self, memory: type[SharedMemory] | None, pool_bytes: int) -> None:
         self._memory, self._pool_bytes = memory, pool_bytes
@@ -63,7 +63,7 @@ class Sender:
     def pack(
         self, tensor: Tensor, consumers: Collection[int], requested: int | None = None
     ) -> Parcel:
-        """`requested` acknowledgements free its slice, but never more than there are consumers."""
+        """`requested` is for the consumer clamp, which `serve` never uses; see Ledger.reserve."""
         tensor, name = tensor.contiguous(), next(self._names)
         content: bytes | PoolSlice | None = self._put_in_pool(name, tensor, consumers, requested)
         with self._lock:
@@ -79,7 +79,7 @@ class Sender:
             self._free_closed()
 
     def abandon(self, consumer: int) -> None:
-        """For one that has died, and so reads no more."""
+        """Stops waiting for a consumer that has died."""
         with self._lock:
             for pool in self._pools():
                 pool.ledger.abandon(consumer)
@@ -87,7 +87,7 @@ class Sender:
             self._free_closed()
 
     def release_pool(self) -> dict[int, UnmapPool]:
-        """Gives an empty pool up. It is freed once these consumers have answered their message."""
+        """Closes the pool if it is empty. It is freed once these consumers have unmapped it."""
         with self._lock:
             if (pool := self._pool) is None or len(pool.ledger):
                 return {}
@@ -118,7 +118,9 @@ class Sender:
                     name, self._memory(tensor.device, self._pool_bytes), self._pool_bytes
                 )
             except DriverError as error:
-                logging.getLogger("sgl_prebuilt").warning("features go by cpu: %s", error)
+                logging.getLogger("sgl_prebuilt").warning(
+                    "cannot allocate the feature pool, so using the cpu transport: %s", error
+                )
                 return None
             offset = pool.ledger.reserve(name, tensor.nbytes, consumers, requested)
             if offset is None:
@@ -146,7 +148,7 @@ class Receiver:
         self._mapped: dict[int, SharedMemory] = {}
 
     def unpack(self, parcel: Parcel, descriptor: int | None = None) -> Tensor:
-        """A tensor of this process's own, so the parcel may be acknowledged at once."""
+        """Returns a copy, so the parcel may be acknowledged at once."""
         tensor = torch.empty(parcel.shape, dtype=parcel.dtype, device=self._device)
         place = parcel.content
         if isinstance(place, bytes):

@@ -30,7 +30,7 @@ class WorkerLink:
         self, rank: int, start: messages.Start, sender: AsyncSender, timeouts: watchdog.Timeouts
     ) -> None:
         self.rank, self._sender = rank, sender
-        #: The transport's name for this process, which a successor does not inherit.
+        #: Identifies this process to the feature transport. A replacement gets a new number.
         self.serial = next(self._serials)
         self.outputs: dict[int, Output] = {}
         self.used_pages = 0
@@ -103,14 +103,15 @@ class WorkerLink:
         self.hang = self._watchdog.tick(starting=not self._started.done())
         if self.hang:
             self.process.kill()
-            self._give_up(self.hang)  # at once: a process that is stuck in a driver is slow to die
+            self._give_up(self.hang)  # now, since a process stuck in a driver is slow to die
         else:
             self._timer = self._loop.call_later(watchdog.TICK_SECONDS, self._watch)
 
     def _write(self) -> None:
-        with suppress(OSError):  # it has died, which the reader reports
+        with suppress(OSError):  # the worker has died, which `_read` reports
             while True:
-                # All that has gathered, since after each write a busy loop keeps the GIL for 5 ms.
+                # Send all that is queued at once: after each write, this thread may wait 5 ms to
+                # get the GIL back from a busy event loop.
                 items = [self._outbox.get() for _ in range(self._outbox.qsize() or 1)]
                 if None in items:
                     return
@@ -124,9 +125,9 @@ class WorkerLink:
         self._writer.join()
         self._channel.close()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_EXIT_SECONDS)  # for its own status, if it is on its way out
+            self.process.wait(_EXIT_SECONDS)  # to get its real exit status, if it is exiting
         self.process.kill()
-        self.process.wait()  # only now is it sure to have stopped reading the pool
+        self.process.wait()  # only then can its slices of the feature pool be reused
         self._loop.call_soon_threadsafe(self._end)
 
     def _handle(self, message: Any) -> None:

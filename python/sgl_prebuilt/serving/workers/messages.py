@@ -1,4 +1,4 @@
-"""What the front end and a worker say to each other."""
+"""The messages between the front end and a worker."""
 
 from array import array
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from sgl_prebuilt.serving.transport.parcels import Parcel
 
 class Start(NamedTuple):
     engine_arguments: dict[str, Any]
-    #: The workers on its device, itself included.
+    #: The number of workers on its device, including itself.
     cores_on_device: int
 
 
@@ -64,16 +64,19 @@ class CannotStart(NamedTuple):
 
 
 class Acknowledge(NamedTuple):
+    """The worker has finished with a Parcel, or has handled an UnmapPool."""
+
     name: int
 
 
 class Rejected(NamedTuple):
     key: int
     reason: str
+    #: The HTTP status for the client.
     status: int = 503
 
 
-#: (key, new ids, new text, finish reason, cached tokens). Plain, as it is pickled in bulk.
+#: (key, new ids, new text, finish reason, cached tokens). A plain tuple pickles faster.
 Delta = tuple[int, list[int], str, dict[str, Any] | None, int]
 
 

@@ -1,4 +1,4 @@
-"""Keeps a worker running for each rank, and deals prompts out to them."""
+"""Keeps a worker running for each rank, and assigns prompts to them."""
 
 import asyncio
 import itertools
@@ -54,7 +54,7 @@ class Workers:
 
     @property
     def prompts(self) -> int:
-        """Those that wait or run."""
+        """How many prompts are waiting or running."""
         return sum(len(link.outputs) for link in self._links)
 
     @property
@@ -63,14 +63,14 @@ class Workers:
         return max(link.last_progress for link in self._links)
 
     async def start(self) -> int:
-        """Returns the tokens that every worker's cache holds."""
+        """Starts the workers. Returns the size of the smallest KV cache, in tokens."""
         for rank in range(len(self)):
             self._links.append(self._spawn(rank, self._arguments))
         answers = await asyncio.gather(*map(self._first_start, range(len(self))))
         for rank, answer in enumerate(answers):
             place = f"{self._devices[rank]} with {answer.cache_tokens} tokens of cache"
             _log.info("worker %d runs on %s; %s", rank, place, answer.prefill)
-            # A successor gets the same cache, for which requests have been checked.
+            # A replacement must get the same cache size, since requests are checked against it.
             arguments = {**self._arguments, "max_total_tokens": answer.cache_tokens}
             self._supervisors.append(asyncio.create_task(self._supervise(rank, arguments)))
         return min(answer.cache_tokens for answer in answers)
@@ -104,7 +104,7 @@ class Workers:
             packing.add_done_callback(partial(self._send_packed, link, message, images))
 
     def withdraw(self, output: Output) -> None:
-        """Stops it, if it still runs."""
+        """Aborts the output's prompt, if it is still waiting or running."""
         if output in self._placed:
             link, key = self._placed.pop(output)
             if link.outputs.pop(key, None):
@@ -136,7 +136,7 @@ class Workers:
 
     def _choose(self, rank: int | None) -> WorkerLink:
         links = self._links if rank is None else [self._links[rank]]
-        # One that is in a long step may be about to hang, so it is the last resort.
+        # A "slow" worker may be hanging, so it is used only if no other is running.
         ready = [k for k in links if k.state == "running"] or [k for k in links if k.ready]
         if not ready:
             who = "every worker" if rank is None else f"worker {rank}"
@@ -157,7 +157,9 @@ class Workers:
         output = link.outputs.get(message.key)
         if error := packing.exception():
             if output:
-                output.generation.fail(HttpError(503, f"its images were lost: {error}"))
+                output.generation.fail(
+                    HttpError(503, f"cannot send the images to a worker: {error}")
+                )
             return
         parcel = packing.result()
         if output:
@@ -172,7 +174,7 @@ class Workers:
         return WorkerLink(rank, start, self._sender, self._timeouts)
 
     async def _first_start(self, rank: int) -> messages.Ready:
-        """One that hangs gets a second try. Any other failure would only happen again."""
+        """A worker that hangs gets a second try. Any other failure would only happen again."""
         try:
             return await self._links[rank].wait_until_ready()
         except Error:

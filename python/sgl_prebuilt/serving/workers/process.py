@@ -1,4 +1,4 @@
-"""A worker process: one Core, fed and drained through a channel. It ends when that closes."""
+"""A worker process: runs one Core for the front end, and exits when their channel closes."""
 
 import gc
 import signal
@@ -17,8 +17,9 @@ from sgl_prebuilt.serving.channel import Channel, parent_channel
 from sgl_prebuilt.serving.transport.parcels import Receiver, UnmapPool
 from sgl_prebuilt.serving.workers import messages
 
-#: About twice what an event costs the front end on a slow host, so that no backlog delays new
-#: requests or last tokens. A few streams get every token as it comes, and hundreds several at once.
+#: Limits the rate of progress reports. It is about twice what an event costs the front end on a
+#: slow host, so no backlog builds up there. A few streams get an event for every token; hundreds of
+#: streams get several tokens in each event.
 _SECONDS_PER_EVENT = 150e-6
 _IDLE_SECONDS = 0.2
 
@@ -38,7 +39,7 @@ class _Worker:
         self._next_report, self._draining = 0.0, False
 
     def serve(self) -> None:
-        # An init system signals every process at once, and the front end still awaits results.
+        # systemd sends SIGTERM to every process at once, so finish the running requests first.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_draining", True))
         core = self._core
         self._channel.send(messages.Ready(core.intake.cache_tokens, str(core.prefill_policy)))
@@ -70,7 +71,9 @@ class _Worker:
             try:
                 rows = self._receiver.unpack(images.parcel, descriptor)
             except (Error, torch.OutOfMemoryError) as error:
-                self._channel.send(messages.Rejected(message.key, f"its images were lost: {error}"))
+                self._channel.send(
+                    messages.Rejected(message.key, f"the worker cannot receive the images: {error}")
+                )
                 return
             finally:
                 self._channel.send(messages.Acknowledge(images.parcel.name))
@@ -96,7 +99,7 @@ class _Worker:
             if request.finish_reason and request.error:
                 self._channel.send(messages.Rejected(key, request.error, 500))
                 del self._live[key]
-            # A request's first token and its last never wait.
+            # A request's first and last tokens are reported at once.
             elif request.finish_reason or (fresh and (due or fresh == request.generated)):
                 text = request.text
                 news = request.tokens[live.reported_tokens :], text[live.reported_characters :]
@@ -108,7 +111,7 @@ class _Worker:
             self._next_report = now + _SECONDS_PER_EVENT * len(deltas)
         if deltas:
             self._send_progress(deltas)
-        if len(self._live) < live_before:  # afterwards, since a crowd's pages take milliseconds
+        if len(self._live) < live_before:  # after reporting: this can take milliseconds
             self._core.retire()
             self._send_progress([])
 
@@ -129,7 +132,7 @@ def main() -> None:
         except (Error, ValueError, OSError, torch.OutOfMemoryError) as error:
             channel.send(messages.CannotStart(str(error)))
             return
-        gc.freeze()  # or each full collection walks all of torch, and every stream stalls
+        gc.freeze()  # or each full collection scans all of torch, and streams stall
         worker.serve()
 
 

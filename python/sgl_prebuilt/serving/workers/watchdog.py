@@ -1,4 +1,4 @@
-"""Tells a worker that hangs from one that is only slow."""
+"""Detects a worker that hangs, without mistaking a long step for a hang."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TICK_SECONDS = 1
-#: With no sign of life for this long, a worker gets no more requests; and then it is killed.
+#: A worker with no sign of life gets no new requests after the first, and is killed at the second.
 SUSPECT_SECONDS, SILENCE_SECONDS = 5, 20
 
 
@@ -16,12 +16,12 @@ class Timeouts(NamedTuple):
 
 
 class Watchdog:
-    """Keeps two counts, since a long step and a stopped process look alike from outside.
+    """Keeps two timers, since a long step and a stopped process both send no messages.
 
-    `silent` is the time since the process last ran at all: a thread of it wrote to the heartbeat
-    pipe, or it used the CPU (a long call that holds the GIL stops that thread). `stalled` is the
-    time since its main loop last answered. Both are counted in ticks and not by the clock, so that
-    a front end that was itself suspended blames no worker.
+    `silent` is the time since the process last ran at all: it wrote to the heartbeat pipe, or used
+    the CPU (a long call that holds the GIL stops the heartbeat). `stalled` is the time since its
+    main loop last sent a message. Both count ticks and not clock time, so that suspending the front
+    end does not make the workers look hung.
     """
 
     def __init__(self, pid: int, heartbeat: int, timeouts: Timeouts) -> None:
@@ -35,7 +35,7 @@ class Watchdog:
         self.silent = self.stalled = 0
 
     def tick(self, *, starting: bool) -> str | None:
-        """What is wrong with the worker, once it should be killed."""
+        """Returns the reason to kill the worker, if there is one."""
         self.silent = (
             0 if self._has_beaten() or self._has_computed() else self.silent + TICK_SECONDS
         )
@@ -44,7 +44,7 @@ class Watchdog:
             return f"it gave no sign of life for {SILENCE_SECONDS} s"
         if starting and self.stalled > (limit := self._timeouts.startup_timeout):
             return f"it was not ready within the --startup-timeout of {limit} s"
-        # The question that it has not answered was put one tick after its last answer.
+        # One tick more, since the unanswered ping was sent one tick after the last message.
         if (
             not starting
             and self.stalled > (limit := self._timeouts.watchdog_timeout) + TICK_SECONDS
