@@ -6,10 +6,12 @@ import sys
 import textwrap
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 import sgl_prebuilt as sp
+from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.build import CudaKernel, Variant, builder as builder_module, toolchain, unit_cache
 from sgl_prebuilt.build.builder import Builder, Project
 from sgl_prebuilt.build.jobs import read_variant_lists
@@ -346,11 +348,19 @@ def test_an_interrupted_fetch_starts_afresh(tmp_path, monkeypatch):
     def install(name, path):
         path.mkdir()
         (path / name).touch()
-        if name == "stump":
+        if name == "partial":
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        toolchain._fetch_once("tool", partial(install, "stump"))
+        toolchain._fetch_once("tool", partial(install, "partial"))
     for name in ("whole", "again"):
         folder = toolchain._fetch_once("tool", partial(install, name))
     assert [path.name for path in folder.glob("[a-z]*")] == ["whole"]
+
+
+@pytest.mark.timeout(60)
+def test_a_fetched_toolchain_does_not_wait_for_another_download(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGL_PREBUILT_CACHE", str(tmp_path))
+    fetched = toolchain._fetch_once("tool", Path.mkdir)
+    with locked(tmp_path):
+        assert toolchain._fetch_once("tool", Path.mkdir) == fetched

@@ -141,6 +141,8 @@ def run_tool(
 def _fetch_once(name: str, install: Callable[[Path], None]) -> Path:
     # A conda prefix cannot be renamed into place, so a file marks a download as complete.
     path = cache_root() / name
+    if (path / ".complete").exists():  # without the lock, which another download may hold for long
+        return path
     with locked(path.parent):
         if not (path / ".complete").exists():
             print(f"Fetching {name} into {path.parent}", file=sys.stderr, flush=True)
