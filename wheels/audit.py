@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from sgl_prebuilt.build.toolchain import cache_root
+from sgl_prebuilt._shared.folders import cache_root
 from sgl_prebuilt.errors import Error
 from sgl_prebuilt.pack.flavours import load_matrix
 from sgl_prebuilt.pack.verify import verify_wheel

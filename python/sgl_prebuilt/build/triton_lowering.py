@@ -24,7 +24,7 @@ def compile_triton(
     groups: dict[tuple[tuple[str, str], ...], list[Variant]] = defaultdict(list)
     for variant in job.variants:
         groups[tuple(_recorded_environment(variant).items())].append(variant)
-    misfits = {}
+    misfits: dict[str, str] = {}
     for settings, variants in groups.items():
         env = _environment(cuda, triton, scratch) | dict(settings)
         misfits |= _lower(job, variants, env, scratch)

@@ -185,7 +185,7 @@ class Core:
         """Requeues the unfinished requests. Drops the prefix cache: a page may be half written."""
         options, self._dirty, self._ahead = self._options, True, None
         self._pool = PagePool(self._pages, options.page_size)
-        self._scheduler = Scheduler(
+        self._scheduler: Scheduler = Scheduler(
             self._pool, options.max_running_requests, options.chunked_prefill_size
         )
         for request in list(self._unfinished):

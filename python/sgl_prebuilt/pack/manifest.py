@@ -87,8 +87,9 @@ class Entry:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Entry":
         known = _known_fields(cls, fields)
-        tuples = {name: tuple(known[name]) for name in ("requires", "cluster") if name in known}
-        return cls(**known | tuples | {"params": tuple(map(Param._make, known["params"]))})
+        known |= {name: tuple(known[name]) for name in ("requires", "cluster") if name in known}
+        known["params"] = tuple(map(Param._make, known["params"]))
+        return cls(**known)
 
 
 class TunedChoice(NamedTuple):

@@ -106,10 +106,10 @@ def _add_tokens(
     declared: dict[int, AddedToken] = {}
     if "added_tokens_decoder" in config.fields:
         source = config
-        for index, value in config.section("added_tokens_decoder").items():
-            if not index.isdecimal() or not isinstance(value, dict):
+        for key, value in config.section("added_tokens_decoder").items():
+            if not key.isdecimal() or not isinstance(value, dict):
                 config.refuse("added_tokens_decoder", "it must map ids to tokens")
-            declared[int(index)] = _token(config, "added_tokens_decoder", value, special=False)
+            declared[int(key)] = _token(config, "added_tokens_decoder", value, special=False)
     else:
         source = read_settings(folder / "added_tokens.json", optional=True)
         special = names | {token.content for token in listed}
