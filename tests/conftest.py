@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,27 @@ def device(request):
 @pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small Llama with a tokenizer. Tests must not change it."""
+    from support.checkpoints import save_byte_tokenizer, save_tiny  # transformers is slow to import
+
+    return save_byte_tokenizer(save_tiny(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of `tiny` to edit."""
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def engine(tiny):
+    from sgl_prebuilt import Engine
+
+    return Engine(tiny, device="cpu")
 
 
 @pytest.fixture(scope="session")
