@@ -97,14 +97,17 @@ def build_wheel(distribution: Distribution, options: BuildOptions, output: Path)
 
 def _archive(root: Path, wheel: Path, executables: Collection[Path]) -> None:
     """Equal inputs give equal bytes, whatever the clock and the umask."""
-    os.environ["SOURCE_DATE_EPOCH"] = os.environ.get("SOURCE_DATE_EPOCH") or "315532800"
     for path in root.rglob("*"):
         path.chmod(0o755 if path in executables or path.is_dir() else 0o644)
     archive = WheelFile(wheel, "w")
+    epoch = os.environ.get("SOURCE_DATE_EPOCH")
+    os.environ["SOURCE_DATE_EPOCH"] = epoch or "315532800"
     try:
         archive.write_files(str(root))
         archive.close()
     finally:
+        if not epoch:  # or the next build of a recording would take its version from it
+            del os.environ["SOURCE_DATE_EPOCH"]
         # After a failed write, WheelFile would try its RECORD again when it is collected.
         with suppress(OSError):
             zipfile.ZipFile.close(archive)

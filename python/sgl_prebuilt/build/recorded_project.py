@@ -8,13 +8,13 @@ from sgl_prebuilt._shared.folders import cache_root
 from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.build.declarations import Excluded, Expression, RecordedKernel, RecordedVariant
 from sgl_prebuilt.build.jobs import Declared
-from sgl_prebuilt.build.kernel_project import entry_points_file, read_metadata
+from sgl_prebuilt.build.kernel_project import entry_points_file
 from sgl_prebuilt.build.pack_wheel import Distribution, import_name
+from sgl_prebuilt.build.recorded_metadata import recorded_metadata
 from sgl_prebuilt.build.triton_lowering import unlaunchable
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.targets import Target
-from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Recording, serialise
+from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Recording
 from sgl_prebuilt.recording.triton.section import Specialisation, TritonSection, require_supported
 
 
@@ -28,10 +28,7 @@ def recorded_project(
     functions = {kernel.function for kernel in section.kernels.values()}
     if unknown := set(leave_out) - functions:
         raise BuildError(f"{origin} has no {min(unknown)}; it has {', '.join(sorted(functions))}")
-    # pip reinstalls only another version, so the default one changes with the recording.
-    content = int(digest(serialise(recording).encode())[:6], 16)
-    version = version or f"0.{section.variant_count}.{content}"
-    metadata = read_metadata({"project": {"name": name, "version": version}}, origin.parent)
+    metadata, licences = recorded_metadata(section, name, version, leave_out)
 
     package = import_name(name)
     folder = _write_sources(section, package)
@@ -56,7 +53,7 @@ def recorded_project(
         metadata,
         kernels,
         {"__init__.py": b'"""Recorded Triton kernels, which `sgl-prebuilt run` serves."""\n'},
-        entry_points_file({ENTRY_POINTS: {package: package}}),
+        entry_points_file({ENTRY_POINTS: {package: package}}) | licences,
         section.version,
         gpus={gpu for kernel in section.kernels.values() for gpu in kernel.gpus},
     )

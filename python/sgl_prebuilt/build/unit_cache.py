@@ -20,6 +20,7 @@ _NO_EFFECT_ON_UNITS = {
     "pack_wheel.py",
     "package_files.py",
     "pythons.py",
+    "recorded_metadata.py",
     "recorded_project.py",
     "source_tree.py",
     "workspace.py",

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     project.add_argument("--triton", metavar="VERSION", help="instead of the pinned Triton")
     recorded = parser.add_argument_group("for recordings")
     recorded.add_argument("--name", help="of the distribution; default: recorded-kernels")
-    recorded.add_argument("--version", help="default: one that changes with the recording")
+    recorded.add_argument("--version", help="default: the time of the build")
     recorded.add_argument(
         "--leave-out", action="append", default=[], metavar="KERNEL", help="leave it to the JIT"
     )

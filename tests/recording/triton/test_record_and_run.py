@@ -193,7 +193,6 @@ def test_runs_whose_tunings_disagree_are_all_served(bench, tmp_path):
     ]
     assert [result["jit"][0]["grid"][0] for result in tiles] == [128, 32]
     wheel = commands.build(bench.lock, apart, output=tmp_path)
-    assert wheel.name != bench.wheel.name
     for steps, tile in (("tuned", 128), ("misaligned", 32)):
         result = report(bench.app("run", "--strict", "--pack", wheel, steps=steps))
         assert result["served"][0]["grid"][0] == tile

@@ -15,6 +15,7 @@ from triton.runtime import Autotuner, JITFunction
 from sgl_prebuilt.pack.manifest import TunedChoice
 from sgl_prebuilt.recording.journal import Journal, note_name
 from sgl_prebuilt.recording.session import read_if_any
+from sgl_prebuilt.recording.triton.origins import OriginFinder
 from sgl_prebuilt.recording.triton.patching import wrap
 from sgl_prebuilt.recording.triton.section import RecordedFunction, TritonSection
 from sgl_prebuilt.recording.triton.specialiser import Specialiser, current_capability
@@ -30,6 +31,7 @@ class _ThreadState(threading.local):
 class _Recorder:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self._origins = OriginFinder(journal.output)
         self._thread = _ThreadState()
         self._variants: dict[tuple[object, ...], str] = {}
         self._libraries: set[str] = set()
@@ -106,7 +108,10 @@ class _Recorder:
             self._save(TritonSection(triton.__version__, libraries=new))
         symbol = "" if symbol == specialiser.name else symbol
         launch = replace(launch, gpus=(current_capability(),), symbol=symbol)
-        self._save(_note(specialiser, files, variants={launch.name: launch}))
+        note = _note(specialiser, files, variants={launch.name: launch})
+        with _sparing_the_program(f"the origin of {function}"):
+            note.provenance = self._origins.find(function, specialiser.source, given)
+        self._save(note)
         return launch.name
 
     def _save(self, note: TritonSection) -> None:

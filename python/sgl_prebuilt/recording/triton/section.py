@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.manifest import NAME, Constant, TunedChoice, digest
+from sgl_prebuilt.recording.triton.provenance import Provenance
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 
@@ -62,6 +63,7 @@ class TritonSection:
     sources: dict[str, list[str]] = field(default_factory=dict)
     #: The bitcode files that variants link, named by `library_name`.
     libraries: dict[str, bytes] = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=Provenance)
 
     @property
     def variant_count(self) -> int:
@@ -72,6 +74,7 @@ class TritonSection:
         kernels = {name: _parse_kernel(kernel) for name, kernel in fields["kernels"].items()}
         libraries = {n: base64.b64decode(text) for n, text in fields.get("libraries", {}).items()}
         section = cls(_typed(fields["version"], str), kernels, fields["sources"], libraries)
+        section.provenance = Provenance.from_json(fields)
         _check_names(section)
         return section
 
@@ -81,6 +84,7 @@ class TritonSection:
         for section in sections:
             merged.sources.update(section.sources)
             merged.libraries.update(section.libraries)
+            merged.provenance.update(section.provenance)
             for name, kernel in section.kernels.items():
                 into = merged.kernels.setdefault(
                     name, RecordedFunction(kernel.function, kernel.module)
@@ -114,6 +118,7 @@ class TritonSection:
             "kernels": kernels,
             "sources": dict(sorted(self.sources.items())),
             "libraries": {name: base64.b64encode(data).decode() for name, data in libraries},
+            **self.provenance.to_json(),
         }
 
     def describe(self) -> list[str]:

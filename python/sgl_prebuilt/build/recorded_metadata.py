@@ -1,0 +1,69 @@
+"""What the wheel of a recording says of itself: its version, its Triton and its licences."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime, timezone
+from pathlib import Path
+
+from pyproject_metadata import StandardMetadata
+
+from sgl_prebuilt._shared.messages import shorten
+from sgl_prebuilt.build.kernel_project import read_metadata
+from sgl_prebuilt.errors import BuildError
+from sgl_prebuilt.recording.triton.provenance import licence_bytes
+from sgl_prebuilt.recording.triton.references import named_by
+from sgl_prebuilt.recording.triton.section import TritonSection
+
+
+def recorded_metadata(
+    section: TritonSection, name: str, version: str | None, leave_out: Collection[str]
+) -> tuple[StandardMetadata, dict[str, bytes]]:
+    """Also returns the licence files, by their paths in the .dist-info folder."""
+    project = {
+        "name": name,
+        "version": version or default_version(),
+        "dependencies": [f"triton=={section.version}"],
+    }
+    metadata = read_metadata({"project": project}, Path())
+    files = _licence_files(section, leave_out)
+    metadata.license_files = list(map(Path, files)) or None
+    return metadata, {f"licenses/{path}": data for path, data in files.items()}
+
+
+def default_version() -> str:
+    """DATE.TIME.MICROSECONDS in UTC, so that pip takes each build for an upgrade of the last."""
+    moment = datetime.now(timezone.utc)
+    if epoch := os.environ.get("SOURCE_DATE_EPOCH"):
+        try:
+            moment = datetime.fromtimestamp(int(epoch), timezone.utc)
+        except (ValueError, OverflowError, OSError):
+            raise BuildError(
+                f"SOURCE_DATE_EPOCH={epoch} is no time in seconds since 1970"
+            ) from None
+    return f"{moment:%Y%m%d}.{int(f'{moment:%H%M%S}')}.{moment.microsecond}"
+
+
+def _licence_files(section: TritonSection, leave_out: Collection[str]) -> dict[str, bytes]:
+    provenance, shipped, lacking = section.provenance, set(), defaultdict(set)
+    for source, kernel in section.kernels.items():
+        if kernel.function in leave_out:
+            continue
+        launches = [launch for launch in kernel.variants.values() if not launch.unsupported]
+        sources = {source, *named_by(section, launches)} & section.sources.keys()
+        shipped |= sources
+        if not sources <= provenance.origins.keys():
+            lacking["the recording lacks it; record again to add it"].add(kernel.function)
+        for module, distribution in provenance.owners(sources):
+            if not distribution:
+                lacking[f"{module} belongs to no installed distribution"].add(kernel.function)
+            elif not provenance.distributions.get(distribution):
+                lacking[f"{distribution} has no licence file"].add(kernel.function)
+    for reason, kernels in sorted(lacking.items()):
+        print(shorten(f"no licence for {', '.join(sorted(kernels))}: {reason}"), file=sys.stderr)
+    return {
+        f"{distribution}/{path}": licence_bytes(provenance.licences[name])
+        for distribution, files in provenance.of(shipped).distributions.items()
+        for path, name in files.items()
+    }
