@@ -15,7 +15,9 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export PROMPT MODEL
 # The archives' timestamps, so that a commit always gives the same bytes.
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 315532800)
-# Python compiles a module at its first import, and most of torch and transformers is never imported.
+# Most of torch and transformers is never imported, so Python, not pip, compiles what is. It must be
+# able to keep the result, or each of the tests' processes would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := .venv/bin/python -m pip install --quiet --no-compile
 WHEEL := dist/sgl_prebuilt-*+$(CUDA)-*.whl
 
