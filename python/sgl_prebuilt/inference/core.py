@@ -65,8 +65,8 @@ class Core:
     state from the unfinished requests' tokens.
     """
 
-    def __init__(self, options: CoreOptions, cores_on_device: int = 1) -> None:
-        """The device's memory is divided equally among `cores_on_device` cores."""
+    def __init__(self, options: CoreOptions, engine_count: int = 1) -> None:
+        """The device's memory is divided equally among `engine_count` engines."""
         self.device = choose_device(options.device)
         has_weights = options.load_format == "auto"
         folder = locate(options.model_path, weights=has_weights)
@@ -86,7 +86,7 @@ class Core:
         self.intake = Intake(folder, config, options.context_length, self.dtype, self.device)
         context_length, page_size = self.intake.context_length, options.page_size
 
-        loader = Loader(config, self.dtype, self.device, cores_on_device)
+        loader = Loader(config, self.dtype, self.device, engine_count)
         model = loader.model(folder if has_weights else None, context_length)
         if (tokens := options.max_total_tokens) is None:
             usable = options.max_running_requests * (context_length + page_size)

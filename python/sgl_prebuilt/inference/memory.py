@@ -29,9 +29,9 @@ def total_memory(device: torch.device) -> int:
     return min(sizes)
 
 
-def cache_budget(device: torch.device, cores_on_device: int, weight_bytes: int) -> int:
+def cache_budget(device: torch.device, engine_count: int, weight_bytes: int) -> int:
     """The bytes that the KV cache may take by default."""
-    share = total_memory(device) // cores_on_device
+    share = total_memory(device) // engine_count
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         return int((min(free, share) - torch.cuda.memory_allocated(device)) * _CACHE_SHARE["cuda"])

@@ -13,17 +13,13 @@ from sgl_prebuilt.inference.scheduling.kv_cache import allocate_cache, bytes_per
 
 class Loader:
     def __init__(
-        self, config: ModelConfig, dtype: torch.dtype, device: torch.device, cores_on_device: int
+        self, config: ModelConfig, dtype: torch.dtype, device: torch.device, engine_count: int
     ) -> None:
-        """The device's memory is divided equally among `cores_on_device` models."""
-        self._config, self._dtype, self._device, self._cores_on_device = (
-            config,
-            dtype,
-            device,
-            cores_on_device,
-        )
+        """The device's memory is divided equally among `engine_count` models."""
+        self._config, self._dtype, self._device = config, dtype, device
+        self._engine_count = engine_count
         self._weight_bytes = config.matrix_weights * dtype.itemsize
-        self._room = total_memory(device) // cores_on_device
+        self._room = total_memory(device) // engine_count
 
     def model(self, folder: Path | None, context_length: int) -> Model:
         """With no folder, the weights are random."""
@@ -34,7 +30,7 @@ class Loader:
             return Model(self._config, weights, folder, context_length)
 
     def affordable_tokens(self) -> int:
-        budget = cache_budget(self._device, self._cores_on_device, self._weight_bytes)
+        budget = cache_budget(self._device, self._engine_count, self._weight_bytes)
         return budget // bytes_per_token(self._config, self._dtype)
 
     def cache(self, pages: int, page_size: int) -> KvCache:

@@ -166,6 +166,6 @@ class Receiver:
         self._mapped[place.pool].read(place.offset, tensor)
         return tensor
 
-    def unmap(self, unmap: UnmapPool) -> None:
-        if unmap.pool in self._mapped:
-            self._mapped.pop(unmap.pool).close()
+    def unmap(self, message: UnmapPool) -> None:
+        if message.pool in self._mapped:
+            self._mapped.pop(message.pool).close()

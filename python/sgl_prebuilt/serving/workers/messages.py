@@ -11,7 +11,7 @@ from sgl_prebuilt.serving.transport.parcels import Parcel
 class Start(NamedTuple):
     engine_arguments: dict[str, Any]
     #: The number of workers on its device, including itself.
-    cores_on_device: int
+    engine_count: int
 
 
 class ImageParcel(NamedTuple):

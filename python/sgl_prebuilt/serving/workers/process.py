@@ -33,7 +33,7 @@ class _Live:
 
 class _Worker:
     def __init__(self, channel: Channel, start: messages.Start) -> None:
-        self._core = Core(CoreOptions(**start.engine_arguments), start.cores_on_device)
+        self._core = Core(CoreOptions(**start.engine_arguments), start.engine_count)
         self._channel, self._receiver = channel, Receiver(self._core.device)
         self._live: dict[int, _Live] = {}
         self._next_report, self._draining = 0.0, False
@@ -124,7 +124,7 @@ def main() -> None:
     with suppress(EOFError, ConnectionError):
         start, _ = channel.receive()
         if start.engine_arguments["device"] == "cpu":
-            torch.set_num_threads(max(torch.get_num_threads() // start.cores_on_device, 1))
+            torch.set_num_threads(max(torch.get_num_threads() // start.engine_count, 1))
         else:
             torch.cuda.set_device(start.engine_arguments["device"])
         try:
