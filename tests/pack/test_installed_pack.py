@@ -36,7 +36,7 @@ def test_cuda_kernels_are_in_the_namespace_and_spills_are_bounded():
     [
         ({"symbol": "other"}, "no kernel other"),
         ({"params": ENTRY.params[:-1]}, "parameter layout"),
-        ({"threads": 512}, "threads"),
+        ({"threads": 2048}, "the cubin allows at most 1024"),
         ({"static_shared": 0}, "static shared memory"),
         ({"dynamic_shared": 230_000}, "sm_90a has 232448"),
         ({"registers": 1}, "registers"),
@@ -46,6 +46,24 @@ def test_cuda_kernels_are_in_the_namespace_and_spills_are_bounded():
 def test_a_false_claim_is_found(change, complaint):
     (found,) = disagreements(replace(ENTRY, **change), parse_cubin(CUBIN), TARGETS["sm_90a"], CUDA)
     assert complaint in found
+
+
+def test_a_triton_kernel_needs_exactly_its_threads():
+    entry = next(iter(PACK.unit("gated_activation", "sm_90a").variants.values()))
+    cubin, fewer = parse_cubin(PACK.cubin(entry)), replace(entry, threads=32)
+    assert disagreements(fewer, cubin, TARGETS["sm_90a"], CUDA) == [
+        f"threads: the manifest says 32, the cubin needs {entry.threads}"
+    ]
+
+
+def test_our_own_kernels_are_launched_with_their_launch_bounds():
+    """They are written for that many threads, although the driver would accept fewer."""
+    for kernel, target, unit in PACK.units():
+        cubins = {entry.cubin: entry for entry in unit.variants.values()}
+        cubins = {file: parse_cubin(PACK.cubin(entry)) for file, entry in cubins.items()}
+        for variant, entry in unit.variants.items():
+            bound = cubins[entry.cubin].functions[entry.symbol].threads[-1]
+            assert entry.threads == bound, (kernel, variant, target)
 
 
 def test_another_target_or_compiler_is_found():
@@ -73,6 +91,8 @@ def test_a_truncated_cubin_is_a_value_error(length):
 
 @given(st.integers(50, 130), st.sets(st.sampled_from([*TARGETS, "sm_999x"])))
 def test_target_choice(capability, shipped):
-    expected = "sm_80" if 80 <= capability <= 89 else f"sm_{capability}a"
+    # Up to sm_89, code runs on later chips of its generation; from sm_90a on, only on its own chip.
+    generation = range(capability, capability // 10 * 10 - 1, -1)
+    best_first = [f"sm_{c}" for c in generation] if capability < 90 else [f"sm_{capability}a"]
     chosen = best_target(capability, shipped)
-    assert (chosen.name if chosen else None) == (expected if expected in shipped else None)
+    assert (chosen and chosen.name) == next((name for name in best_first if name in shipped), None)
