@@ -16,6 +16,7 @@ from sgl_prebuilt.cli import (
     index,
     listing,
     new,
+    prune,
     record,
     run,
     serve,
@@ -34,6 +35,7 @@ _COMMANDS = {
     "new": new,
     "build": build,
     "record": record,
+    "prune": prune,
     "run": run,
 }
 

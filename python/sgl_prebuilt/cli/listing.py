@@ -1,26 +1,75 @@
-"""Show what a wheel ships, with every compile-time setting, or how two wheels differ."""
+"""Show what a wheel or a recording holds, with every compile-time setting, or how two differ."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
+from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.pack.reader import installed_pack
 from sgl_prebuilt.pack.summary import compare, summarise
 from sgl_prebuilt.pack.wheel_file import open_wheel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("wheel", nargs="?", type=Path, help="default: the installed package")
     parser.add_argument(
-        "--against", type=Path, metavar="WHEEL", help="show what changed since this one"
+        "file", nargs="?", type=Path, help="a wheel or a recording; default: the installed package"
+    )
+    parser.add_argument(
+        "--against", type=Path, metavar="FILE", help="show what changed since this one"
     )
     parser.add_argument("--kernel", help="show only this kernel, with each of its variants")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    summaries = [_summary(args.wheel), *([_summary(args.against)] if args.against else [])]
+    from sgl_prebuilt.recording.lockfile import is_recording
+
+    files = [args.file, *([args.against] if args.against else [])]
+    recordings = [file for file in files if file and is_recording(file)]
+    if recordings:
+        _list_recordings(recordings, args)
+    else:
+        _list_wheels(files, args)
+    return 0
+
+
+def _list_recordings(files: list[Path], args: argparse.Namespace) -> None:
+    from sgl_prebuilt.recording import lockfile
+    from sgl_prebuilt.recording.compilers import tools_for
+
+    recordings = list(map(lockfile.read, files))
+    if args.against and len(files) == 1:
+        raise ValueError(f"{files[0]} is a recording, and can be compared only with another")
+    if args.kernel:
+        recordings = [
+            {c: part for c in whole if (part := tools_for(c).select(whole[c], args.kernel))}
+            for whole in recordings
+        ]
+        if not any(recordings):
+            raise ValueError(f"{files[0]} has no kernel {args.kernel!r}; `list` shows its kernels")
+    if args.against:
+        new, old = recordings
+        changes = [
+            change
+            for compiler in sorted({*old, *new})
+            for change in tools_for(compiler).compare(old.get(compiler), new.get(compiler))
+        ]
+        if args.json:
+            print(json.dumps(changes, indent=2))
+        else:
+            _print_changes(changes)
+    elif args.json:
+        summary = {c: tools_for(c).summarise(section) for c, section in recordings[0].items()}
+        print(json.dumps(summary, indent=2))
+    else:
+        for compiler, section in recordings[0].items():
+            for line in tools_for(compiler).show(section, in_full=bool(args.kernel)):
+                print(shorten(line))
+
+
+def _list_wheels(files: list[Path | None], args: argparse.Namespace) -> None:
+    summaries = list(map(_summary, files))
     if args.kernel:
         if not any(args.kernel in summary["kernels"] for summary in summaries):
             raise ValueError(
@@ -34,7 +83,6 @@ def run(args: argparse.Namespace) -> int:
         _print_changes(compare(*reversed(summaries)))
     else:
         _print_summary(summaries[0], each_variant=bool(args.kernel))
-    return 0
 
 
 def _summary(path: Path | None) -> dict[str, Any]:
@@ -87,6 +135,6 @@ def _print_changes(changes: list[dict[str, Any]]) -> None:
         where = change.get("where", [])
         more = f" and {len(where) - 1} more" if len(where) > 1 else ""
         how = " differs" if change["what"].endswith("machine code") else f": {old} -> {new}"
-        print(f"{change['what']}{how}" + (f" ({where[0]}{more})" if where else ""))
+        print(shorten(f"{change['what']}{how}" + (f" ({where[0]}{more})" if where else "")))
     if not changes:
         print("no difference")

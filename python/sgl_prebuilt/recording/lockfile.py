@@ -1,5 +1,6 @@
 """A recording as a file (docs/pack-format.md): a section for each kind of compiler."""
 
+import codecs
 import json
 import shlex
 from collections import defaultdict
@@ -36,6 +37,16 @@ def merge(recordings: Iterable[Recording]) -> Recording:
             made_with = f"{compiler.capitalize()} {' and '.join(versions)}"
             raise RecordingError(f"recordings made with {made_with} do not merge")
     return {compiler: section_type(compiler).merged(parts) for compiler, parts in sections.items()}
+
+
+def is_recording(path: Path) -> bool:
+    """Or else a wheel. Only a missing or damaged file is judged by its name, to word the error."""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(1024).removeprefix(codecs.BOM_UTF8).lstrip()
+        if start.startswith((b"{", b"PK")):
+            return start.startswith(b"{")
+    return path.suffix != ".whl" and not path.is_dir()
 
 
 def read(path: Path) -> Recording:

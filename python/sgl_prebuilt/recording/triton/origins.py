@@ -10,8 +10,10 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import JITCallable
 
+from sgl_prebuilt.recording.triton.definitions import Dependencies
 from sgl_prebuilt.recording.triton.licences import owner_of
 from sgl_prebuilt.recording.triton.provenance import Origin, Provenance, licence_name
+from sgl_prebuilt.recording.triton.scopes import Modules, Unreadable
 from sgl_prebuilt.recording.triton.sources import Inexpressible, Sources
 
 
@@ -30,6 +32,7 @@ class _Functions(Sources):
 class OriginFinder:
     def __init__(self, recording: Path) -> None:
         self._folder = recording.parent
+        self._modules = Modules()
         self._owner_of = cache(owner_of)
         self._seen: set[tuple[str, str]] = set()
 
@@ -54,7 +57,11 @@ class OriginFinder:
             for each in (function, *called.functions)
         }
         module, file = self._place(function)
-        origin = Origin(function.fn.__qualname__, file, {}, [], distributions)
+        name, definitions, packages = function.fn.__qualname__, {}, []
+        with suppress(Unreadable):  # as in a notebook; `verify` then says that it cannot tell
+            read = Dependencies(self._modules, module, _file(function), name, distributions)
+            definitions, packages = read.digests, sorted(read.packages)
+        origin = Origin(name, file, definitions, packages, distributions)
         found.origins.setdefault(source, {})[module] = origin
 
     def _place(self, function: Any) -> tuple[str, str]:

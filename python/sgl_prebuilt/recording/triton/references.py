@@ -1,6 +1,5 @@
 """Which of a section's sources and libraries a kernel or a variant needs."""
 
-import json
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +11,7 @@ _NAME = re.compile(r"\b\w+_[0-9a-f]{16}\b(?:\.bc\b)?", re.ASCII)
 
 def named_by(section: TritonSection, launches: Iterable[Specialisation]) -> set[str]:
     """The functions that were passed to these launches, and the libraries that they link."""
-    return _names(section, [[launch.constants, launch.options] for launch in launches])
+    return _names(section, list(map(vars, launches)))
 
 
 def with_callees(section: TritonSection, sources: Iterable[str]) -> set[str]:
@@ -25,5 +24,5 @@ def with_callees(section: TritonSection, sources: Iterable[str]) -> set[str]:
 
 def _names(section: TritonSection, value: Any) -> set[str]:
     """Each ends in a digest, so nothing else can be mistaken for one."""
-    words = _NAME.findall(json.dumps(value))
+    words = _NAME.findall(repr(value))
     return {word for word in words if word in section.sources or word in section.libraries}
