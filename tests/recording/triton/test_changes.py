@@ -1,11 +1,14 @@
 """`verify` of a recording, against libraries that could not be imported."""
 
 import json
+import re
+import shlex
 import shutil
 from dataclasses import replace
 
 import pytest
 
+from sgl_prebuilt.pack.manifest import TunedChoice
 from sgl_prebuilt.recording import lockfile
 from sgl_prebuilt.recording.triton import definitions
 from sgl_prebuilt.recording.triton.definitions import Dependencies
@@ -224,3 +227,14 @@ def test_format_1_is_compared_by_its_functions(site, tmp_path, capsys):
     edit(folder / "helpers.py", "x + OFFSET", "x - OFFSET")
     edit(folder / "kernels.py", "total + EVEN", "total")
     assert verify(capsys, lock) == {"mix": "shifted differs", "product": "product differs"}
+
+
+def test_the_commands_of_the_manual(site, capsys, monkeypatch):
+    monkeypatch.chdir(site)
+    save(section := recorded(site), site / "older.lock")
+    add_kernel(section, "app.square", choices=[TunedChoice("n=1", "BLOCK=8", 90, "v")])
+    save(section, site / "kernels.lock")
+    page = (commands.ROOT / "docs/recordings.md").read_text()
+    for line in re.findall(r"^sgl-prebuilt (.*)", page, re.MULTILINE):
+        printed = command(capsys, *shlex.split(line))
+    assert "removed 1 tunings of app.square" in printed
