@@ -57,7 +57,7 @@ def kernels_in(lock):
 
 def test_list_shows_what_sets_each_variant_apart(lock, capsys):
     lines = command(capsys, "list", lock).splitlines()
-    assert lines[: len(sample().describe())] == sample().describe()
+    assert "\n".join(lines).startswith("\n".join(sample().describe()))
     assert "a.scale (2 variants, 2 tunings, from a-1.0)" in lines
     assert f"  {SMALL.name} (n: i32, BLOCK=64) on sm_80 and sm_90" in lines
     assert f"  {LARGE.name} (BLOCK=128, n=1) on sm_90" in lines

@@ -48,7 +48,7 @@ def _verify_recording(path: Path, as_json: bool) -> int:
         for compiler, section in recording.items()
         for finding in tools_for(compiler).check(section, path.resolve().parent)
     ]
-    states = [finding.state for finding in findings]
+    states: list[str] = [finding.state for finding in findings]
     ok = not problems and "changed" not in states
     if as_json:
         report = {"ok": ok, "subject": str(path), "problems": problems}
