@@ -28,7 +28,8 @@ run: install
 
 test: install .venv/.test
 	OMP_NUM_THREADS=1 SGL_PREBUILT_WHEEL="$$(echo $(WHEEL))" \
-	  .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
+	  .venv/bin/pytest --numprocesses auto --maxprocesses 4 \
+	  --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 test-gpu: install .venv/.test
 	.ci/gpu all

@@ -11,6 +11,10 @@ from support import isolation, process_state
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+#: Folders whose tests start compilers and servers. They run first, so that the short files of the
+#: others keep every xdist worker busy until the end.
+_SLOW_FOLDERS = {"recording", "serving", "build"}
+
 
 def pytest_configure():
     process_state.reset()
@@ -24,6 +28,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--require-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--require-gpu: torch sees no GPU")
+    items.sort(key=lambda item: _SLOW_FOLDERS.isdisjoint(item.nodeid.split("/")))
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
