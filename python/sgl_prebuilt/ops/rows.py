@@ -43,8 +43,10 @@ def paired_rows(first: Layout, second: Layout) -> tuple[int, int, int, int, int,
 
 def fits_vectors(width: int, *layouts: Layout) -> bool:
     """Whether rows of `width` elements, of the first layout's dtype, allow 16-byte accesses."""
-    aligned = all(layout.alignment == 16 for layout in layouts)
-    return aligned and width * layouts[0].dtype.itemsize % 16 == 0
+    for layout in layouts:  # quicker than all(), and this runs for each new shape
+        if layout.alignment != 16:
+            return False
+    return width * layouts[0].dtype.itemsize % 16 == 0
 
 
 def has_rows(value: object) -> bool:

@@ -52,12 +52,12 @@ class Device:
         self._loading = threading.Lock()
 
     def variant(self, kernel: str, name: str) -> LoadedVariant:
-        key = kernel, name
-        if key not in self._variants:
-            with self._loading:
-                if key not in self._variants:
-                    self._variants[key] = self._load(kernel, name)
-        return self._variants[key]
+        if found := self._variants.get((kernel, name)):
+            return found
+        with self._loading:
+            if (kernel, name) not in self._variants:
+                self._variants[kernel, name] = self._load(kernel, name)
+            return self._variants[kernel, name]
 
     def shipped(self, kernel: str, constant: str) -> list[int]:
         """An integer constant's values among the kernel's variants, in ascending order."""
