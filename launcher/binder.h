@@ -19,8 +19,8 @@ struct Relocation {
   void apply(const LoadedVariant& variant, uint64_t address, std::byte* params) const;
 };
 
-// Where the arguments of a launch come from. kernel[grid] has its tensors at hand, and applies each
-// relocation at once. A plan has only their layouts, and keeps the relocations for its calls.
+// The source of a launch's arguments. kernel[grid] has the tensors, and writes their addresses at
+// once. A plan knows only their layouts, so it notes where each call must write the addresses.
 class Arguments {
  public:
   // The argument for each parameter that the caller supplies, in order.

@@ -34,7 +34,7 @@ class Signature {
   size_t size_ = 0;
 };
 
-// False unless `argument` is exactly of its kind. Python converts the others, or explains.
+// False unless `argument` has exactly the expected Python type. The Python path handles the rest.
 bool add_scalar(Signature& signature, char kind, PyObject* argument) {
   if (kind == 'B' && PyBool_Check(argument)) {
     signature.add(argument == Py_True);
@@ -62,7 +62,7 @@ class Dispatcher {
   Dispatcher(std::string kinds, Ref planner)
       : kinds_(std::move(kinds)), planner_(std::move(planner)) {}
 
-  // False, having done nothing, unless the arguments are of their kinds and on one CUDA device.
+  // Does nothing and returns false, unless the arguments have the expected types and one GPU.
   bool call(PyObject* const* arguments, Py_ssize_t count) {
     if (static_cast<size_t>(count) != kinds_.size()) return false;
     TensorView tensors[kMaxArguments];

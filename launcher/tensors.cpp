@@ -76,7 +76,7 @@ bool read_as(const TensorType& type, PyObject* object, TensorView& view) {
     PyErr_Clear();
     return false;
   }
-  // The stride of a dimension that is never stepped along means nothing, and varies with torch.
+  // The stride of a dimension of size 0 or 1 is arbitrary, so normalise it.
   for (int dim = 0; dim < view.ndim; ++dim) {
     if (view.shape[dim] <= 1) view.strides[dim] = dim == view.ndim - 1;
   }
@@ -119,7 +119,7 @@ bool read_any_cuda_tensor(PyObject* object, TensorView& view) {
     });
     if (base == tensor_types.rend() || !read_as(*base, object, view)) return false;
   }
-  // As data_ptr() has it, on which Triton specialises.
+  // data_ptr() of an empty tensor is null, and Triton specialises on that.
   if (std::count(view.shape, view.shape + view.ndim, 0)) view.address = 0;
   return true;
 }

@@ -31,7 +31,7 @@ void read_params(PyObject* tuple, LoadedVariant& variant) {
   }
 }
 
-// An attribute belongs to the CUDA function, which several variants may share, so it only rises.
+// Several variants may share one CUDA function and its attributes, so never lower one.
 void raise_attribute(const LoadedVariant& variant, CUfunction_attribute attribute, int wanted) {
   const char* label = variant.label.c_str();
   int value;
