@@ -3,14 +3,13 @@
 #include <cmath>
 #include <cstring>
 
-#include "tensor_map.h"
 #include "tensors.h"
 #include "variant.h"
 
 namespace sglang::launcher {
 namespace {
 
-// Tells apart any two integers of which only one fits some type, has some divisor, or is 1.
+// Integers of one class fit the same types, have the same alignment up to 16, and are all 1 or not.
 int64_t integer_class(int64_t value) {
   const uint64_t magnitude = value < 0 ? ~value : value;
   int64_t width = 0;
@@ -18,7 +17,7 @@ int64_t integer_class(int64_t value) {
   return width << 8 | (value < 0) << 7 | (value == 1) << 6 | __builtin_ctzll(value | 16);
 }
 
-// Tells apart any two numbers of which only one is within the range of fp16, bf16 or fp32.
+// Numbers of one class are within the ranges of the same types among fp16, bf16 and fp32.
 int64_t float_class(double value) {
   int64_t width = 0;
   for (const double largest : {65504.0, 0x1.fep127, 0x1.fffffep127})
@@ -28,7 +27,9 @@ int64_t float_class(double value) {
 
 class Key {
  public:
-  // False if the value is of no class, so that the call's variant must be chosen afresh.
+  explicit Key(PyObject* unwrap) : unwrap_(unwrap) {}
+
+  // False if the value cannot be part of a key. The call's variant is then not cached.
   bool add(PyObject* value, bool constant) {
     if (value == Py_None) return add_word('n', 0);
     if (PyBool_Check(value)) return add_word('b', constant && value == Py_True);
@@ -49,12 +50,26 @@ class Key {
       return add_word('t',
                       view.device << 32 | view.dtype << 8 | __builtin_ctzll(view.address | 16));
     }
-    if (Py_TYPE(value) == reinterpret_cast<PyTypeObject*>(hooks.tensor_map_type)) {
-      return add_word('m', 0) && add(TensorMap::base_of(value), false);
+    const auto type = reinterpret_cast<intptr_t>(Py_TYPE(value));
+    const bool is_map = type == reinterpret_cast<intptr_t>(hooks.tensor_map_type);
+    if (PyTuple_Check(value) && !is_map) {
+      bool known = add_word('(', type) && add_word('#', tuple_size(value));
+      for (Py_ssize_t i = 0; known && i < tuple_size(value); ++i)
+        known = add(item(value, i), constant);
+      return known;
     }
-    if (!constant) return false;
-    objects_.push_back(value);
-    return add_word('o', reinterpret_cast<intptr_t>(Py_TYPE(value)));
+    if (constant && PyDict_CheckExact(value)) {  // as extern_libs is, which cannot be hashed
+      const Ref pairs = own(PyList_AsTuple(own(PyDict_Items(value)).get()));
+      return add_word('{', 0) && add(pairs.get(), true);
+    }
+    if ((constant && !is_map) || PyUnicode_Check(value)) {
+      objects_.push_back(share(value));
+      return add_word('o', type);
+    }
+    const Ref parts = own(PyObject_CallFunctionObjArgs(unwrap_, value, nullptr));
+    if (parts.get() == Py_None) return false;
+    objects_.push_back(share(item(parts.get(), 1)));
+    return add_word('w', type) && add(item(parts.get(), 0), false);
   }
 
   // Without a tensor the device is the current one, which is no part of the key.
@@ -65,7 +80,7 @@ class Key {
     Ref key = own(PyTuple_New(objects_.size() + 1));
     PyTuple_SetItem(key.get(), 0, words.release());
     for (size_t i = 0; i < objects_.size(); ++i) {
-      PyTuple_SetItem(key.get(), i + 1, Py_NewRef(objects_[i]));
+      PyTuple_SetItem(key.get(), i + 1, Py_NewRef(objects_[i].get()));
     }
     return key;
   }
@@ -82,7 +97,8 @@ class Key {
   static constexpr size_t kEntrySize = 1 + sizeof(int64_t);
   char words_[2 * kMaxParams * kEntrySize];
   size_t size_ = 0;
-  std::vector<PyObject*> objects_;
+  std::vector<Ref> objects_;
+  PyObject* unwrap_;
   bool has_tensor_ = false;
 };
 
@@ -90,8 +106,8 @@ class Key {
 
 PyObject* classify(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return guarded([&] {
-    if (count != 2) fail(PyExc_TypeError, "%s", "classify takes 2 arguments");
-    Key key;
+    if (count != 3) fail(PyExc_TypeError, "%s", "classify takes 3 arguments");
+    Key key(arguments[2]);
     for (Py_ssize_t i = 0; i < tuple_size(arguments[0]); ++i) {
       if (!key.add(item(arguments[0], i), item(arguments[1], i) == Py_True)) return share(Py_None);
     }

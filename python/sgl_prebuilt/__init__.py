@@ -14,6 +14,7 @@ from sgl_prebuilt.errors import (
     CheckpointError as CheckpointError,
     DriverError as DriverError,
     Error as Error,
+    NumericalError as NumericalError,
     PackError as PackError,
     RecordingError as RecordingError,
     UnsupportedError as UnsupportedError,

@@ -46,11 +46,17 @@ def make_dispatcher(
     It returns the launches, and the bytes of scratch memory that they share.
     """
 
-def classify(values: tuple[Any, ...], constant: tuple[bool, ...], /) -> Hashable | None:
+def classify(
+    values: tuple[Any, ...],
+    constant: tuple[bool, ...],
+    unwrap: Callable[[Any], tuple[Any, Hashable] | None],
+    /,
+) -> Hashable | None:
     """A key that two calls share only if the same variant suits both; None if there is none.
 
     A constant counts by value. Otherwise a tensor counts by device, dtype and alignment, and an
-    integer by its range, its divisors up to 16, and whether it is 1.
+    integer by its range, its divisors up to 16, and whether it is 1. A tuple counts by its items.
+    For any other object, `unwrap` gives the tensor in it (or None) and what else counts.
     """
 
 def launch(

@@ -236,10 +236,10 @@ def test_wrong_triton_declarations(workspace, variants, message):
     workspace.assert_refused(rf"(?s)double_variants\.py: kernel 'double': .*{message}", "90a")
 
 
-def test_heuristics_are_refused_by_name(workspace):
-    heuristics = '@triton.heuristics({"BLOCK": lambda _: 8})\n@triton.jit'
+def test_a_heuristic_that_needs_triton_is_refused_by_name(workspace):
+    heuristics = '@triton.heuristics({"BLOCK": lambda _: triton.runtime.driver})\n@triton.jit'
     workspace.triton(DOUBLE.replace("@triton.jit", heuristics))
-    workspace.assert_refused("uses @triton.heuristics, .* pass BLOCK at the launch", "90a")
+    workspace.assert_refused("the heuristic for BLOCK uses triton.runtime", "90a")
 
 
 def test_a_triton_kernel_past_its_targets_shared_memory(workspace):

@@ -38,11 +38,11 @@ def follow_the_page(folder, python, path=(), **env):
         "PIP_NO_INDEX": "1",
         "TRITON_CACHE_DIR": str(folder / "cache"),
     }
-    results = {
-        line: commands.run("sh", "-c", line, cwd=folder, env=env, path=[folder / "site", *path])
-        for line in "".join(blocks("sh")).splitlines()
-    }
-    return [result.stdout for line, result in results.items() if "python " in line]
+    printed = []
+    for line in "".join(blocks("sh")).splitlines():
+        result = commands.run("sh", "-c", line, cwd=folder, env=env, path=[folder / "site", *path])
+        printed += [result.stdout] if "python " in line else []
+    return printed
 
 
 def test_on_a_fake_gpu(tmp_path, driver):
@@ -57,11 +57,11 @@ def test_on_a_fake_gpu(tmp_path, driver):
     launched = [
         [[x["symbol"] for x in report[by]] for by in ("served", "jit")] for report in reports
     ]
-    assert launched == [[["scale"], []], [[], ["square"]], [["square"], []]]
+    assert launched == [[["scale"], []], *[[[], ["power"]], [["power"], []]] * 3]
 
 
 @pytest.mark.gpu
 def test_on_a_gpu(tmp_path):
     triton = importlib.metadata.version("triton")
     printed = follow_the_page(tmp_path, "", SGL_PREBUILT_TRITON=triton)
-    assert list(map(float, printed)) == [3000, 9 * 4096, 9 * 4096]
+    assert list(map(float, printed)) == [3000, 9 * 4096, 9 * 1001, 27 * 4096, 243 * 1000, 81, 81]

@@ -117,8 +117,16 @@ def test_the_remembered_variant_is_the_one_that_a_fresh_choice_gives(driver, pac
 
 def test_a_new_count_or_seed_is_no_new_choice(driver):
     x = floats()
-    keys = {_launcher.classify((x, n, n / 7), (False,) * 3) for n in range(2**20 + 1, 2**21, 4098)}
+    keys = {
+        _launcher.classify((x, n, n / 7), (False,) * 3, None) for n in range(2**20 + 1, 2**21, 4098)
+    }
     assert len(keys) == 1
+
+
+def test_a_dict_of_options_is_remembered_by_its_content(driver):
+    tables = [{"a": "x.bc"}, {"a": "x.bc"}, {"a": "y.bc"}, {"b": "x.bc"}, {}]
+    x = floats()
+    assert len({_launcher.classify((x, table), (False, True), None) for table in tables}) == 4
 
 
 def test_every_scalar_type_arrives_whole_or_is_refused(driver, pack):

@@ -4,6 +4,7 @@ It needs no torch, so that other interpreters can load it too.
 """
 
 import ctypes
+import hashlib
 import math
 import os
 import struct
@@ -57,6 +58,8 @@ class Launch:
     params: list
     cluster: tuple
     cooperative: bool
+    #: The SHA-256 of its code.
+    cubin: str
 
 
 class PerThread(threading.local):
@@ -74,7 +77,7 @@ class FakeDriver:
         self.failing = {}
         self.calls, self.launches, self.cubins, self.tensor_maps = [], [], [], []
         self.thread = PerThread()
-        self._kernels, self._functions = [], []
+        self._kernels, self._functions, self._digests = [], [], {}
         self._process = None
         self._handler = ctypes.CFUNCTYPE(c_int, c_char_p, ctypes.POINTER(c_size_t))(self._handle)
         # The launcher's dlopen finds this by its soname.
@@ -151,7 +154,8 @@ class FakeDriver:
         header = ctypes.string_at(image, 64)
         segments, sections, segment_count, section_count = struct.unpack("<32xQQ8xH2xH2x", header)
         size = max(segments + 56 * segment_count, sections + 64 * section_count)
-        self.cubins.append(parse_cubin(ctypes.string_at(image, size)))
+        self.cubins.append(parse_cubin(data := ctypes.string_at(image, size)))
+        self._digests[id(self.cubins[-1])] = hashlib.sha256(data).hexdigest()
         _put(out, len(self.cubins))
 
     def cuLibraryGetKernel(self, out, library, name, *_):
@@ -247,6 +251,7 @@ class FakeDriver:
                 values,
                 cluster,
                 cooperative,
+                self._digests[id(cubin)],
             )
         )
 

@@ -16,6 +16,8 @@ CAPABILITY = int(os.environ.get("CAPABILITY", "90"))
 driver = FakeDriver(os.environ["LIBCUDA"])
 driver.capabilities = [CAPABILITY]
 jit_launches, timings = [], []
+# Each Triton has a cache of its own here, so its library need not be hashed for the cache's keys.
+triton.runtime.cache.triton_key = lambda: triton.__version__
 
 
 def tensor(size=64, dtype=None, offset=0):
@@ -53,7 +55,16 @@ def _benchmark(call, quantiles):
 @atexit.register
 def _report():
     served = list(map(vars, driver.launches))
-    print(json.dumps({"jit": jit_launches, "served": served, "timings": len(timings)}))
+    print(
+        json.dumps(
+            {
+                "jit": jit_launches,
+                "served": served,
+                "timings": len(timings),
+                "maps": driver.tensor_maps,
+            }
+        )
+    )
 
 
 triton.runtime.driver.set_active(

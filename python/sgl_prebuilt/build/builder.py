@@ -116,6 +116,7 @@ def _unit(job: Job, compiled: Compiled) -> Unit:
         compiled.arguments,
         compiled.defaults,
         sorted(choices, key=lambda choice: abs(choice.gpu - job.target.capability)),
+        compiled.heuristics,
     )
 
 

@@ -1,9 +1,10 @@
 """What both compilers hand back, and how it becomes a manifest entry."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sgl_prebuilt.build.declarations import Variant
 from sgl_prebuilt.errors import BuildError
@@ -22,6 +23,7 @@ class Compiled:
     misfits: dict[str, str] = field(default_factory=dict)
     arguments: list[str] = field(default_factory=list)
     defaults: dict[str, Constant] = field(default_factory=dict)
+    heuristics: list[list[str]] = field(default_factory=list)
 
 
 def read_cubin(path: Path) -> tuple[bytes, Cubin]:
@@ -43,19 +45,18 @@ def make_entry(
     *,
     options: Mapping[str, Constant],
     dynamic_shared: int,
-    appended: Sequence[str] = (),
-    scratch: int = 0,
-    exact_chip: bool = False,
+    params: Sequence[tuple[str, str, int]],
+    requires: Collection[str] = (),
+    **others: Any,
 ) -> Entry:
-    """`appended` has the types of the parameters that the compiler added to the variant's."""
-    declared = [(p.name, p.type, p.divisor) for p in variant.params()]
-    params = _lay_out(declared + [("", type_, 1) for type_ in appended], function)
-    types = {param.type for param in params}
+    """`params` has the (name, type, divisor) of each of the compiled kernel's parameters. `others`
+    are further fields of the entry."""
+    laid_out = _lay_out(params, function)
+    types = {param.type for param in laid_out}
     cluster = (*variant.cluster, 1, 1)[:3]
     features = {
         "cluster": math.prod(cluster) > 1,
         "cooperative": variant.cooperative,
-        "exact_chip": exact_chip,
         "half_scalar": bool(types & {"fp16", "bf16"}),
         SCRATCH: SCRATCH in types,
         TENSOR_MAP: TENSOR_MAP in types,
@@ -64,7 +65,7 @@ def make_entry(
         cubin=file,
         sha256=digest(cubin),
         symbol=symbol,
-        params=tuple(params),
+        params=tuple(laid_out),
         constants=dict(variant.constants),
         options=dict(options),
         threads=variant.threads,
@@ -73,13 +74,13 @@ def make_entry(
         registers=function.registers,
         stack=function.stack,
         pdl=variant.pdl,
-        requires=tuple(feature for feature, needed in features.items() if needed),
+        requires=tuple(sorted({*requires, *(name for name, used in features.items() if used)})),
         cluster=cluster,
-        scratch=scratch,
+        **others,
     )
 
 
-def _lay_out(declared: list[tuple[str, str, int]], function: CubinKernel) -> list[Param]:
+def _lay_out(declared: Sequence[tuple[str, str, int]], function: CubinKernel) -> list[Param]:
     """Offsets follow from the declaration, so that the audit compares two independent accounts."""
     params, end = [], 0
     for index, (name, type_, divisor) in enumerate(declared):

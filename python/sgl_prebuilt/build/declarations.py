@@ -4,16 +4,24 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS, TENSOR_MAP, Constant, TunedChoice
+from sgl_prebuilt.pack.manifest import (
+    POINTEE_TYPES,
+    SCALAR_BITS,
+    TENSOR_MAP,
+    Constant,
+    TunedChoice,
+    split_signature,
+)
 from sgl_prebuilt.pack.targets import Target
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PARAM = re.compile(
-    r"(?P<name>[^\W\d]\w*) *: *"
+    r"(?P<name>[^\W\d]\w*(?:\.\d+)*) *: *"
     rf"(?:\*(?P<const>const )?(?P<pointee>{'|'.join(POINTEE_TYPES)})"
-    rf"|(?P<scalar>{'|'.join(SCALAR_BITS)}|{TENSOR_MAP}))"
+    rf"|(?P<scalar>{'|'.join(SCALAR_BITS)}|{TENSOR_MAP})"
+    r"|tensordesc<(?P<element>\w+)\[(?P<block>[\d, ]+)\](?P<layout>,[\w()\[\]=, ]+)?>)"
     r"(?: *% *(?P<divisor>2|4|8|16))?"
 )
 
@@ -57,10 +65,22 @@ class Variant:
     cluster: Sequence[int] = (1,)
     #: All blocks are resident at once, so that they may wait for each other.
     cooperative: bool = False
+    #: Triton only: the fields of each argument that is a named tuple. Items are named like "a.0".
+    tuples: Mapping[str, int | Sequence[str]] = field(default_factory=dict)
+
+    def tuple_shapes(self) -> dict[str, int | list[str]]:
+        """The length or the fields of each tuple among the arguments, outer ones first."""
+        lengths: dict[str, int] = {}
+        for name in (*(param.name for param in self.params()), *self.constants, *self.tuples):
+            while "." in name:
+                name, _, index = name.rpartition(".")
+                lengths[name] = max(lengths.get(name, 0), int(index) + 1)
+        stated = {n: s if isinstance(s, int) else list(s) for n, s in self.tuples.items()}
+        return dict(sorted({**lengths, **stated}.items()))
 
     def params(self) -> list[DeclaredParam]:
         params = []
-        for text in filter(None, map(str.strip, self.signature.split(","))):
+        for text in split_signature(self.signature):
             match = _PARAM.fullmatch(text)
             if not match:
                 raise ValueError(
@@ -69,6 +89,9 @@ class Variant:
                     f"'*const ' and one of {', '.join(POINTEE_TYPES)}"
                 )
             type_ = match["scalar"] or f"*{match['pointee']}"
+            if match["block"]:  # spelt as Triton does
+                block = [int(size) for size in re.findall(r"\d+", match["block"])]
+                type_ = f"tensordesc<{match['element']}{block}{match['layout'] or ''}>"
             divisor = 16 if type_ == TENSOR_MAP else int(match["divisor"] or 1)
             params.append(DeclaredParam(match["name"], type_, bool(match["const"]), divisor))
         return params
@@ -122,6 +145,10 @@ class RecordedVariant(Variant):
     symbol: str = ""
     #: Triton's environment variables that were set, and change the code.
     environment: Mapping[str, str] = field(default_factory=dict)
+    #: The constexprs that it takes at run time.
+    varied: Sequence[str] = ()
+    #: See Entry.serves.
+    serves: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

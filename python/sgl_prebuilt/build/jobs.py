@@ -180,6 +180,8 @@ def _check_variant(variant: Variant, kernel: KernelDeclaration, target: Target) 
     if has_map and not (isinstance(kernel, CudaKernel) and target.capability >= 90):
         raise ValueError(f"a {TENSOR_MAP} parameter needs a CUDA kernel, and sm_90a or later")
     if isinstance(kernel, CudaKernel):
+        if variant.tuple_shapes() or "tensordesc" in variant.signature:
+            raise ValueError(f"tuples and tensordesc are for Triton kernels; CUDA has {TENSOR_MAP}")
         if variant.options or variant.extern_libs:
             raise ValueError("options and extern_libs are for Triton kernels; remove them")
         return

@@ -87,6 +87,7 @@ def compile_cuda(job: Job, kernel: CudaKernel, cuda: CudaToolchain, scratch: Pat
             cubin.functions[symbols[0]],
             options=options,
             dynamic_shared=variant.dynamic_shared,
+            params=[(p.name, p.type, p.divisor) for p in variant.params()],
         )
     inputs = _dependencies(scratch / "unit.d")
     own = [path for path in inputs if not path.is_relative_to(cuda.root) and path != unit.resolve()]

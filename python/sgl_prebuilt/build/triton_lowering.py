@@ -9,12 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from sgl_prebuilt.build.compiled import Compiled, make_entry, read_cubin
-from sgl_prebuilt.build.declarations import Expression, RecordedKernel, RecordedVariant, Variant
+from sgl_prebuilt.build.conditions import NotANumber, conditions
+from sgl_prebuilt.build.declarations import Expression, RecordedVariant, Variant
 from sgl_prebuilt.build.jobs import Job
 from sgl_prebuilt.build.toolchain import CudaToolchain, ToolFailure, TritonToolchain, run_tool
-from sgl_prebuilt.build.verdicts import REJECTED, verdict
+from sgl_prebuilt.build.verdicts import verdict
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.manifest import HIDDEN, SCRATCH, Constant
+from sgl_prebuilt.pack.manifest import HIDDEN, SCRATCH, Constant, Entry
+
+# This very package, whichever may be installed, but with the toolchain's Triton.
+_WORKER = """import sys
+sys.path[0] = sys.argv[1]
+import sgl_prebuilt
+sys.path[0] = ""
+from sgl_prebuilt.build.triton_worker import main
+main()"""
+
+
+class _Misfit(Exception):
+    """A variant compiled, but cannot be shipped for this target."""
 
 
 def compile_triton(
@@ -29,74 +42,116 @@ def compile_triton(
         env = _environment(cuda, triton, scratch) | dict(settings)
         misfits |= _lower(job, variants, env, scratch)
 
-    entries, files = {}, {}
-    for variant in job.variants:
-        if variant.name in misfits:
-            continue
-        lowered = json.loads((scratch / f"{variant.name}.result").read_text())
-        if feature := lowered["unsupported"]:
-            raise BuildError(unlaunchable(variant.name, feature, job.kernel))
-        recorded = isinstance(variant, RecordedVariant)
-        if recorded and lowered["shared"] > job.target.shared_limit:
-            misfits[variant.name] = (
-                f"it needs {lowered['shared']} bytes of shared memory, "
-                f"and {job.target.name} has {job.target.shared_limit}"
-            )
-            continue
-        file = f"{job.target.name}/{job.kernel.name}.{variant.name}.cubin"
-        files[file], cubin = read_cubin(scratch / f"{variant.name}.cubin")
-        function = cubin.functions[lowered["symbol"]]
-        # Triton appends pointers, whose number changes between releases. The first is to scratch.
-        appended = [HIDDEN] * (len(function.params) - len(variant.params()))
-        if lowered["scratch"]:
-            appended[0] = SCRATCH
-        entries[variant.name] = make_entry(
-            # Warp specialisation adds warps, and expressions now have their values.
-            replace(variant, threads=lowered["threads"], constants=lowered["constants"]),
-            file,
-            files[file],
-            lowered["symbol"],
-            function,
-            options=_stated_options(job, variant),
-            dynamic_shared=lowered["shared"],
-            appended=appended,
-            scratch=lowered["scratch"],
-            exact_chip=recorded and lowered["asks_target"],
-        )
     kernel = json.loads((scratch / "kernel.json").read_text())
+    entries, files = {}, {}
+    for variant in (variant for variant in job.variants if variant.name not in misfits):
+        try:
+            entry, cubin = _entry(job, variant, scratch, bool(kernel["heuristics"]))
+        except _Misfit as misfit:
+            if not isinstance(variant, RecordedVariant):
+                raise BuildError(f"{variant.name}: {misfit}") from None
+            misfits[variant.name] = str(misfit)
+        else:
+            entries[variant.name], files[entry.cubin] = entry, cubin
     libraries = {path for variant in job.variants for path in _libraries(job, variant).values()}
     inputs = [Path(file) for file in (*kernel["inputs"], *libraries)]
-    return Compiled(entries, files, inputs, misfits, kernel["arguments"], kernel["defaults"])
+    described = kernel["arguments"], kernel["defaults"], kernel["heuristics"]
+    return Compiled(entries, files, inputs, misfits, *described)
 
 
-def unlaunchable(subject: str, feature: str, kernel: object) -> str:
-    mend = "Write the kernel without it, or leave it to the JIT"
-    if isinstance(kernel, RecordedKernel):
-        mend = f"Leave it to the JIT with --leave-out {kernel.function}"
-    return f"{subject}: it needs {feature}, which a pack cannot provide. {mend}."
+def _entry(job: Job, variant: Variant, scratch: Path, heuristics: bool) -> tuple[Entry, bytes]:
+    lowered = json.loads((scratch / f"{variant.name}.result").read_text())
+    if feature := lowered.get("unsupported"):
+        raise _Misfit(f"it needs {feature}, which a pack cannot provide")
+    serves = _launches_served(job, variant, lowered, scratch)
+    data, cubin = read_cubin(scratch / f"{variant.name}.cubin")
+    function = cubin.functions[lowered["symbol"]]
+    # Triton appends pointers, whose number changes between releases. The first is to scratch.
+    appended = [("", HIDDEN, 1)] * (len(function.params) - len(lowered["params"]))
+    if lowered["scratch"]:
+        appended[0] = "", SCRATCH, 1
+    features = {
+        "conditions": serves.get("conditions"),
+        "descriptor": lowered["descriptors"],
+        "exact_chip": serves and lowered["asks_target"],
+        "heuristics": heuristics,
+        "tuple": variant.tuple_shapes(),
+    }
+    entry = make_entry(
+        # Warp specialisation adds warps, and expressions now have their values.
+        replace(variant, threads=lowered["threads"], constants=lowered["constants"]),
+        f"{job.target.name}/{job.kernel.name}.{variant.name}.cubin",
+        data,
+        lowered["symbol"],
+        function,
+        options=_stated_options(job, variant),
+        dynamic_shared=lowered["shared"],
+        params=[*lowered["params"], *appended],
+        requires=[feature for feature, used in features.items() if used],
+        scratch=lowered["scratch"],
+        tuples=variant.tuple_shapes(),
+        descriptors=lowered["descriptors"],
+        serves=serves,
+    )
+    return entry, data
+
+
+def _launches_served(
+    job: Job, variant: Variant, lowered: dict[str, Any], scratch: Path
+) -> dict[str, Any]:
+    if not isinstance(variant, RecordedVariant):
+        return {}
+    if lowered["shared"] > job.target.shared_limit:
+        raise _Misfit(
+            f"it needs {lowered['shared']} bytes of shared memory, "
+            f"and {job.target.name} has {job.target.shared_limit}"
+        )
+    names = [name for name, _, _ in lowered["params"]]
+    try:
+        ttir = (scratch / f"{variant.name}.ttir").read_text()
+        steps = (
+            conditions(ttir, {n: names.index(n) for n in variant.varied}) if variant.varied else []
+        )
+    except NotANumber as error:
+        if _may_not_fit(variant, job):
+            raise _Misfit(str(error)) from None
+        raise BuildError(f"{_cannot_vary(variant, job)}. Here {error}.") from None
+    return {**variant.serves, **({"conditions": steps} if steps else {})}
+
+
+def _cannot_vary(variant: RecordedVariant, job: Job) -> str:
+    example = f"{getattr(job.kernel, 'function', '')}.{variant.varied[0]}=16,32,64"
+    return (
+        f"{' or '.join(variant.varied)} cannot be passed at run time. Give such a constexpr a list "
+        f"of values instead, as in --vary {example}"
+    )
 
 
 def _lower(job: Job, waiting: list[Variant], env: dict[str, str], scratch: Path) -> dict[str, str]:
     """Runs the worker, and returns the verdict on each recorded variant that does not compile."""
-    worker = Path(__file__).with_name("triton_worker.py")
+    worker = [sys.executable, "-B", "-c", _WORKER, str(Path(__file__).parents[2])]
     misfits = {}
     # LLVM aborts at some misfits, so the worker is simply started again behind each.
     while waiting:
         (scratch / "request.json").write_text(json.dumps(_request(job, waiting)))
         try:
-            doing = f"lowering {job} ({job.source})"
-            run_tool([sys.executable, "-B", worker], doing, cwd=scratch, env=env)
+            run_tool(worker, f"lowering {job} ({job.source})", cwd=scratch, env=env)
             break
         except ToolFailure as failure:
             waiting = [v for v in waiting if not (scratch / f"{v.name}.result").exists()]
-            if not waiting or not _may_not_fit(waiting[0], job):
+            failed, reason = waiting.pop(0) if waiting else None, verdict(failure)
+            if not isinstance(failed, RecordedVariant):
                 raise
-            if (reason := verdict(failure)) is None:
+            if reason is None:
                 raise BuildError(
                     f"the compiler gave no verdict, so nothing was excluded or cached. If it "
-                    f"crashes again, leave {job.target.name} out with --archs. {failure}"
+                    f"crashes again, leave out {job.target.name} with --archs, or the general "
+                    f"variants with --exact. {failure}"
                 ) from None
-            misfits[waiting.pop(0).name] = f"Triton cannot compile it there: {reason}"
+            if not _may_not_fit(failed, job):
+                advice = f"{_cannot_vary(failed, job)}. " if failed.varied else ""
+                raise BuildError(f"{advice}{failure}") from None
+            misfits[failed.name] = f"Triton cannot compile it there: {reason}"
     return misfits
 
 
@@ -117,7 +172,6 @@ def _request(job: Job, variants: list[Variant]) -> dict[str, Any]:
         "source": str(job.source),
         "function": getattr(job.kernel, "function", job.kernel.name),
         "capability": job.target.capability,
-        "rejected_status": REJECTED,
         "variants": [
             {
                 "name": variant.name,
@@ -125,6 +179,8 @@ def _request(job: Job, variants: list[Variant]) -> dict[str, Any]:
                 "params": [
                     (p.name, p.type.replace("void", "i8"), p.divisor) for p in variant.params()
                 ],
+                "tuples": variant.tuple_shapes(),
+                "varied": getattr(variant, "varied", ()),
                 "constants": dict(variant.constants),
                 "expressions": [
                     name for name, value in variant.constants.items() if type(value) is Expression

@@ -1,7 +1,7 @@
-"""Lowers one Triton kernel for one target. A script: it runs in the toolchain's own Triton.
+"""Lowers one Triton kernel for one target, in a process of its own with the toolchain's Triton.
 
-Reads request.json in the current folder. Writes kernel.json there, and then <variant>.cubin and
-<variant>.result for each variant in turn, up to the first that fails.
+Reads request.json in the current folder. Writes kernel.json there, and then <variant>.cubin,
+<variant>.ttir and <variant>.result for each variant in turn, up to the first that fails.
 """
 
 import dataclasses
@@ -19,11 +19,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.runtime.errors import OutOfResources, PTXASError
 
-#: Fields of Triton's metadata that call for something the launcher does not provide.
-UNSUPPORTED = {
-    "profile_scratch_size": "profiling scratch memory",
-    "tensordesc_meta": "host-side tensor descriptors",
-}
+from sgl_prebuilt.build.triton_arguments import Unsupported, expand, nest
+from sgl_prebuilt.build.triton_heuristics import rule_source
+from sgl_prebuilt.build.verdicts import REJECTED
+
 #: Options that Triton takes from its knobs alone, by the group that they are in.
 KNOBS = {"fp32_default": "language", "allow_non_constexpr_globals": "compilation"}
 MAX_TENSOR_MEMORY = 512
@@ -58,14 +57,7 @@ def lower(function: Any, variant: dict[str, Any], driver: TargetDriver) -> dict[
     constants = variant["constants"]
     for name in variant["expressions"]:
         constants[name] = eval(constants[name], {}, Modules(function.__globals__))
-    types = {name: type_ for name, type_, _ in variant["params"]}
-    check_arguments(function, list(types), constants)
-    hints = {
-        (function.arg_names.index(name),): [["tt.divisibility", divisor]]
-        for name, _, divisor in variant["params"]
-        if divisor > 1
-    }
-    signature = {p.name: triton_type(p, types.get(p.name, "constexpr")) for p in function.params}
+    signature, by_path, hints = nest(function, variant)
     options = variant["options"]
     for knob, group in KNOBS.items():
         setattr(getattr(triton.knobs, group), knob, options.pop(knob, triton.knobs.env))
@@ -80,15 +72,19 @@ def lower(function: Any, variant: dict[str, Any], driver: TargetDriver) -> dict[
         function.repr = lambda _: variant["symbol"] or function.__name__
 
     driver.asked = False
-    source = ASTSource(function, signature, constants, hints)
+    source = source_type(function)(function, signature, by_path, hints)
     kernel = triton.compile(source, driver.target, options)
     metadata = kernel.metadata
     if (columns := getattr(metadata, "tmem_size", None) or 0) > MAX_TENSOR_MEMORY:
         raise Rejected(f"it needs {columns} of {MAX_TENSOR_MEMORY} columns of tensor memory")
     Path(f"{variant['name']}.cubin").write_bytes(kernel.asm["cubin"])
-    needs = [feature for field, feature in UNSUPPORTED.items() if getattr(metadata, field, None)]
+    Path(f"{variant['name']}.ttir").write_text(kernel.asm.get("ttir") or kernel.asm["ttgir"])
+    if getattr(metadata, "profile_scratch_size", None):
+        raise Unsupported("profiling scratch memory")
+    params, descriptors = expand(variant["params"], metadata)
     return {
-        "unsupported": " and ".join(needs),
+        "params": params,
+        "descriptors": descriptors,
         "symbol": metadata.name,
         "constants": {name: as_constant(value) for name, value in constants.items()},
         "shared": metadata.shared,
@@ -98,26 +94,16 @@ def lower(function: Any, variant: dict[str, Any], driver: TargetDriver) -> dict[
     }
 
 
-def triton_type(param: Any, type_: str) -> str:
-    """As the JIT spells it: a pointer is const only if the kernel's own annotation says so."""
-    const = param.is_const or str(param.annotation_type).startswith("*k")
-    return type_.replace("*", "*k") if const else type_
+def source_type(function: Any) -> Any:
+    if function.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        return GluonASTSource
+    return ASTSource
 
 
-def check_arguments(function: Any, params: list[str], constants: dict[str, Any]) -> None:
-    expected = [name for name in function.arg_names if name not in constants]
-    if params != expected or not set(constants) <= set(function.arg_names):
-        raise ValueError(
-            f"the kernel takes ({', '.join(function.arg_names)}), but the variant gives the "
-            f"parameters ({', '.join(params)}) and the constants ({', '.join(constants)}). "
-            "Give each argument once, and the parameters in the kernel's order."
-        )
-    for param in function.params:
-        if param.is_constexpr and param.name in params:
-            raise ValueError(f"{param.name} is a tl.constexpr: move it to the constants")
-
-
-def load_function(source: Path, name: str) -> Any:
+def load_function(source: Path, name: str) -> tuple[Any, list[tuple[str, str]]]:
+    """The @triton.jit function, and the source of each heuristic around it."""
     sys.path[0] = str(source.parent)
     spec = importlib.util.spec_from_file_location(source.stem, source)
     if spec is None or spec.loader is None:
@@ -126,21 +112,21 @@ def load_function(source: Path, name: str) -> Any:
     sys.modules.setdefault(source.stem, module)
     spec.loader.exec_module(module)
     function = getattr(module, name, None)
-    while isinstance(function, triton.runtime.Autotuner):
-        function = function.fn  # the variants stand for its configs
-    if isinstance(function, triton.runtime.Heuristics):
-        sys.exit(
-            f"{name} uses @triton.heuristics, which a pack cannot provide. Remove it, and pass "
-            f"{', '.join(function.values)} at the launch."
-        )
+    heuristics = []
+    # The variants stand for an autotuner's configs.
+    while isinstance(function, triton.runtime.Autotuner | triton.runtime.Heuristics):
+        try:
+            rules = getattr(function, "values", {})
+            heuristics += [(argument, rule_source(argument, r)) for argument, r in rules.items()]
+        except ValueError as error:
+            sys.exit(f"{name}: {error}")
+        function = function.fn
     if not isinstance(function, triton.JITFunction):
         found = [n for n, f in vars(module).items() if isinstance(f, triton.KernelInterface)]
         sys.exit(
             f"{source} has no @triton.jit function {name}; it has {', '.join(found) or 'none'}"
         )
-    if function.is_gluon():
-        sys.exit(f"{name} is written in Gluon, which a pack cannot provide")
-    return function
+    return function, heuristics
 
 
 def as_constant(value: Any) -> Any:
@@ -164,7 +150,8 @@ def may_change(file: Path) -> bool:
     standard = (
         file.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file.parts
     )
-    return not standard and not file.is_relative_to(Path(triton.__file__).parent)
+    tools = Path(triton.__file__).parent, Path(__file__).parent.parent
+    return not standard and not any(map(file.is_relative_to, tools))
 
 
 def causes(error: BaseException) -> list[BaseException]:
@@ -183,20 +170,22 @@ def blames_the_code(error: BaseException) -> bool:
 
 def main() -> None:
     request = json.loads(Path("request.json").read_text())
+    # Triton would hash its 500 MB library for a cache key, and the build does not use that cache.
+    triton.runtime.cache.triton_key = lambda: triton.__version__
     driver = TargetDriver(request["capability"])
     triton.runtime.driver.set_active(driver)  # before the source's own import-time code asks
     source = Path(request["source"])
-    function = load_function(source, request["function"])
-    Path("kernel.json").write_text(json.dumps(describe(function, source)))
+    function, heuristics = load_function(source, request["function"])
+    Path("kernel.json").write_text(
+        json.dumps(describe(function, source) | {"heuristics": heuristics})
+    )
     for variant in request["variants"]:
         try:
             result = lower(function, variant, driver)
+        except Unsupported as feature:
+            result = {"unsupported": str(feature)}
         except Exception as error:
             lines = (f"{type(cause).__name__}: {cause}" for cause in causes(error))
             print(f"variant {variant['name']}:", *lines, sep="\n", file=sys.stderr)
-            sys.exit(request["rejected_status"] if blames_the_code(error) else 1)
+            sys.exit(REJECTED if blames_the_code(error) else 1)
         Path(f"{variant['name']}.result").write_text(json.dumps(result))
-
-
-if __name__ == "__main__":
-    main()

@@ -22,6 +22,7 @@ _NO_EFFECT_ON_UNITS = {
     "pythons.py",
     "recorded_metadata.py",
     "recorded_project.py",
+    "recorded_variants.py",
     "source_tree.py",
     "workspace.py",
 }

@@ -6,8 +6,10 @@ is recognised here counts as one.
 
 import re
 import signal
+from typing import TYPE_CHECKING
 
-from sgl_prebuilt.build.toolchain import ToolFailure
+if TYPE_CHECKING:  # each worker imports this file, and should start quickly
+    from sgl_prebuilt.build.toolchain import ToolFailure
 
 #: The worker's exit status when Triton raised an error that blames the code.
 REJECTED = 3
@@ -19,7 +21,7 @@ _CRASH = re.compile(r"A signal was caught|Assertion .* failed|LLVM ERROR|bad_all
 _DIAGNOSTIC = re.compile(r"\berror *: .*")
 
 
-def verdict(failure: ToolFailure) -> str | None:
+def verdict(failure: "ToolFailure") -> str | None:
     """The compiler's reason, in one line with no path of this machine, or None if it gave none."""
     if failure.status not in (REJECTED, -signal.SIGABRT):
         return None

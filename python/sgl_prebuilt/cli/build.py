@@ -25,6 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recorded.add_argument(
         "--leave-out", action="append", default=[], metavar="KERNEL", help="leave it to the JIT"
     )
+    sizes = recorded.add_mutually_exclusive_group()
+    sizes.add_argument(
+        "--vary",
+        action="append",
+        default=[],
+        metavar="KERNEL.NAME[=VALUES]",
+        help="also serve other values of this constexpr: any, or those listed",
+    )
+    sizes.add_argument("--exact", action="store_true", help="add no general variants")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,7 +47,14 @@ def run(args: argparse.Namespace) -> int:
 
     first = args.sources[0]
     if any(source.is_dir() for source in args.sources):
-        if len(args.sources) > 1 or args.name or args.version or args.leave_out:
+        if (
+            len(args.sources) > 1
+            or args.name
+            or args.version
+            or args.leave_out
+            or args.vary
+            or args.exact
+        ):
             raise BuildError("a project is built alone, and as its pyproject.toml describes it")
         distribution = read_project(first)
     else:
@@ -50,7 +66,9 @@ def run(args: argparse.Namespace) -> int:
             )
         recording = lockfile.merge(map(lockfile.read, args.sources))
         name = args.name or "recorded-kernels"
-        distribution = recorded_project(recording, first, name, args.version, args.leave_out)
+        distribution = recorded_project(
+            recording, first, name, args.version, args.leave_out, args.vary, args.exact
+        )
         if args.triton not in (None, distribution.triton):
             raise BuildError(f"{first} serves Triton {distribution.triton}, and is built with that")
     triton = args.triton or distribution.triton

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         _say(f"picked up {left.notes} launches and tunings that an earlier run had left")
     status, new, before = 0, session.Collected(0, 0), _stamp(args.output)
     if command:
-        status = session.record_command(command, journal)
+        status = session.run_command(command, journal)
         new = session.collect(journal)
     if lost := left.damaged + new.damaged:
         _say(

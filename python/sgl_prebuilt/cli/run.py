@@ -4,7 +4,12 @@ import argparse
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
+
+from sgl_prebuilt.errors import RecordingError
+
+_MAX_LISTED = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,18 +21,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="WHEEL",
         help="a wheel or its installed folder; default: every installed recording",
     )
-    parser.add_argument("--strict", action="store_true", help="fail rather than use Triton's JIT")
+    parser.add_argument("--strict", action="store_true", help="fail rather than compile anything")
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="KERNEL",
+        help="let this kernel or compiler compile; a name, or a pattern such as 'triton_*'",
+    )
+    parser.add_argument(
+        "--exact",
+        action="store_true",
+        help="serve only the very variant that the JIT would compile",
+    )
+    parser.add_argument(
+        "--record-misses", type=Path, metavar="FILE", help="record the launches that no pack has"
+    )
     add_command_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    from sgl_prebuilt.recording import session
     from sgl_prebuilt.recording.activation import environment, find_packs
+    from sgl_prebuilt.recording.journal import Journal
+    from sgl_prebuilt.recording.misses import collected_misses
 
     command = command_of(args)
     find_packs(args.pack)
     packs = [str(path.absolute()) for path in args.pack]
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which would be inherited
-    os.execvpe(command[0], command, environment(packs=packs, strict=args.strict))
+    policy = {"strict": args.strict, "allow": args.allow, "exact": args.exact}
+    if not args.strict and not args.record_misses:  # nothing is left to do when the command ends
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which would be inherited
+        os.execvpe(command[0], command, environment(packs=packs, policy=policy))
+
+    journal = args.record_misses and Journal(args.record_misses)
+    if journal:
+        session.check_output(args.record_misses)
+    with collected_misses() as (policy["report"], misses):
+        status = session.run_command(command, journal, packs=packs, policy=policy)
+    if misses:
+        more = [f"and {len(misses) - _MAX_LISTED} more"] if len(misses) > _MAX_LISTED else []
+        heading = f"sgl-prebuilt: {len(misses)} {'miss' if len(misses) == 1 else 'misses'}:"
+        print(heading, *misses[:_MAX_LISTED], *more, sep="\n  ", file=sys.stderr)
+    if journal:
+        recorded = session.collect(journal)
+        if recorded.notes:
+            where = f"are in {args.record_misses}; build it together with the first recording"
+            print(f"sgl-prebuilt: the missed launches {where}", file=sys.stderr)
+        if recorded.damaged:
+            raise RecordingError(f"{recorded.damaged} missed launches could not be saved")
+    return status or int(bool(misses))
 
 
 def add_command_argument(parser: argparse.ArgumentParser) -> None:

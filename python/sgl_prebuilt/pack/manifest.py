@@ -33,7 +33,10 @@ TENSOR_MAP = "tensormap"
 HIDDEN, SCRATCH = "hidden", "scratch"
 
 #: The launcher features that a variant may require. One that requires any other is excluded.
-FEATURES = frozenset({"cluster", "cooperative", "exact_chip", "half_scalar", SCRATCH, TENSOR_MAP})
+FEATURES = frozenset(
+    {"cluster", "conditions", "cooperative", "descriptor", "exact_chip", "half_scalar"}
+    | {"heuristics", SCRATCH, TENSOR_MAP, "tuple"}
+)
 
 
 class Param(NamedTuple):
@@ -74,6 +77,12 @@ class Entry:
     cluster: tuple[int, ...] = (1, 1, 1)
     #: Bytes of scratch memory for each block.
     scratch: int = 0
+    #: For each argument that is a tuple, its length or its fields. Its items are named "a.0".
+    tuples: dict[str, int | list[str]] = field(default_factory=dict)
+    #: For each tensor descriptor, its Triton "type" and, if it goes as a tensor map, the "map".
+    descriptors: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Of a recorded kernel: the launches that it serves, in the form that a recording has.
+    serves: dict[str, Any] = field(default_factory=dict)
 
     @property
     def shared(self) -> int:
@@ -116,6 +125,8 @@ class Unit:
     defaults: dict[str, Constant] = field(default_factory=dict)
     #: For a recorded kernel, its autotuner's choices, with the preferred one first.
     choices: list[TunedChoice] = field(default_factory=list)
+    #: A declared kernel's @triton.heuristics in order: [argument, Python that defines `rule`].
+    heuristics: list[list[str]] = field(default_factory=list)
 
     def excluding(self, reasons: dict[str, str]) -> "Unit":
         return replace(
@@ -141,6 +152,7 @@ class Unit:
             list(fields.get("arguments", [])),
             dict(fields.get("defaults", {})),
             list(map(TunedChoice._make, fields.get("choices", []))),
+            list(fields.get("heuristics", [])),
         )
 
 
@@ -177,6 +189,12 @@ class Manifest:
         if not all(NAME.fullmatch(target) for target in manifest.targets):
             raise ValueError(f"{manifest.targets!r} are not targets")
         return manifest
+
+
+def split_signature(signature: str) -> list[str]:
+    """The parameters of "a: *fp16, b: tensordesc<fp16[8, 64]>"."""
+    parts = re.findall(r"(?:[^,<]|<[^>]*>?)+", signature)
+    return [part.strip() for part in parts if part.strip()]
 
 
 def _known_fields(record: type, fields: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast
 
 from sgl_prebuilt.pack.reader import Pack
+from sgl_prebuilt.recording.misses import Policy
 
 if TYPE_CHECKING:
     from sgl_prebuilt.recording.journal import Journal
@@ -44,7 +45,8 @@ class Hooks(Protocol):
 
     def record(self, journal: "Journal") -> None: ...
 
-    def serve(self, packs: list[Pack], strict: bool) -> None: ...
+    def serve(self, packs: list[Pack], policy: Policy, journal: "Journal | None") -> None:
+        """Misses are recorded in `journal`, if there is one."""
 
 
 class Finding(NamedTuple):

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.errors import Error, RecordingError
@@ -24,16 +24,18 @@ class Collected(NamedTuple):
     damaged: int
 
 
-def record_command(command: Sequence[str], journal: Journal) -> int:
-    """Returns the command's exit status. What it launched is in the journal, however it ended."""
-    env = environment(output=str(journal.output), spare=str(journal.spare))
-    with subprocess.Popen(command, env=env) as child:
+def run_command(command: Sequence[str], journal: Journal | None, **settings: Any) -> int:
+    """Returns the command's exit status. What it recorded is in the journal, however it ended."""
+    if journal:
+        settings["journal"] = str(journal.output), str(journal.spare)
+    env = environment(**settings)
+    with subprocess.Popen(command, env=env, close_fds=False) as child:
         # Servers are stopped in these ways, and the recording should be written straight away.
         before = {
             signal.SIGINT: signal.signal(signal.SIGINT, _pass_on_unless_typed(child)),
             **{
                 number: signal.signal(number, lambda sent, _: child.send_signal(sent))
-                for number in (signal.SIGTERM, signal.SIGHUP)
+                for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
                 if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
             },
         }

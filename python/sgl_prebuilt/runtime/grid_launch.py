@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from sgl_prebuilt._launcher import classify, launch
 from sgl_prebuilt.pack.manifest import Entry
 from sgl_prebuilt.runtime.device import Device
+from sgl_prebuilt.runtime.nested import Gatherer, locate, unwrap
 
 Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 
-_MAX_SELECTIONS = 1024  # for each form of call; a full cache starts afresh
+_MAX_SELECTIONS = 4096  # for each form of call; a full cache starts afresh
 _UNKNOWN: Any = object()
 
 
@@ -19,7 +20,11 @@ class Selection(NamedTuple):
     handle: object
     #: Where each of the variant's parameters is among the values of a call.
     positions: tuple[int, ...]
+    #: For the parameters that lie inside tuples and descriptors.
+    gatherers: tuple[Gatherer, ...]
     entry: Entry
+    #: What the launch returns.
+    result: Any = None
 
 
 class _Form(NamedTuple):
@@ -53,7 +58,7 @@ class GridLauncher(ABC):
         form = self._forms.get((len(args), *kwargs)) or self._learn_form(len(args), tuple(kwargs))
         names, constant, defaults, selections = form
         values = (*args, *kwargs.values(), *defaults)
-        key = classify(values, constant)
+        key = classify(values, constant, unwrap)
         try:
             selection = selections[key]
         except (KeyError, TypeError):
@@ -64,6 +69,8 @@ class GridLauncher(ABC):
         if selection is not None:
             if callable(grid):
                 grid = grid({**selection.entry.constants, **dict(zip(names, values))})  # noqa: B905
+            for gather in selection.gatherers:
+                values += gather(values)
             launch(selection.handle, grid, values, selection.positions)
         return selection
 
@@ -87,9 +94,7 @@ class GridLauncher(ABC):
 
 def load(device: Device, kernel: str, variant: str, given: Mapping[str, Any]) -> Selection:
     entry = device.unit(kernel).variants[variant]
-    places = {name: position for position, name in enumerate(given)}
-    positions = tuple(places[param.name] for param in entry.visible_params)
-    return Selection(device.variant(kernel, variant).handle, positions, entry)
+    return Selection(device.variant(kernel, variant).handle, *locate(entry, list(given)), entry)
 
 
 def _remember(

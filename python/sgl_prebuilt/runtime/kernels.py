@@ -11,10 +11,10 @@ import torch
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.pack.locate import open_pack
 from sgl_prebuilt.pack.manifest import Unit
-from sgl_prebuilt.runtime import variant_fit
+from sgl_prebuilt.runtime import nested, variant_fit
 from sgl_prebuilt.runtime.device import Devices
 from sgl_prebuilt.runtime.grid_launch import Grid, GridLauncher, Selection, load
-from sgl_prebuilt.runtime.tensor_map import TensorMapFields
+from sgl_prebuilt.runtime.heuristics import load_rule
 
 _MAX_LISTED = 12
 
@@ -55,7 +55,10 @@ class Kernel:
 
         @_outside_compiled_graphs
         def launch(*args: Any, **kwargs: Any) -> None:
-            self._launcher.launch(grid, args, kwargs)
+            launcher = self._launcher
+            if launcher.heuristics:
+                launcher.apply_heuristics(args, kwargs)
+            launcher.launch(grid, args, kwargs)
 
         return launch
 
@@ -82,10 +85,16 @@ class _DeclaredLauncher(GridLauncher):
         self._devices = devices
         pack = devices.pack
         units = [pack.unit(name, target) for target in pack.manifest.targets]
-        constants = {c for unit in units for e in unit.variants.values() for c in e.constants}
+        entries = [entry for unit in units for entry in unit.variants.values()]
+        constants = {constant.partition(".")[0] for e in entries for constant in e.constants}
         described = max(units, key=lambda unit: len(unit.variants))
         super().__init__(name, _arguments(described), described.defaults, constants)
         self._known = {*self._arguments, *constants, *variant_fit.LAUNCH_OPTIONS}
+        self.heuristics = [(name, load_rule(source)) for name, source in described.heuristics]
+
+    def apply_heuristics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for name, rule in self.heuristics:
+            kwargs[name] = rule(dict(zip(self._arguments, args, strict=False)) | kwargs)
 
     def select(self, given: dict[str, Any]) -> Selection:
         if unknown := given.keys() - self._known:
@@ -93,7 +102,8 @@ class _DeclaredLauncher(GridLauncher):
             raise TypeError(f"{self._name} has no argument {min(unknown)}; it takes ({takes})")
         device = self._devices[self._device_of(given)]
         unit = device.unit(self._name)
-        misfits = {name: variant_fit.misfit(entry, given) for name, entry in unit.variants.items()}
+        flat = dict(nested.items(given))
+        misfits = {name: variant_fit.misfit(entry, flat) for name, entry in unit.variants.items()}
         fitting = {name: unit.variants[name] for name, why in misfits.items() if why is None}
         if not fitting:
             reasons = [f"{name}: {why}" for name, why in misfits.items()][:_MAX_LISTED]
@@ -103,14 +113,12 @@ class _DeclaredLauncher(GridLauncher):
                 "\n  ".join([f"{subject} for these arguments on {device.gpu}:", *reasons])
             )
         try:
-            return load(device, self._name, variant_fit.best(fitting, given), given)
+            return load(device, self._name, variant_fit.best(fitting, flat), given)
         except TypeError as error:
             raise TypeError(f"{self._name}: {error}") from None
 
     def _device_of(self, given: dict[str, Any]) -> int:
-        values = {n: v.base if isinstance(v, TensorMapFields) else v for n, v in given.items()}
-        tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
-        devices = {tensor.device: name for name, tensor in tensors.items()}
+        devices = {tensor.device: name for name, tensor in nested.tensors_in(given)}
         if len(devices) > 1 or any(device.type != "cuda" for device in devices):
             found = " and ".join(f"{name} on {device}" for device, name in devices.items())
             raise ValueError(f"{self._name}: tensors must be on one CUDA device, got {found}")

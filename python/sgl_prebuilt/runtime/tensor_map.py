@@ -26,6 +26,15 @@ class TensorMapFields(NamedTuple):
     swizzle: int
     fill_with_nan: bool
 
+    # With these it also serves a Triton kernel, as a TensorDescriptor does.
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        return self.box
+
+    @property
+    def padding(self) -> str:
+        return "nan" if self.fill_with_nan else "zero"
+
 
 def tensor_map(
     tensor: Any, box: Sequence[int], *, swizzle: int = 0, fill_with_nan: bool = False

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sgl_prebuilt.pack.manifest import TENSOR_MAP, Entry, Param
+from sgl_prebuilt.runtime.nested import is_descriptor, is_tuple
 from sgl_prebuilt.runtime.tensor_map import TensorMapFields
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
@@ -17,20 +18,33 @@ _LARGEST = {name: torch.finfo(t).max for t, name in TYPE_NAMES.items() if t.is_f
 
 
 def misfit(entry: Entry, given: Mapping[str, Any]) -> str | None:
-    """Why the variant cannot take these arguments, if it cannot."""
+    """Why the variant cannot take these arguments, if it cannot. `given` has tuples' items too."""
+    for name, shape in entry.tuples.items():
+        length = shape if isinstance(shape, int) else len(shape)
+        if not is_tuple(given.get(name)) or len(given[name]) != length:
+            return f"{name} is {_show(given.get(name))}, not a tuple of {length}"
+        if not isinstance(shape, int) and list(getattr(given[name], "_fields", shape)) != shape:
+            return f"{name} does not have the fields {', '.join(shape)}"
     for name, value in _settings(entry).items():
         if name in given and not _equal(given[name], value):
             return f"{name} is {_show(given[name])}, not {value!r}"
     for param in entry.visible_params:
+        if ":" in param.name:  # a part of a descriptor
+            continue
         if param.name not in given:
             return f"{param.name} is missing"
-        if wanted := _wanted(param, given[param.name]):
-            return f"{param.name} is {_show(given[param.name])}, not {wanted}"
+        value = given[param.name]
+        if descriptor := entry.descriptors.get(param.name):
+            wanted = None if _descriptor_type(value) == descriptor["type"] else descriptor["type"]
+        else:
+            wanted = _wanted(param, value)
+        if wanted:
+            return f"{param.name} is {_show(value)}, not {wanted}"
     return None
 
 
 def best(fitting: Mapping[str, Entry], given: Mapping[str, Any]) -> str:
-    """The variant that was promised most. Raises TypeError if only a guess could decide."""
+    """The most specialised variant. Raises TypeError if only a guess could decide."""
     ranks = {name: _rank(entry, given) for name, entry in fitting.items()}
     first, *others = (name for name in sorted(fitting) if ranks[name] == max(ranks.values()))
     for other in others:
@@ -76,6 +90,13 @@ def _wanted(param: Param, value: Any) -> str | None:
     return f"a multiple of {param.divisor}" if int(value) % param.divisor else None
 
 
+def _descriptor_type(value: Any) -> str | None:
+    if not is_descriptor(value):
+        return None
+    layout = f",{value.layout!r}" if hasattr(value, "layout") else ""
+    return f"tensordesc<{TYPE_NAMES.get(value.base.dtype)}{list(value.block_shape)}{layout}>"
+
+
 def _rank(entry: Entry, given: Mapping[str, Any]) -> tuple[int, ...]:
     params = entry.visible_params
     return (
@@ -89,4 +110,6 @@ def _rank(entry: Entry, given: Mapping[str, Any]) -> tuple[int, ...]:
 def _show(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"a tensor of {TYPE_NAMES.get(value.dtype, value.dtype)}"
-    return repr(value)
+    if is_tuple(value):
+        return f"a tuple of {len(value)}"
+    return _descriptor_type(value) or repr(value)

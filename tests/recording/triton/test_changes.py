@@ -232,9 +232,9 @@ def test_format_1_is_compared_by_its_functions(site, tmp_path, capsys):
 def test_the_commands_of_the_manual(site, capsys, monkeypatch):
     monkeypatch.chdir(site)
     save(section := recorded(site), site / "older.lock")
-    add_kernel(section, "app.square", choices=[TunedChoice("n=1", "BLOCK=8", 90, "v")])
+    add_kernel(section, "app.power", choices=[TunedChoice("n=1", "BLOCK=8", 90, "v")])
     save(section, site / "kernels.lock")
     page = (commands.ROOT / "docs/recordings.md").read_text()
     for line in re.findall(r"^sgl-prebuilt (.*)", page, re.MULTILINE):
         printed = command(capsys, *shlex.split(line))
-    assert "removed 1 tunings of app.square" in printed
+    assert "removed 1 tunings of app.power" in printed

@@ -21,7 +21,7 @@ class Bench(Machine):
     def __init__(self, version, folder, driver):
         super().__init__(folder, driver, version)
         self.recorded = report(self.record("usual tuned in_a_child"))
-        self.build(archs="80,90a")
+        self.build("--exact", archs="80,90a")
 
     def app(self, *prefix, programs=PROGRAMS, **options):
         return super().app(*prefix, programs=programs, **options)
@@ -83,7 +83,7 @@ def test_an_installed_wheel_serves_every_launch(each_triton, tmp_path):
 
 
 def test_an_unrecorded_launch_falls_back_with_one_warning(each_triton):
-    result = each_triton.serve("usual unrecorded untuned")
+    result = each_triton.serve("usual unrecorded untuned", "--exact")
     assert result.stderr.count("falling back") == 2  # one for each kernel
     assert [launch["symbol"] for launch in report(result)["jit"]][:3] == ["mix"] * 3
     assert report(result)["timings"] == 2
@@ -92,13 +92,16 @@ def test_an_unrecorded_launch_falls_back_with_one_warning(each_triton):
 @pytest.mark.parametrize(
     ("steps", "named"),
     [
-        ("unrecorded", "kernels.mix was not recorded with (x: *fp32 % 16, count: i32, seed: i32"),
-        ("untuned", "kernels.product has no autotuning recorded for this GPU and source with (st"),
+        (
+            "unrecorded",
+            "Against the nearest one, count is i32 (not a multiple of 16), not i32 (a m",
+        ),
+        ("untuned", "kernels.product has no autotuning recorded that serves (steps=48"),
         ("usual rebind usual", "kernels.mix has changed since it was recorded"),
     ],
 )
 def test_strict_names_what_to_record(bench, steps, named):
-    result = bench.serve(steps, "--strict", status=1)
+    result = bench.serve(steps, "--strict", "--exact", status=1)
     assert named in result.stderr
     assert "sgl-prebuilt record" in result.stderr
     assert report(result)["jit"] == []
@@ -170,19 +173,14 @@ def test_a_run_with_another_triton_loses_nothing(benches, bench, tmp_path):
     assert lockfile.read(aside)["triton"].variant_count == 1
 
 
-def test_a_feature_that_cannot_be_launched_is_refused_by_name(bench, tmp_path):
-    lock = tmp_path / "tuple.lock"
-    bench.app("record", "-o", lock, steps="fp8 with_a_tuple")
-    refusal = commands.cli("build", lock, "-o", tmp_path, status=1).stderr
-    assert "kernels.strided: it needs a tuple as a run-time argument" in refusal
-    assert "--leave-out strided" in refusal
-
-    wheel = commands.build(lock, "--leave-out", "strided", output=tmp_path)
-    result = report(bench.app("run", "--pack", wheel, steps="fp8 with_a_tuple"))
-    assert [[x["symbol"] for x in result[by]] for by in ("served", "jit")] == [
-        ["copy"],
-        ["strided"],
-    ]
+def test_what_cannot_be_served_is_named_and_left_out_by_variant(bench, tmp_path):
+    lock, steps = tmp_path / "some.lock", "with_a_class with_a_number"
+    stderr = bench.app("record", "-o", lock, steps=steps).stderr
+    assert "some launches of mark need a Python class at compile time (Marker)" in stderr
+    result = report(bench.app("run", "--pack", commands.build(lock, output=tmp_path), steps=steps))
+    assert [len(result[by]) for by in ("served", "jit")] == [1, 1]
+    wheel = commands.build(lock, "--leave-out", "mark", output=tmp_path)
+    assert not any(unit.variants for _, _, unit in open_pack(wheel).units())
 
 
 def test_runs_whose_tunings_disagree_are_all_served(bench, tmp_path):
@@ -192,7 +190,7 @@ def test_runs_whose_tunings_disagree_are_all_served(bench, tmp_path):
         for lock in (kept, apart)
     ]
     assert [result["jit"][0]["grid"][0] for result in tiles] == [128, 32]
-    wheel = commands.build(bench.lock, apart, output=tmp_path)
+    wheel = commands.build(bench.lock, apart, "--exact", output=tmp_path)
     for steps, tile in (("tuned", 128), ("misaligned", 32)):
         result = report(bench.app("run", "--strict", "--pack", wheel, steps=steps))
         assert result["served"][0]["grid"][0] == tile
@@ -206,7 +204,7 @@ def test_a_closed_terminal_loses_nothing(bench, tmp_path):
 def test_a_released_recording_still_builds_and_serves(benches):
     released = commands.TESTS / "released/recording-1.lock"
     bench = benches(lockfile.read(released)["triton"].version)
-    wheel = commands.build(released, "--name", "released", output=bench.folder)
+    wheel = commands.build(released, "--name", "released", "--exact", output=bench.folder)
     result = report(bench.app("run", "--strict", "--pack", wheel, steps="usual tuned in_a_child"))
     assert (len(result["served"]), result["timings"]) == (5, 0)
 

@@ -51,7 +51,7 @@ def test_each_recorded_gpu_gets_its_own_code(machine, monkeypatch):
     monkeypatch.delenv("SGL_PREBUILT_ARCHS", raising=False)
     ampere = machine.record("branch float16", env={"CAPABILITY": "80"})
     ada = machine.record("branch float16 float8e4nv", env={"CAPABILITY": "89"})
-    wheel = machine.build(archs="")
+    wheel = machine.build("--exact", archs="")
     assert cubins(wheel, "sm_80") == compiled(ampere)
     assert cubins(wheel, "sm_89") == compiled(ada)
     assert "branch_7" in dict(compiled(ada))
@@ -73,9 +73,9 @@ def test_settings_in_the_environment_are_recorded(machine, tmp_path):
     assert dict(recorded)["product"] != dict(compiled(machine.app(steps="product")))["product"]
 
     libdevice.rename(moved := tmp_path / "moved.bc")
-    assert cubins(machine.build(), "sm_90a") == recorded
+    assert cubins(machine.build("--exact"), "sm_90a") == recorded
     machine.serve(
         "float32 product", "--strict", env=settings | {"TRITON_LIBDEVICE_PATH": str(moved)}
     )
     result = machine.serve("float32", "--strict", env={"DISABLE_MMA_V3": "1"}, status=1)
-    assert "convert was not recorded" in result.stderr
+    assert "extern_libs is None, not" in result.stderr

@@ -57,7 +57,7 @@ def test_a_replayed_tuning_equals_the_real_one(tmp_path, driver, version):
     machine.write(PROGRAM)
     real = machine.record("1", env={"FIRST_WINS": "1"})
     assert results(real)[0] == "RESULT 0.0 0 True"
-    machine.build()
+    machine.build("--exact")
     for replayed in (machine.record("-1"), machine.serve("-1", "--strict")):
         assert report(replayed)["timings"] == 0
         assert results(replayed) == results(real)

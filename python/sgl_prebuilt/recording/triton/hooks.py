@@ -4,6 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from sgl_prebuilt.pack.reader import Pack
+from sgl_prebuilt.recording.misses import Policy
 from sgl_prebuilt.recording.triton.section import require_supported
 
 if TYPE_CHECKING:
@@ -19,8 +20,8 @@ def record(journal: "Journal") -> None:
     recorder.start(journal)
 
 
-def serve(packs: list[Pack], strict: bool) -> None:
+def serve(packs: list[Pack], policy: Policy, journal: "Journal | None") -> None:
     require_supported(sys.modules[MODULE].__version__)
     from sgl_prebuilt.recording.triton import playback
 
-    playback.serve(packs, strict)
+    playback.serve(packs, policy, journal)

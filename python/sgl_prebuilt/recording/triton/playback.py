@@ -1,55 +1,36 @@
 """Serves a program's Triton launches and autotuning from recorded packs."""
 
 import threading
-import warnings
 from collections.abc import Callable
-from types import SimpleNamespace
+from contextlib import nullcontext
 from typing import Any
 
-import torch
-import triton
-from triton.runtime import Autotuner, Heuristics, JITFunction
+from triton.compiler.compiler import ASTSource, IRSource
+from triton.runtime import Autotuner, Heuristics, JITFunction, build
 
 from sgl_prebuilt.errors import UnsupportedError
-from sgl_prebuilt.pack.manifest import Entry
 from sgl_prebuilt.pack.reader import Pack
+from sgl_prebuilt.recording.journal import Journal
+from sgl_prebuilt.recording.misses import Policy, compilers_permitted
 from sgl_prebuilt.recording.triton.lazy_driver import defer_compilation
+from sgl_prebuilt.recording.triton.patching import wrap
+from sgl_prebuilt.recording.triton.recorder import Recorder, watch
 from sgl_prebuilt.recording.triton.section import Specialisation
+from sgl_prebuilt.recording.triton.selection import RECORD_IT, Shelf, device_of
+from sgl_prebuilt.recording.triton.served_kernel import ServedKernel
 from sgl_prebuilt.recording.triton.specialiser import Specialiser
 from sgl_prebuilt.recording.triton.tuning import Tuning, replay_tunings
-from sgl_prebuilt.runtime.device import Device, Devices
+from sgl_prebuilt.runtime.device import Devices
 from sgl_prebuilt.runtime.grid_launch import Grid, GridLauncher, Selection, load
-
-_RECORD = "Record it: sgl-prebuilt record -o kernels.lock -- YOUR COMMAND, and build again"
-
-
-class Served:
-    """What a served launch returns, in place of Triton's CompiledKernel."""
-
-    def __init__(self, entry: Entry) -> None:
-        self.name, self.n_regs, self.n_spills = entry.symbol, entry.registers, entry.stack // 4
-        self.metadata = SimpleNamespace(
-            name=entry.symbol,
-            shared=entry.dynamic_shared,
-            num_warps=entry.threads // 32,
-            num_stages=entry.options["stages"],
-        )
-
-    def _init_handles(self) -> None:
-        """Programs call this to have n_regs filled in, which it already is."""
-
-    def __getitem__(self, grid: Grid) -> Any:
-        raise UnsupportedError(
-            f"{self.name} is served from a pack, so there is no CompiledKernel to launch: "
-            "launch the @triton.jit function itself"
-        )
 
 
 class _Playback:
     def __init__(self) -> None:
-        self.strict = False
+        self.policy = Policy()
         self.packs: list[Devices] = []
-        #: Tells kernels that the packs have changed.
+        #: Of the misses, for `run --record-misses`.
+        self.recorder: Recorder | None = None
+        #: Tells kernels that the packs or the policy have changed.
         self.generation = 0
 
 
@@ -61,83 +42,62 @@ class _RecordedLauncher(GridLauncher):
     def __init__(self, function: Any) -> None:
         params = function.params
         super().__init__(
-            f"{function.module}.{function.__name__}",
+            _name_of(function),
             function.arg_names,
             {param.name: param.default for param in params if param.has_default},
             [param.name for param in params if param.is_constexpr],
         )
         self.specialiser = Specialiser(function)
         self.generation = _playback.generation
-        self.results: dict[str, Served] = {}
-        self._warned = False
+        self._function = function
+        self._shelves: dict[int, Shelf] = {}
 
     def select(self, given: dict[str, Any]) -> Selection | None:
         launch = self.specialiser.specialise(given).launch
-        if launch.unsupported:
-            self.miss(f"needs {launch.unsupported}, which a pack cannot provide")
-            return None
-        source, variant, problem = self.specialiser.source, launch.name, None
         try:
-            for device in self.devices(given):
-                unit = device.unit(source)
-                if variant in unit.variants:
-                    selection = load(device, source, variant, given)
-                    self.results.setdefault(selection.entry.cubin, Served(selection.entry))
-                    return selection
-                if variant in unit.excluded:
-                    problem = f"is not built for {device.target.name}: {unit.excluded[variant]}"
+            shelf = self.shelf(given)
+            if found := shelf.find(launch, _playback.policy.exact):
+                selection = load(found.device, self.specialiser.source, found.variant, given)
+                result = ServedKernel(selection.entry, self._function, given)
+                return selection._replace(result=result)
+            problem = shelf.why_not(launch)
         except UnsupportedError as error:
             problem = f"cannot be served: {error}"
-        self.miss(problem or f"{self._absence()} {_describe(launch)}. {_RECORD}")
+        try:
+            self.miss(problem)
+        except UnsupportedError:
+            if _playback.recorder:  # the JIT, through which it would be noted, is not reached
+                _playback.recorder.observe(self._function, (), given)
+            raise
         return None
 
-    def devices(self, given: dict[str, Any]) -> list[Device]:
-        """The packs that have this kernel, on the GPU of the launch."""
-        packs = [p for p in _playback.packs if self.specialiser.source in p.pack.manifest.kernels]
-        current = [p for p in packs if p.pack.manifest.compilers["triton"] == triton.__version__]
-        if packs and not current:
-            built = packs[0].pack.manifest.compilers["triton"]
-            raise UnsupportedError(
-                f"{packs[0].pack} is from Triton {built}, not {triton.__version__}. {_RECORD}"
-            )
-        ordinal = self._ordinal(given) if current else 0
-        return [devices[ordinal] for devices in current]
+    def shelf(self, given: dict[str, Any]) -> Shelf:
+        ordinal = device_of(self._name, given)
+        if ordinal not in self._shelves:
+            self._shelves[ordinal] = Shelf(_playback.packs, self.specialiser.source, ordinal)
+        return self._shelves[ordinal]
 
     def miss(self, problem: str) -> None:
-        if _playback.strict:
-            raise UnsupportedError(f"{self._name} {problem}.")
-        if not self._warned:
-            self._warned = True
-            message = f"sgl-prebuilt: falling back to Triton's JIT: {self._name} {problem}."
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-    def _ordinal(self, given: dict[str, Any]) -> int:
-        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
-        for name, tensor in tensors.items():
-            if not tensor.is_cuda and tensor.numel() and not tensor.is_pinned():
-                raise ValueError(f"{self._name}: {name} is on {tensor.device}, not on a GPU")
-        ordinals = {tensor.get_device() for tensor in tensors.values() if tensor.is_cuda}
-        return ordinals.pop() if len(ordinals) == 1 else _current_device()
-
-    def _absence(self) -> str:
-        names = [name for devices in _playback.packs for name in devices.pack.manifest.kernels]
-        stem = self.specialiser.source.rpartition("_")[0]
-        if self.specialiser.source not in names and any(
-            n.rpartition("_")[0] == stem for n in names
-        ):
-            return "has changed since it was recorded, and is launched with"
-        return "was not recorded with"
+        _playback.policy.miss(self._name, problem)
 
 
-def serve(packs: list[Pack], strict: bool) -> None:
+def serve(packs: list[Pack], policy: Policy, journal: Journal | None) -> None:
     with _installing:
         if not _playback.generation:
             defer_compilation()
-            JITFunction.run = _serving(JITFunction.run)
-            replay_tunings(_recorded_config)
+            _playback.recorder = watch(journal) if journal else None
+            JITFunction.run = _serving(JITFunction.run, _playback.recorder)
+            replay_tunings(_choose)
+            for source in (ASTSource, IRSource):  # every `triton.compile` starts with this call
+                wrap(source, "parse_options", _note_compilation)
+            wrap(build, "_build", _build_stub)
         _playback.packs = [*map(Devices, packs), *_playback.packs]
-        _playback.strict |= strict
+        _playback.policy = _playback.policy.joined(policy)
         _playback.generation += 1
+
+
+def _name_of(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}"
 
 
 def _launcher_of(function: Any) -> _RecordedLauncher:
@@ -151,7 +111,7 @@ def _launcher_of(function: Any) -> _RecordedLauncher:
     return launcher
 
 
-def _serving(jit: Callable[..., Any]) -> Callable[..., Any]:
+def _serving(jit: Callable[..., Any], recorder: Recorder | None) -> Callable[..., Any]:
     def run(function: Any, /, *args: Any, grid: Grid, warmup: bool, **kwargs: Any) -> Any:
         launcher = _launcher_of(function)
         hooks = function.pre_run_hooks
@@ -166,48 +126,64 @@ def _serving(jit: Callable[..., Any]) -> Callable[..., Any]:
             selection = launcher.launch(grid, args, kwargs)
         if selection is None:
             return jit(function, *args, grid=grid, warmup=warmup, **kwargs)
-        return launcher.results[selection.entry.cubin]
+        if recorder and recorder.awaits_launch:
+            recorder.observe(function, args, kwargs)
+        return selection.result
 
     return run
 
 
-def _recorded_config(tuning: Tuning) -> Any:
+def _note_compilation(original: Callable[..., Any], source: Any) -> Any:
+    if _playback.policy.strict:
+        name = _name_of(source.fn) if isinstance(source, ASTSource) else source.name.lstrip("@")
+        _playback.policy.miss(name, "goes through triton.compile, as torch.compile's kernels do")
+    return original(source)
+
+
+def _build_stub(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A kernel that is allowed to compile also needs gcc, for Triton's launcher."""
+    with compilers_permitted() if _playback.policy.allow else nullcontext():
+        return original(*args, **kwargs)
+
+
+def _choose(tuning: Tuning) -> Any:
+    """The recorded winner of a tuning. None if it has to be timed after all."""
     if len(tuning.configs) == 1:
         return tuning.configs[0]
-    launcher, given = _launcher_of(tuning.function), tuning.given
+    launcher = _launcher_of(tuning.function)
     try:
-        units = [device.unit(launcher.specialiser.source) for device in launcher.devices(given)]
+        shelf = launcher.shelf(tuning.given)
     except UnsupportedError as error:
-        launcher.miss(f"cannot be served: {error}")
-        return None
-    chosen = tuning.recorded(choice for unit in units for choice in unit.choices)
-    if not chosen:
-        launcher.miss(
-            f"has no autotuning recorded for this GPU and source with ({tuning.key}). {_RECORD}"
-        )
-        return None
-    if len(chosen) > 1:  # runs disagreed, and each recorded its own launches with its own choice
-        shipped = {variant for unit in units for variant in unit.variants}
-        chosen.sort(key=lambda c: _variant_of(tuning.tuner, launcher, given, c) not in shipped)
-    return chosen[0]
+        problem = f"cannot be served: {error}"
+    else:
+        if (config := _servable_config(tuning, launcher, shelf)) is not None:
+            return config
+        problem = f"has no autotuning recorded that serves ({tuning.key}). {RECORD_IT}"
+    launcher.miss(problem)
+    return _playback.recorder.choose(tuning) if _playback.recorder else None
 
 
-def _variant_of(tuner: Any, launcher: _RecordedLauncher, given: dict[str, Any], config: Any) -> str:
-    arguments, layer = given | config.all_kwargs(), tuner.fn
+def _servable_config(tuning: Tuning, launcher: _RecordedLauncher, shelf: Shelf) -> Any:
+    recorded = tuning.recorded(shelf.choices)
+    # Several for one key are from runs that disagreed, and each has its own exact variants.
+    attempts = [(config, True) for config in recorded]
+    if not _playback.policy.exact:
+        attempts += [(config, False) for config in (*recorded, *tuning.nearest(shelf.choices))]
+    for config, exact in attempts:
+        launch = _launch_with(tuning, launcher, config)
+        if launch is None or shelf.find(launch, exact):
+            return config
+    return next(iter(recorded), None)  # its launch then says what is missing
+
+
+def _launch_with(tuning: Tuning, launcher: _RecordedLauncher, config: Any) -> Specialisation | None:
+    """None if the launch also depends on an inner autotuner."""
+    arguments, layer = tuning.given | config.all_kwargs(), tuning.tuner.fn
     while isinstance(layer, Heuristics):
         for name, rule in layer.values.items():
             arguments[name] = rule(arguments)
         layer = layer.fn
     if isinstance(layer, Autotuner):
-        return ""  # the variant also depends on that one's choice
+        return None
     del arguments["grid"], arguments["warmup"]
-    return launcher.specialiser.specialise(arguments).launch.name
-
-
-def _current_device() -> int:
-    return int(triton.runtime.driver.active.get_current_device())
-
-
-def _describe(launch: Specialisation) -> str:
-    settings = {**launch.constants, "num_warps": launch.options["num_warps"]}
-    return f"({', '.join([launch.signature, *(f'{k}={v}' for k, v in settings.items())])})"
+    return launcher.specialiser.specialise(arguments).launch

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,12 +28,25 @@ class _ThreadState(threading.local):
     last_variant = ""
 
 
-class _Recorder:
+@dataclass
+class _Sighting:
+    variant: str
+    #: The integers of its first launch, with None for each that has since had another value.
+    integers: list[int | None]
+
+    def differs(self, integers: list[int]) -> bool:
+        """Whether an integer has a second value for the first time."""
+        before = self.integers
+        self.integers = [a if a == b else None for a, b in zip(before, integers, strict=False)]
+        return self.integers != before
+
+
+class Recorder:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._origins = OriginFinder(journal.output)
         self._thread = _ThreadState()
-        self._variants: dict[tuple[object, ...], str] = {}
+        self._seen: dict[tuple[object, ...], _Sighting] = {}
         self._libraries: set[str] = set()
         #: For each autotuner, by key: the configs of tunings whose result has not been launched.
         self._tunings: dict[Any, dict[str, tuple[Any, dict[str, Any]]]] = {}
@@ -41,17 +54,32 @@ class _Recorder:
 
     def run(self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         compiled = original(function, *args, **kwargs)
-        if compiled is not None and not self._thread.timing:
-            # To Triton's cache 1, 1.0 and True are one constant; playback tells them apart.
-            seen = (compiled, *map(type, args), *map(type, kwargs.values()))
-            if seen not in self._variants:
-                given = dict(zip(function.arg_names, args, strict=False)) | kwargs
-                del given["grid"], given["warmup"]
-                self._variants[seen] = ""
-                with _sparing_the_program(function):
-                    self._variants[seen] = self._note_launch(function, given, compiled.name)
-            self._thread.last_variant = self._variants[seen]
+        if compiled is not None:
+            self.observe(function, args, kwargs, compiled)
         return compiled
+
+    def observe(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: Any = None
+    ) -> None:
+        """Notes a launch, if it is of a new variant, or shows that an integer varies."""
+        if self._thread.timing:
+            return
+        values = (*args, *(value for name, value in kwargs.items() if name != "grid"))
+        # To Triton's cache 1, 1.0 and True are one constant; playback tells them apart.
+        key, integers = (compiled, *map(type, values)), _integers(values)
+        sighting = self._seen.get(key) if compiled is not None else None
+        if sighting is None or sighting.differs(integers):
+            sighting = self._seen[key] = sighting or _Sighting("", list(integers))
+            given = dict(zip(function.arg_names, args, strict=False)) | kwargs
+            given = {name: v for name, v in given.items() if name not in ("grid", "warmup")}
+            with _sparing_the_program(function):
+                sighting.variant = self._note_launch(function, given, getattr(compiled, "name", ""))
+        self._thread.last_variant = sighting.variant
+
+    @property
+    def awaits_launch(self) -> bool:
+        """Whether a tuning has ended, and the launch of its winner is still to be noted."""
+        return any(self._tunings.values()) and not self._thread.timing
 
     def bench(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was_timing, self._thread.timing = self._thread.timing, True
@@ -120,6 +148,11 @@ class _Recorder:
         self.retry()
 
 
+def _integers(values: tuple[Any, ...]) -> list[int]:
+    nested = [n for value in values if isinstance(value, tuple) for n in _integers(value)]
+    return [value for value in values if type(value) is int] + nested
+
+
 def _note(specialiser: Specialiser, files: dict[str, list[str]], **seen: Any) -> TritonSection:
     kernel = RecordedFunction(specialiser.name, specialiser.module, [current_capability()], **seen)
     return TritonSection(
@@ -136,10 +169,15 @@ def _sparing_the_program(function: Any) -> Iterator[None]:
         warnings.warn(f"sgl-prebuilt could not record {function}: {error!r}", stacklevel=1)
 
 
-def start(journal: Journal) -> None:
-    recorder = _Recorder(journal)
+def watch(journal: Journal) -> Recorder:
+    """Notes what goes through Triton's JIT. The caller passes tunings to the result's `choose`."""
+    recorder = Recorder(journal)
     wrap(JITFunction, "run", recorder.run)
     wrap(Autotuner, "run", recorder.tune)
     wrap(Autotuner, "_bench", recorder.bench)
-    replay_tunings(recorder.choose)
     atexit.register(recorder.retry)
+    return recorder
+
+
+def start(journal: Journal) -> None:
+    replay_tunings(watch(journal).choose)

@@ -6,13 +6,16 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from sgl_prebuilt.errors import RecordingError
-from sgl_prebuilt.pack.manifest import NAME, Constant, TunedChoice, digest
+from sgl_prebuilt.pack.manifest import NAME, Constant, TunedChoice, digest, split_signature
 from sgl_prebuilt.recording.triton.provenance import Provenance
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
+#: After a parameter's type in a signature.
+ALIGNED = " % 16"
 
 Value = TypeVar("Value")
 
@@ -30,6 +33,39 @@ class Specialisation:
     #: The capabilities that it has run on, and the name that `repr=` gave its code.
     gpus: tuple[int, ...] = ()
     symbol: str = ""
+    #: One value that each run-time integer had, or two if it had several.
+    samples: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def params(self) -> dict[str, str]:
+        """The type of each run-time parameter, with ALIGNED after it if it is."""
+        pairs = (part.partition(": ") for part in split_signature(self.signature))
+        return {name: kind for name, _, kind in pairs}
+
+    def show(self, name: str) -> str:
+        if name in self.params:
+            kind = self.params[name].removesuffix(ALIGNED)
+            if kind[0] not in "*iu" or kind == "u1":
+                return kind
+            aligned = "aligned" if kind[0] == "*" else "a multiple of 16"
+            return f"{kind} ({aligned if ALIGNED in self.params[name] else f'not {aligned}'})"
+        value = self.constants.get(name, {"expression": "absent"})
+        return value["expression"] if isinstance(value, dict) else repr(value)
+
+    def joined(self, later: "Specialisation") -> "Specialisation":
+        """With all that two sightings of one specialisation have shown."""
+        samples = dict(self.samples)
+        for name, values in later.samples.items():
+            samples[name] = tuple(dict.fromkeys((*samples.get(name, ()), *values)))[:2]
+        gpus = tuple(sorted({*self.gpus, *later.gpus}))
+        return replace(self, gpus=gpus, symbol=later.symbol or self.symbol, samples=samples)
+
+    def to_json(self) -> dict[str, Any]:
+        samples = " ".join(
+            f"{n}={','.join(map(str, values))}" for n, values in self.samples.items()
+        )
+        fields = asdict(self) | {"samples": samples}
+        return {key: value for key, value in fields.items() if value != ""}
 
     @property
     def name(self) -> str:
@@ -91,10 +127,7 @@ class TritonSection:
                 )
                 into.gpus = sorted({*into.gpus, *kernel.gpus})
                 for variant, launch in kernel.variants.items():
-                    known = into.variants.get(variant, launch)
-                    gpus = tuple(sorted({*known.gpus, *launch.gpus}))
-                    symbol = launch.symbol or known.symbol
-                    into.variants[variant] = replace(launch, gpus=gpus, symbol=symbol)
+                    into.variants[variant] = into.variants.get(variant, launch).joined(launch)
                 into.choices += reversed(kernel.choices)
         for kernel in merged.kernels.values():
             kernel.choices = list(dict.fromkeys(reversed(kernel.choices)))
@@ -105,8 +138,7 @@ class TritonSection:
             name: {
                 **vars(kernel),
                 "variants": {
-                    variant: {key: value for key, value in asdict(launch).items() if value != ""}
-                    for variant, launch in sorted(kernel.variants.items())
+                    variant: launch.to_json() for variant, launch in sorted(kernel.variants.items())
                 },
                 "choices": [choice._asdict() for choice in kernel.choices],
             }
@@ -128,11 +160,22 @@ class TritonSection:
         return [
             f"{counts}, for Triton {self.version}",
             *(
-                f"{kernel.function} needs {feature}, so it cannot be built"
+                f"some launches of {kernel.function} need {feature}, so they are left to the JIT"
                 for kernel in kernels
                 for feature in kernel.unsupported
             ),
+            *self._advice_on_sizes(),
         ]
+
+    def _advice_on_sizes(self) -> list[str]:
+        from sgl_prebuilt.recording.triton.general import vary_options
+
+        options = vary_options(self)
+        advice = (
+            "These constexprs took several values, as a size would. To serve other values too, "
+            f"build with:\n  {' '.join(f'--vary {option}' for option in options)}"
+        )
+        return [advice] if options else []
 
 
 SECTION = TritonSection
@@ -180,6 +223,7 @@ def _parse_launch(
     signature: Any = "",
     unsupported: Any = "",
     symbol: Any = "",
+    samples: Any = "",
 ) -> Specialisation:
     return Specialisation(
         _typed(signature, str),
@@ -188,6 +232,10 @@ def _parse_launch(
         _typed(unsupported, str),
         tuple(_typed(gpu, int) for gpu in gpus),
         _typed(symbol, str),
+        {
+            n: tuple(map(int, v.split(",")))
+            for n, v in (pair.split("=") for pair in samples.split())
+        },
     )
 
 

@@ -5,6 +5,7 @@ the function, a function that it calls, or a constant that it reads has changed.
 """
 
 import ast
+import dataclasses
 import inspect
 import math
 import sys
@@ -66,6 +67,16 @@ class Sources:
         if path := _library_path(value):
             imports.add(path[0])
             return ".".join(path)
+        if dataclasses.is_dataclass(value) and _library_path(type(value)):  # a layout of Gluon's
+            given = (field.name for field in dataclasses.fields(value) if field.init)
+            fields = (f"{name}={self.expression(getattr(value, name), imports)}" for name in given)
+            return f"{self.expression(type(value), imports)}({', '.join(fields)})"
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            imports.add("collections")
+            items = self.expression(tuple(value), imports)
+            return f"collections.namedtuple({type(value).__name__!r}, {value._fields!r})(*{items})"
+        if isinstance(value, tuple):  # such as a torch.Size
+            return self.expression(tuple(value), imports)
         if isinstance(value, JITCallable):
             imports.add(file := self.add(value))
             return f"{file}.{function_name(value)}"
@@ -73,8 +84,6 @@ class Sources:
         raise Inexpressible(f"a Python {kind} at compile time ({getattr(value, '__name__', kind)})")
 
     def _file(self, function: Any) -> list[str]:
-        if isinstance(function, JITFunction) and function.is_gluon():
-            raise Inexpressible("Gluon")
         definition = function.parse().body[0]
         _refuse_imports(definition)
         scope, imports, header = function.get_capture_scope(), {"triton.language"}, []
@@ -89,7 +98,9 @@ class Sources:
         if not isinstance(function, JITFunction):
             decorator = "@triton.constexpr_function"
         else:
-            decorator = "@triton.jit(noinline=True)" if function.noinline else "@triton.jit"
+            language = "triton.experimental.gluon" if function.is_gluon() else "triton"
+            imports.update([language] if function.is_gluon() else [])
+            decorator = f"@{language}.jit{'(noinline=True)' if function.noinline else ''}"
         header = [*(f"import {module}" for module in sorted(imports)), *header]
         return [*header, decorator, *function.src.rstrip().split("\n")]
 

@@ -10,7 +10,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from sgl_prebuilt.pack.manifest import POINTEE_TYPES, SCALAR_BITS
 from sgl_prebuilt.recording.triton.options import stated_options
-from sgl_prebuilt.recording.triton.section import Specialisation
+from sgl_prebuilt.recording.triton.section import ALIGNED, Specialisation
 from sgl_prebuilt.recording.triton.sources import Inexpressible, Sources, function_name
 
 
@@ -60,19 +60,43 @@ class Specialiser:
         if self.starred:
             return Specialised(Specialisation("", {}, {}, "a kernel with *args"), {}, {})
         bound, kinds, options = self._binder(**given)
-        sources, params, constants = Sources(), [], {}
+        flat = _Flattened()
         try:
             for (name, value), (kind, hint) in zip(bound.items(), kinds, strict=True):
-                if kind == "constexpr":
-                    constants[name] = _constant(value, sources)
-                else:
-                    params.append(f"{name}: {_type(kind)}{' % 16' if hint == 'D' else ''}")
+                flat.add(name, value, kind, hint)
             options.setdefault("debug", self._function.debug)
             options, libraries = stated_options(_current_backend(), options)
         except Inexpressible as error:
-            return Specialised(Specialisation("", {}, {}, self._unsupported or str(error)), {}, {})
-        launch = Specialisation(", ".join(params), constants, options, self._unsupported)
-        return Specialised(launch, sources.files, libraries)
+            unsupported = self._unsupported or str(error)
+            return Specialised(Specialisation("", {}, {}, unsupported), {}, {})
+        options |= {"tuples": flat.tuples} if flat.tuples else {}
+        launch = Specialisation(
+            ", ".join(flat.params), flat.constants, options, self._unsupported, samples=flat.samples
+        )
+        return Specialised(launch, flat.sources.files, libraries)
+
+
+class _Flattened:
+    """A launch's arguments, with each item of a tuple under a name such as "a.0"."""
+
+    def __init__(self) -> None:
+        self.sources = Sources()
+        self.params: list[str] = []
+        self.constants: dict[str, Any] = {}
+        self.tuples: dict[str, int | list[str]] = {}
+        self.samples: dict[str, tuple[int, ...]] = {}
+
+    def add(self, name: str, value: Any, kind: Any, hint: Any) -> None:
+        if isinstance(kind, tuple):
+            self.tuples[name] = list(value._fields) if hasattr(value, "_fields") else len(value)
+            for index, item in enumerate(zip(value, kind, hint, strict=True)):
+                self.add(f"{name}.{index}", *item)
+        elif kind == "constexpr":
+            self.constants[name] = _constant(value, self.sources)
+        else:
+            self.params.append(f"{name}: {_type(kind)}{ALIGNED if hint == 'D' else ''}")
+            if type(value) is int:
+                self.samples[name] = (value,)
 
 
 def current_capability() -> int:
@@ -95,11 +119,11 @@ def _constant(value: Any, sources: Sources) -> Any:
     return {"expression": sources.expression(value, set())}
 
 
-def _type(kind: Any) -> str:
-    if not isinstance(kind, str):
-        raise Inexpressible("a tuple as a run-time argument")
-    if kind.startswith(("tensordesc", "nvTmaDesc")):
-        raise Inexpressible("host-side tensor descriptors")
+def _type(kind: str) -> str:
+    if kind.startswith("tensordesc_im2col") or "fp4_padded=True" in kind:
+        raise Inexpressible("a tensor descriptor for im2col or of padded FP4")
+    if kind.startswith("tensordesc<"):
+        return kind
     plain = kind.replace("*k", "*")
     if plain not in SCALAR_BITS and not (plain[0] == "*" and plain[1:] in POINTEE_TYPES):
         raise Inexpressible(f"an argument of type {kind}")

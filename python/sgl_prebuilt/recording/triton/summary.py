@@ -1,6 +1,5 @@
 """A recording's kernels, variants and tunings for a reader, and how two recordings differ."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -99,7 +98,7 @@ def _kernel_differences(old: RecordedFunction, new: RecordedFunction) -> Iterato
 
 
 def _settings(launch: Specialisation) -> list[str]:
-    parameters = re.split(r", (?=[\w.]+: )", launch.signature) if launch.signature else []
+    parameters = [f"{name}: {kind}" for name, kind in launch.params.items()]
     values = [
         f"{name}={value.get('expression', value) if isinstance(value, dict) else repr(value)}"
         for name, value in (*launch.constants.items(), *launch.options.items())

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,6 +14,8 @@ from triton.runtime.jit import JITFunction
 from sgl_prebuilt.pack.manifest import TunedChoice
 from sgl_prebuilt.recording.triton.patching import wrap
 from sgl_prebuilt.recording.triton.sources import Inexpressible, Sources
+
+_NUMBER = re.compile(r"(?<=[=( ])-?\d+(?![\w.])")
 
 
 class Tuning:
@@ -30,14 +33,31 @@ class Tuning:
             text = ", ".join(f"{n}={_identity(v)}" for n, v in sorted(config.all_kwargs().items()))
             seen[text] += 1
             self.texts[text if seen[text] == 1 else f"{text} #{seen[text]}"] = config
+        self._candidates = {_printed_config(config): config for config in configs} | self.texts
 
     def recorded(self, choices: Iterable[TunedChoice]) -> list[Any]:
         """The configs that were chosen for this key, in the order of `choices`."""
         # Recording format 1 spelt keys and configs as they print.
         keys = self.key, _key_text(self.tuner, self.given, _printed)
-        candidates = {_printed_config(config): config for config in self.configs} | self.texts
         texts = dict.fromkeys(choice.config for choice in choices if choice.key in keys)
-        return [candidates[text] for text in texts if text in candidates]
+        return [self._candidates[text] for text in texts if text in self._candidates]
+
+    def nearest(self, choices: Iterable[TunedChoice]) -> list[Any]:
+        """The configs that were chosen for keys like this one, from the nearest key on."""
+        form, sizes = _split_numbers(self.key)
+        found = []
+        for choice in choices:
+            other_form, others = _split_numbers(choice.key)
+            if other_form == form and choice.config in self._candidates:
+                distance = sum(abs(a - b) for a, b in zip(sizes, others, strict=True))
+                found.append((distance, choice.config))
+        found.sort(key=lambda pair: pair[0])
+        return [self._candidates[text] for text in dict.fromkeys(text for _, text in found)]
+
+
+def _split_numbers(key: str) -> tuple[str, list[float]]:
+    """A key without its integers, and those on a scale where each doubling counts the same."""
+    return _NUMBER.sub("", key), [math.asinh(int(number)) for number in _NUMBER.findall(key)]
 
 
 def replay_tunings(choose: Callable[[Tuning], Any]) -> None:

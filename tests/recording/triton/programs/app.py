@@ -8,7 +8,7 @@ import sys
 import helpers
 import torch
 import triton.language as tl
-from kernels import copy, mix, product, strided
+from kernels import copy, mark, mix, product
 
 from support.triton_on_cpu import tensor
 
@@ -63,8 +63,16 @@ def one_call():
     sgl_prebuilt.use_recorded_kernels(os.environ["WHEEL"], strict=True)
 
 
-def with_a_tuple():
-    strided[(1,)](tensor(), (2, 3))
+class Marker:
+    pass
+
+
+def with_a_class():
+    mark[(1,)](tensor(), Marker)
+
+
+def with_a_number():
+    mark[(1,)](tensor(), 2)
 
 
 def killed():

@@ -51,5 +51,5 @@ def copy(out, x):
 
 
 @triton.jit
-def strided(x, strides):
-    tl.store(x + strides[0], 1)
+def mark(x, LABEL: tl.constexpr):
+    tl.store(x, 1)

@@ -1,0 +1,105 @@
+"""fla-core's and SGLang's Triton kernels at sizes that were never recorded, beside the JIT.
+
+sgl-prebuilt record -- python -m benchmarks.unrecorded_sizes record
+sgl-prebuilt build kernels.lock OPTIONS_THAT_RECORD_SUGGESTS     # and install the wheel
+python -m benchmarks.unrecorded_sizes measure jit
+sgl-prebuilt run --strict -- python -m benchmarks.unrecorded_sizes measure served
+python -m benchmarks.unrecorded_sizes compare jit served
+"""
+
+import argparse
+import hashlib
+import random
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.library_calls import CALLS, Call
+
+#: Each is (batch, length).
+RECORDED = [(1, 1), (3, 100), (8, 1024), (48, 3001)]
+SHAPES, SAMPLES, REPEATS = 200, 4096, 3
+
+
+def random_cases() -> list[tuple[str, int, int]]:
+    """Half of the sizes are uniform, and half are uniform in their logarithm."""
+    draw = random.Random(0)
+
+    def size(most: int) -> int:
+        return draw.choice([draw.randint(1, most), round(most ** draw.random())])
+
+    shapes = [(size(64), size(4096)) for _ in range(SHAPES)]
+    return [(name, *shape) for shape in shapes for name in CALLS]
+
+
+def prepare(name: str, batch: int, length: int) -> Call:
+    torch.manual_seed(batch * 10_000 + length)
+    return CALLS[name](batch, length)
+
+
+def device_us(call: Call) -> float:
+    """The least of a few runs. The GPU is kept busy first, so that the host's time is hidden."""
+    times = []
+    for _ in range(REPEATS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(4_000_000)
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3)
+    return min(times)
+
+
+def measure(name: str, batch: int, length: int, timed: bool) -> dict[str, Any]:
+    call = prepare(name, batch, length)
+    results = [result.flatten() for result in call()]
+    row: dict[str, Any] = {"samples": [r[:: len(r) // SAMPLES + 1].cpu() for r in results]}
+    if (batch, length) in RECORDED:
+        data = b"".join(result.view(torch.uint8).cpu().numpy().tobytes() for result in results)
+        row["sha256"] = hashlib.sha256(data).hexdigest()
+    return row | ({"us": device_us(call)} if timed else {})
+
+
+def compare(jit: dict[Any, Any], served: dict[Any, Any]) -> None:
+    print("call: same bits at recorded shapes; largest relative error; time ratio median, worst")
+    everything = []
+    for name in CALLS:
+        cases = [case for case in jit if case[0] == name]
+        same = [jit[c]["sha256"] == served[c]["sha256"] for c in cases if c[1:] in RECORDED]
+        pairs = [
+            p for c in cases for p in zip(jit[c]["samples"], served[c]["samples"], strict=True)
+        ]
+        errors = [(a.double() - b).norm() / a.double().norm().clamp(min=1e-30) for a, b in pairs]
+        ratios = {c: served[c]["us"] / jit[c]["us"] for c in cases if c[1:] not in RECORDED}
+        worst = max(ratios, key=ratios.__getitem__)
+        everything += ratios.values()
+        print(
+            f"{name:22}{sum(same)}/{len(same)} {torch.stack(errors).max():9.1e} "
+            f"{statistics.median(ratios.values()):6.3f} {ratios[worst]:6.2f} at {worst[1:]}"
+        )
+    median = statistics.median(everything)
+    print(f"{len(everything)} calls: median {median:.3f}, worst {max(everything):.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=("record", "warm", "measure", "compare"))
+    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("--calls", nargs="+", default=list(CALLS), choices=list(CALLS))
+    args = parser.parse_args()
+    cases = [(name, *shape) for name in args.calls for shape in RECORDED]
+    if args.action == "compare":
+        compare(*map(torch.load, args.files))
+        return
+    if args.action != "record":
+        cases += [case for case in random_cases() if case[0] in args.calls]
+    rows = {case: measure(*case, timed=args.action == "measure") for case in cases}
+    if args.files:
+        torch.save(rows, args.files[0])
+
+
+if __name__ == "__main__":
+    main()

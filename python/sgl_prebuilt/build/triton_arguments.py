@@ -1,0 +1,83 @@
+"""A variant's flat list of arguments, as Triton wants it and as it passes it on. For the worker."""
+
+import re
+from collections import namedtuple
+from typing import Any
+
+from triton.backends.nvidia import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+#: (name, type, divisor)
+Param = tuple[str, str, int]
+
+
+class Unsupported(Exception):
+    """Names a feature that the launcher does not provide."""
+
+
+def nest(function: Any, variant: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    """ASTSource's signature, constants and alignment hints. The last two go by path."""
+    params = {name: (type_, divisor) for name, type_, divisor in variant["params"]}
+    constants, hints, order = {}, {}, []
+
+    def type_of(name: str, path: tuple[int, ...], const: bool) -> Any:
+        if (shape := variant["tuples"].get(name)) is not None:
+            indices = range(shape if isinstance(shape, int) else len(shape))
+            types = [type_of(f"{name}.{i}", (*path, i), const) for i in indices]
+            return tuple(types) if isinstance(shape, int) else namedtuple("Fields", shape)(*types)  # type: ignore[misc,call-arg]
+        order.append(name)
+        if name in variant["constants"]:
+            constants[path] = variant["constants"][name]
+            return "constexpr"
+        type_, divisor = params.get(name, ("", 1))
+        if divisor > 1:
+            hints[path] = [["tt.divisibility", divisor]]
+        return type_.replace("*", "*k") if const else type_
+
+    signature = {}
+    for param in function.params:
+        if param.is_constexpr and param.name in params.keys() - set(variant["varied"]):
+            raise ValueError(f"{param.name} is a tl.constexpr: move it to the constants")
+        # As the JIT spells it: a pointer is const only if the kernel's own annotation says so.
+        const = param.is_const or str(param.annotation_type).startswith("*k")
+        signature[param.name] = type_of(param.name, (param.num,), const)
+    expected = [name for name in order if name not in variant["constants"]]
+    if list(params) != expected or not variant["constants"].keys() <= set(order):
+        raise ValueError(
+            f"the kernel takes ({', '.join(order)}), but the variant gives the parameters "
+            f"({', '.join(params)}) and the constants ({', '.join(variant['constants'])}). "
+            "Give each argument once, and the parameters in the kernel's order."
+        )
+    return signature, constants, hints  # type: ignore[return-value]
+
+
+def expand(params: list[Param], metadata: Any) -> tuple[list[Param], dict[str, Any]]:
+    """The compiled kernel's parameters, several for each descriptor, and its descriptors."""
+    maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
+    expanded: list[Param] = []
+    descriptors: dict[str, Any] = {}
+    for name, type_, divisor in params:
+        if not (match := re.match(r"tensordesc<(\w+)\[([^]]*)\]", type_)):
+            expanded.append((name, type_, divisor))
+            continue
+        rank, tma = match[2].count(",") + 1, next(maps, None)
+        descriptors[name] = {"type": type_}
+        if tma is None:
+            flags = 2 if hasattr(TensorDescriptor, "round_f32_to_tf32") else 1
+            expanded.append((name, f"*{match[1]}", 16))
+            parts = [("size", "i64", 2 * rank), ("flag", "u1", flags)]
+        elif tma["fp4_padded"]:
+            raise Unsupported("a tensor descriptor of padded FP4")
+        else:
+            data_type = driver.TMA_DTYPE_DEVICE_TO_HOST[tma["elem_type"]]
+            descriptors[name]["map"] = (
+                data_type,
+                tma["elem_size"],
+                tma["block_size"],
+                tma["swizzle"],
+            )
+            expanded.append((name, "tensormap", 16))
+            parts = []
+        for part, kind, count in (*parts, ("shape", "i32", rank), ("stride", "i64", rank)):
+            expanded += [(f"{name}:{part}{index}", kind, 1) for index in range(count)]
+    return expanded, descriptors

@@ -1,0 +1,120 @@
+"""What happens when a program needs something that no pack has: a miss."""
+
+import fnmatch
+import json
+import os
+import re
+import subprocess
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sgl_prebuilt.errors import UnsupportedError
+
+_COMPILER = re.compile(r"(.*-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|nvcc)(-[\d.]+)?")
+_SOURCE = re.compile(r".*\.(c|cc|cpp|cxx|cu)")
+
+
+@dataclass(frozen=True)
+class Policy:
+    #: A miss raises UnsupportedError, unless one of the patterns in `allow` matches its subject.
+    strict: bool = False
+    allow: Sequence[str] = ()
+    #: Only the very variant that the JIT would compile is served.
+    exact: bool = False
+    #: A file to which strict misses are appended, since a program may swallow their errors.
+    report: str | None = None
+
+    def joined(self, other: "Policy") -> "Policy":
+        """A program's own call adds to what `run` has set, and takes nothing away."""
+        return Policy(
+            self.strict or other.strict,
+            (*self.allow, *other.allow),
+            self.exact or other.exact,
+            self.report or other.report,
+        )
+
+    def allows(self, subject: str) -> bool:
+        names = subject, subject.rpartition(".")[2]
+        return any(fnmatch.fnmatchcase(n, pattern) for n in names for pattern in self.allow)
+
+    def miss(self, subject: str, problem: str) -> None:
+        """Returns if the program may go on to compile."""
+        if self.allows(subject):
+            return
+        message = f"{subject} {problem}."
+        if self.strict:
+            self._append(message)
+            raise UnsupportedError(message)
+        if subject not in _warned:
+            _warned.add(subject)
+            warning = f"sgl-prebuilt: falling back to the JIT: {message}"
+            warnings.warn(warning, RuntimeWarning, stacklevel=1)
+
+    def _append(self, message: str) -> None:
+        if self.report and message not in _reported:
+            _reported.add(message)
+            # The error that follows still tells of it, if `run` is gone or is another user.
+            with suppress(OSError), Path(self.report).open("ab", buffering=0) as report:
+                report.write(json.dumps(message).encode() + b"\n")
+
+
+_warned: set[str] = set()
+_reported: set[str] = set()
+
+
+@contextmanager
+def collected_misses() -> Iterator[tuple[str, list[str]]]:
+    """A path for Policy.report, and a list that has the misses once the block ends."""
+    misses: list[str] = []
+    # In memory, since a served program may have no writable folder at all.
+    with os.fdopen(os.memfd_create("misses"), "rb") as report:
+        yield f"/proc/{os.getpid()}/fd/{report.fileno()}", misses
+        misses += dict.fromkeys(map(json.loads, report))
+
+
+class _Permission(threading.local):
+    granted = False
+
+
+_permission = _Permission()
+
+
+@contextmanager
+def compilers_permitted() -> Iterator[None]:
+    before, _permission.granted = _permission.granted, True
+    try:
+        yield
+    finally:
+        _permission.granted = before
+
+
+def forbid_compilers(policy: Policy) -> None:
+    """Makes it a miss for this process to start a C, C++ or CUDA compiler, or ninja."""
+    start = subprocess.Popen.__init__
+
+    def checked(process: Any, args: Any, *others: Any, **options: Any) -> None:
+        process._child_created = False  # which its finaliser reads
+        words = [args] if isinstance(args, str | bytes | os.PathLike) else list(args)
+        compilation = _compilation(" ".join(map(os.fsdecode, words)).split())
+        if compilation and not _permission.granted:
+            policy.miss(compilation[0], f"would compile {compilation[1]}, which no pack has")
+        args = words if isinstance(args, Iterator) else args
+        start(process, args, *others, **options)
+
+    subprocess.Popen.__init__ = checked  # type: ignore[assignment,method-assign]
+
+
+def _compilation(words: list[str]) -> tuple[str, str] | None:
+    """The program and what it would compile. Asking for a version is no compilation."""
+    names = [word.strip("\"'").rpartition("/")[2] for word in words]
+    if names[:1] in (["ccache"], ["sccache"]):
+        del names[0]
+    if names[:1] == ["ninja"] and not {"--version", "-t"}.intersection(names):
+        return "ninja", "a native module"
+    sources = [name for name in names[1:] if _SOURCE.fullmatch(name)]
+    return (names[0], sources[0]) if sources and _COMPILER.fullmatch(names[0]) else None
