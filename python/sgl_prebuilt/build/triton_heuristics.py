@@ -74,6 +74,9 @@ def _syntax_of(function: Any) -> ast.Lambda | ast.FunctionDef:
     if len(found) > 1 and hasattr(code, "co_positions"):  # several lambdas on one line
         spans = [p for p in code.co_positions() if p[2] is not None and p[2:] != (0, 0)]
         found = [n for n in found if all(_covers(n, line, column) for line, _, column, _ in spans)]
+        if not spans:  # Python 3.12 gives none to a lambda that returns a constant
+            constants = {repr(value) for value in code.co_consts}
+            found = [n for n in found if ast.unparse(n).partition(": ")[2] in constants][:1]
     if len(found) != 1:
         raise ValueError("is decorated, or shares its line with another lambda")
     return found[0]
