@@ -41,7 +41,7 @@ def prepare(name: str, batch: int, length: int) -> Call:
 
 def device_us(call: Call) -> float:
     """The least of a few runs. The GPU is kept busy first, so that the host's time is hidden."""
-    times = []
+    times: list[float] = []
     for _ in range(REPEATS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(4_000_000)
@@ -65,7 +65,7 @@ def measure(name: str, batch: int, length: int, timed: bool) -> dict[str, Any]:
 
 def compare(jit: dict[Any, Any], served: dict[Any, Any]) -> None:
     print("call: same bits at recorded shapes; largest relative error; time ratio median, worst")
-    everything = []
+    everything: list[float] = []
     for name in CALLS:
         cases = [case for case in jit if case[0] == name]
         same = [jit[c]["sha256"] == served[c]["sha256"] for c in cases if c[1:] in RECORDED]

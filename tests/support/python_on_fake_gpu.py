@@ -11,4 +11,5 @@ torch.Tensor.cuda = fake_tensors.on_gpu
 if sys.argv[1] == "-c":
     exec(sys.argv[2])
 else:
-    runpy.run_path(sys.argv[1], run_name="__main__")
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")

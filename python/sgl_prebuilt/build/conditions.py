@@ -1,76 +1,221 @@
-"""When a constexpr may be passed at run time: the arithmetic on it, read from Triton's IR.
+"""Finds what a kernel would compute at compile time from integers that it takes at run time.
 
-Triton works out an expression of constexprs in Python, with unbounded integers, floor division and
-doubles. At run time it has 32 bits, and rounds towards zero. The two agree as long as no step
-overflows and no division is of a negative number, which recording/triton/fit.py checks at a launch.
+To the JIT, a constexpr or an argument of 1 is a Python integer: unbounded, with floor division, and
+with no dtype of its own. A general variant has 32 bits instead. This watches Triton's front end
+evaluate each expression, and notes the steps that recording/triton/arithmetic.py then checks at a
+launch. Any use that it does not know to be the same either way counts as different. For the worker.
 """
 
-import re
-from collections.abc import Mapping
+import ast
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
 
-#: [operation, operand, ...]. An operand is a number, a constexpr's name, or "%n" for step n.
-Step = list[str | int]
+import triton
+import triton.language as tl
+from triton.compiler import code_generator
 
-_OPERATIONS = {
-    *("addi", "subi", "muli", "shli", "shrsi", "andi", "ori", "xori", "minsi", "maxsi"),
-    *("divsi", "remsi", "cmpi", "select", "extsi"),
-}
-_VALUE = r"%[\w$.-]+"
-_LINE = re.compile(rf"\s*(?:({_VALUE})(?::\d+)? = )?\"?([\w.]+)\"?(.*)")
-
-
-class NotANumber(Exception):
-    """The constexpr is used in a way that a run-time integer would not reproduce."""
+_ON_BOOLS = ast.BitAnd, ast.BitOr, ast.BitXor, ast.Not, ast.boolop, ast.cmpop
 
 
-def conditions(ttir: str, positions: Mapping[str, int]) -> list[Step]:
-    """`positions` says which of the compiled kernel's parameters each such constexpr is."""
-    header, _, body = ttir[ttir.index("tt.func public") :].partition("\n")
-    arguments = re.findall(rf"({_VALUE}): ", header)
-    #: What depends on constexprs alone: known operands, and values that have become floats.
-    known: dict[str, str | int] = {arguments[at]: name for name, at in positions.items()}
-    floats: dict[str, bool] = {}  # true if it comes from a varied constexpr
-    #: What comes from a varied constexpr, as a scalar or splat; and what was widened from 16 bits.
-    spread: set[str] = set(known)
-    narrow: set[str] = set()
-    steps: list[Step] = []
-    for line in body.splitlines():
-        if not (match := _LINE.match(line)):
-            continue
-        result, name, rest = match[1] or "", match[2].rpartition(".")[2], match[3]
-        text, _, types = rest.partition(" loc(")[0].partition(" : ")
-        operands = re.findall(_VALUE, text)
-        # A name may be used again in another region.
-        for table in (known, floats):
-            table.pop(result, None)
-        spread, narrow = spread - {result}, narrow - {result}
-        varied = [o for o in operands if o in spread]
-        if name == "constant":
-            if re.fullmatch(r"-?\d+|true|false", text := text.strip()):
-                known[result] = {"true": 1, "false": 0}[text] if text.isalpha() else int(text)
-            elif not text.startswith("dense"):
-                floats[result] = False
-        elif name in ("extsi", "extui") and re.search(r"i(8|16)\b.* to ", types):
-            narrow.add(result)
-        elif varied and narrow.intersection(operands):
-            raise NotANumber("it meets an integer of 8 or 16 bits, whose type it would change")
-        elif varied and name == "call":
-            raise NotANumber("it is passed to a function that is not inlined")
-        elif varied and name == "splat":
-            spread.add(result)
-        elif varied and all(operand in known for operand in operands):
-            if name in _OPERATIONS:
-                operation = text.split(",")[0].strip() if name == "cmpi" else name
-                steps.append([operation, *(known[operand] for operand in operands)])
-                known[result] = f"%{len(steps) - 1}"
-                spread.add(result)
-            elif name == "sitofp":
-                floats[result] = True
-        elif (
-            match[2].startswith(("arith.", "math."))
-            and not name.startswith(("ext", "trunc"))
-            and all(operand in floats for operand in operands)
-            and any(floats[operand] for operand in operands)
+class _Static(NamedTuple):
+    """A value that the JIT would know at compile time, if it knew all of `sources`."""
+
+    operand: str | int
+    sources: frozenset[str] = frozenset()
+
+
+class Conditions:
+    def __init__(self, arguments: Mapping[str, Any], varied: Collection[str]) -> None:
+        """`arguments` gives each of the kernel's arguments its name, or a tuple of its items'."""
+        #: Each is [operation, operand, ...]. An operand is a number, a name, or "%n" for step n.
+        self.steps: list[list[str | int]] = []
+        #: Why a constexpr among `varied` cannot be passed at run time, whatever its value.
+        self.refusal: str | None = None
+        self._varied = frozenset(varied)
+        self._statics: dict[int, tuple[Any, _Static]] = {}  # by id; the tensor is kept alive
+        self._open: list[tuple[ast.AST | None, list[Any]]] = [(None, [])]
+        self._returned: list[list[Any]] = [[]]
+        self._entering = {
+            name: [leaf and _Static(leaf, frozenset([leaf])) for leaf in _leaves(names)]
+            for name, names in arguments.items()
+        }
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        generator, mangle = code_generator.CodeGenerator, code_generator.mangle_fn
+        visit, call, serial = generator.visit, generator.call_JitFunction, itertools.count()
+
+        def own_copy(*args: Any, **kwargs: Any) -> str:
+            """Triton generates a function once for each name, but its statics differ by call."""
+            return f"{mangle(*args, **kwargs)}{f'_{next(serial)}' if self._entering else ''}"
+
+        hooks: dict[str, Any] = {
+            "visit": lambda *args: self._visit(visit, *args),
+            "call_JitFunction": lambda *args, **kwargs: self._call(call, *args, **kwargs),
+        }
+        with (
+            mock.patch.multiple(generator, **hooks),
+            mock.patch.object(code_generator, "mangle_fn", own_copy),
         ):
-            raise NotANumber("floating-point arithmetic is done on it at compile time")
-    return steps
+            yield
+
+    def _visit(self, visit: Callable[..., Any], generator: Any, node: ast.AST) -> Any:
+        if isinstance(parent := self._open[-1][0], ast.FunctionDef) and node is parent.body[0]:
+            for name, statics in self._entering.items():
+                if any(statics):
+                    for leaf, static in zip(_leaves(generator.lscope[name]), statics, strict=True):
+                        self._mark(leaf, static)
+            self._entering = {}
+        children: list[Any] = []
+        self._open.append((node, children))
+        try:
+            result = visit(generator, node)
+        finally:
+            self._open.pop()
+        self._open[-1][1].append(_plain(result))
+        if isinstance(node, ast.Return):
+            self._returned[-1] += children
+        elif self._within(children):
+            self._judge(node, children, _plain(result))
+        return result
+
+    def _call(
+        self,
+        call: Any,
+        generator: Any,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        *rest: Any,
+        **more: Any,
+    ) -> Any:
+        given = function.signature.bind(*args, **kwargs).arguments
+        if statics := self._within(list(given.values())):
+            self._entering = {n: list(map(self._tracked, _leaves(v))) for n, v in given.items()}
+        returned: list[Any] = []
+        self._returned.append(returned)
+        self._open.append((None, []))
+        result = call(generator, function, args, kwargs, *rest, **more)
+        del self._returned[-1], self._open[-1]
+        if len(returned) == 1 and self._within(returned):
+            for outer, inner in zip(_leaves(result), _leaves(returned), strict=True):
+                self._mark(outer, self._tracked(inner))
+        elif len(returned) > 1 and any(map(self._static, _leaves(returned))):
+            self._differ_for_each(statics, "it may decide which constant a function returns")
+        return result
+
+    def _judge(self, node: ast.AST, children: list[Any], result: Any) -> None:
+        tracked = self._within(children)
+        if isinstance(node, ast.BinOp | ast.UnaryOp):
+            if any(map(self._tracked, children)):  # else they are tuples, being joined
+                self._operation(node.op, children, result)
+        elif isinstance(node, ast.Compare):
+            if not isinstance(node.ops[0], ast.Is | ast.IsNot):
+                self._operation(node.ops[0], children, result)
+        elif isinstance(node, ast.BoolOp):
+            if all(map(_is_bool, children)):
+                self._operation(node.op, children, result)
+            elif getattr(self._open[-1][0], "test", None) is not node:
+                self._differ_for_each(tracked, "it is an operand of `and` or `or`")
+        elif isinstance(node, ast.IfExp) and (test := self._tracked(children[0])):
+            # If only one branch is static, it is checked as if it were taken.
+            if branches := [s for child in children[1:] if (s := self._static(child))]:
+                self._mark(result, self._step("IfExp", test, branches[0], branches[-1]))
+        elif isinstance(node, ast.For) and isinstance(node.iter, ast.Call):
+            bounds = children[1 : 1 + len(node.iter.args) + len(node.iter.keywords)]
+            for index, bound in enumerate(bounds):
+                name, value = bound if type(bound) is tuple else (index, bound)
+                if name in (2, "step") and (step := self._tracked(value)):
+                    self._step("Step", step)
+        elif isinstance(node, ast.AnnAssign) and "constexpr" in ast.unparse(node.annotation):
+            self._differ(tracked, "another constexpr is computed from it")
+        elif isinstance(node, ast.Call):
+            self._builtin(ast.unparse(node.func), children[0], children[1:], result)
+
+    def _builtin(self, name: str, function: Any, arguments: list[Any], result: Any) -> None:
+        if isinstance(getattr(function, "__func__", function), triton.JITFunction) or name == "len":
+            return
+        if name in ("min", "max"):
+            self._operation(name, arguments, result)
+        elif tl.core.is_builtin(function):
+            values = [_plain(a[1]) if type(a) is tuple else a for a in arguments]
+            # A bool that comes first or by name is a condition or a mask.
+            operands = [
+                v for v, a in zip(values, arguments, strict=True) if v is a or not _is_bool(v)
+            ]
+            self._meet(operands[1:] if operands and _is_bool(operands[0]) else operands)
+        else:
+            self._differ_for_each(self._within(arguments), f"it is passed to {name}")
+
+    def _operation(self, operator: ast.AST | str, operands: list[Any], result: Any) -> None:
+        statics = [static for operand in operands if (static := self._static(operand))]
+        if any(isinstance(o, tl.tensor) and not self._tracked(o) for o in operands):
+            self._meet(operands)
+        elif not isinstance(result, tl.tensor) or self._tracked(result):
+            pass  # `and` or `or` gave one of its operands
+        elif result.dtype.is_floating() or any(isinstance(o, float) for o in operands):
+            self._round(statics, "floating-point arithmetic is done on it at compile time")
+        elif len(statics) == len(operands) and (
+            result.dtype == tl.int32 or (_is_bool(result) and isinstance(operator, _ON_BOOLS))
+        ):
+            name = operator if isinstance(operator, str) else type(operator).__name__
+            self._mark(result, self._step(name, *statics))
+        else:
+            self._differ(self._within(operands), "arithmetic on it leaves 32-bit integers")
+
+    def _meet(self, operands: list[Any]) -> None:
+        """A Python integer takes a tensor's dtype, and a 32-bit one would widen it."""
+        dtypes = (operand.dtype for operand in operands if isinstance(operand, tl.tensor))
+        for dtype in (d for d in dtypes if not d.is_ptr() and 1 < d.primitive_bitwidth < 32):
+            note = self._round if dtype.is_floating() else self._differ
+            for static in filter(None, map(self._tracked, operands)):
+                note([static], f"it is combined with {dtype}, which it would widen")
+
+    def _round(self, statics: list[_Static], reason: str) -> None:
+        """For a difference in precision alone, which an argument of 1 may have."""
+        if any(static.sources & self._varied for static in statics):
+            self._differ(statics, reason)
+
+    def _differ_for_each(self, statics: list[_Static], reason: str) -> None:
+        for static in statics:
+            self._differ([static], reason)
+
+    def _differ(self, statics: list[_Static], reason: str) -> None:
+        if self._step("Differs", *statics).sources <= self._varied:
+            self.refusal = self.refusal or reason
+
+    def _step(self, operation: str, *operands: _Static) -> _Static:
+        if (step := [operation, *(static.operand for static in operands)]) not in self.steps:
+            self.steps.append(step)
+        sources = frozenset[str]().union(*(static.sources for static in operands))
+        return _Static(f"%{self.steps.index(step)}", sources)
+
+    def _mark(self, value: Any, static: _Static | None) -> None:
+        if static and isinstance(value, tl.tensor):
+            self._statics[id(value)] = value, static
+
+    def _tracked(self, value: Any) -> _Static | None:
+        return self._statics[id(value)][1] if id(value) in self._statics else None
+
+    def _static(self, value: Any) -> _Static | None:
+        return _Static(int(value)) if isinstance(value, int) else self._tracked(value)
+
+    def _within(self, values: list[Any]) -> list[_Static]:
+        return list(filter(None, map(self._tracked, _leaves(values))))
+
+
+def _plain(value: Any) -> Any:
+    return _plain(value.value) if isinstance(value, tl.constexpr) else value
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value := _plain(value), list | tuple | tl.tuple):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value]
+
+
+def _is_bool(value: Any) -> bool:
+    return type(value) is bool or (isinstance(value, tl.tensor) and value.dtype == tl.int1)

@@ -33,6 +33,8 @@ def read_vary(options: Sequence[str], section: TritonSection) -> dict[str, Vary]
             )
         if name in LISTED_OPTIONS and not values:
             raise BuildError(f"--vary {option}: give it values, as in {option}=2,4,8")
+        if name == "num_warps" and any(int(v).bit_count() != 1 for v in values.split(",")):
+            raise BuildError(f"--vary {option}: each value must be a power of two")
         for source in (source for source, names in having.items() if name in names):
             earlier = found[source].get(name) or []
             listed = [*earlier, *map(int, values.split(","))] if values else None
@@ -52,8 +54,8 @@ def all_variants(section: TritonSection, source: str, vary: Vary | None) -> dict
         if len(variants) > len(kernel.variants) + MAX_ADDED_VARIANTS:
             raise BuildError(
                 f"{kernel.function} would get more than {MAX_ADDED_VARIANTS} general variants, "
-                "which is the limit. Give --vary fewer values, let it pass the constexprs that are "
-                "sizes at run time, or build with --exact"
+                "which is the limit. Shorten any lists of values given to --vary, prune the "
+                "recording, or build with --exact"
             )
     return variants
 

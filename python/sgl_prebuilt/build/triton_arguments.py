@@ -24,7 +24,7 @@ def nest(function: Any, variant: dict[str, Any]) -> tuple[dict[str, Any], ...]:
         if (shape := variant["tuples"].get(name)) is not None:
             indices = range(shape if isinstance(shape, int) else len(shape))
             types = [type_of(f"{name}.{i}", (*path, i), const) for i in indices]
-            return tuple(types) if isinstance(shape, int) else namedtuple("Fields", shape)(*types)  # type: ignore[misc,call-arg]
+            return tuple(types) if isinstance(shape, int) else namedtuple("Fields", shape)(*types)
         order.append(name)
         if name in variant["constants"]:
             constants[path] = variant["constants"][name]
@@ -32,7 +32,7 @@ def nest(function: Any, variant: dict[str, Any]) -> tuple[dict[str, Any], ...]:
         type_, divisor = params.get(name, ("", 1))
         if divisor > 1:
             hints[path] = [["tt.divisibility", divisor]]
-        return type_.replace("*", "*k") if const else type_
+        return type_.replace("void", "i8").replace("*", "*k" if const else "*")
 
     signature = {}
     for param in function.params:
@@ -49,6 +49,19 @@ def nest(function: Any, variant: dict[str, Any]) -> tuple[dict[str, Any], ...]:
             "Give each argument once, and the parameters in the kernel's order."
         )
     return signature, constants, hints  # type: ignore[return-value]
+
+
+def integers(function: Any, variant: dict[str, Any]) -> dict[str, Any]:
+    """Each argument's name if it is an i32, and None if not. For a tuple, a list of those."""
+    names = {name for name, type_, _ in variant["params"] if type_ == "i32"}
+
+    def named(name: str) -> Any:
+        if (shape := variant["tuples"].get(name)) is None:
+            return name if name in names else None
+        count = shape if isinstance(shape, int) else len(shape)
+        return [named(f"{name}.{index}") for index in range(count)]
+
+    return {name: named(name) for name in function.arg_names}
 
 
 def expand(params: list[Param], metadata: Any) -> tuple[list[Param], dict[str, Any]]:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from sgl_prebuilt.build.compiled import Compiled, make_entry, read_cubin
-from sgl_prebuilt.build.conditions import NotANumber, conditions
 from sgl_prebuilt.build.declarations import Expression, RecordedVariant, Variant
 from sgl_prebuilt.build.jobs import Job
 from sgl_prebuilt.build.toolchain import CudaToolchain, ToolFailure, TritonToolchain, run_tool
 from sgl_prebuilt.build.verdicts import verdict
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.manifest import HIDDEN, SCRATCH, Constant, Entry
+from sgl_prebuilt.recording.triton.arithmetic import disagreement
 
 # This very package, whichever may be installed, but with the toolchain's Triton.
 _WORKER = """import sys
@@ -63,7 +63,7 @@ def _entry(job: Job, variant: Variant, scratch: Path, heuristics: bool) -> tuple
     lowered = json.loads((scratch / f"{variant.name}.result").read_text())
     if feature := lowered.get("unsupported"):
         raise _Misfit(f"it needs {feature}, which a pack cannot provide")
-    serves = _launches_served(job, variant, lowered, scratch)
+    serves = _launches_served(job, variant, lowered)
     data, cubin = read_cubin(scratch / f"{variant.name}.cubin")
     function = cubin.functions[lowered["symbol"]]
     # Triton appends pointers, whose number changes between releases. The first is to scratch.
@@ -96,9 +96,7 @@ def _entry(job: Job, variant: Variant, scratch: Path, heuristics: bool) -> tuple
     return entry, data
 
 
-def _launches_served(
-    job: Job, variant: Variant, lowered: dict[str, Any], scratch: Path
-) -> dict[str, Any]:
+def _launches_served(job: Job, variant: Variant, lowered: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(variant, RecordedVariant):
         return {}
     if lowered["shared"] > job.target.shared_limit:
@@ -106,17 +104,13 @@ def _launches_served(
             f"it needs {lowered['shared']} bytes of shared memory, "
             f"and {job.target.name} has {job.target.shared_limit}"
         )
-    names = [name for name, _, _ in lowered["params"]]
-    try:
-        ttir = (scratch / f"{variant.name}.ttir").read_text()
-        steps = (
-            conditions(ttir, {n: names.index(n) for n in variant.varied}) if variant.varied else []
-        )
-    except NotANumber as error:
+    if refusal := lowered["refusal"]:
         if _may_not_fit(variant, job):
-            raise _Misfit(str(error)) from None
-        raise BuildError(f"{_cannot_vary(variant, job)}. Here {error}.") from None
-    return {**variant.serves, **({"conditions": steps} if steps else {})}
+            raise _Misfit(refusal)
+        raise BuildError(f"{_cannot_vary(variant, job)}. Here {refusal}.")
+    steps, ones = lowered["conditions"], {name: 1 for name, _, _ in lowered["params"]}
+    may_fail = steps and (variant.varied or disagreement(steps, ones))
+    return {**variant.serves, **({"conditions": steps} if may_fail else {})}
 
 
 def _cannot_vary(variant: RecordedVariant, job: Job) -> str:
@@ -176,9 +170,7 @@ def _request(job: Job, variants: list[Variant]) -> dict[str, Any]:
             {
                 "name": variant.name,
                 "symbol": getattr(variant, "symbol", None),
-                "params": [
-                    (p.name, p.type.replace("void", "i8"), p.divisor) for p in variant.params()
-                ],
+                "params": [(p.name, p.type, p.divisor) for p in variant.params()],
                 "tuples": variant.tuple_shapes(),
                 "varied": getattr(variant, "varied", ()),
                 "constants": dict(variant.constants),

@@ -1,7 +1,7 @@
 """Lowers one Triton kernel for one target, in a process of its own with the toolchain's Triton.
 
-Reads request.json in the current folder. Writes kernel.json there, and then <variant>.cubin,
-<variant>.ttir and <variant>.result for each variant in turn, up to the first that fails.
+Reads request.json in the current folder. Writes kernel.json there, and then <variant>.cubin
+and <variant>.result for each variant in turn, up to the first that fails.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ import json
 import re
 import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from sgl_prebuilt.build.triton_arguments import Unsupported, expand, nest
+from sgl_prebuilt.build.conditions import Conditions
+from sgl_prebuilt.build.triton_arguments import Unsupported, expand, integers, nest
 from sgl_prebuilt.build.triton_heuristics import rule_source
 from sgl_prebuilt.build.verdicts import REJECTED
 
@@ -73,12 +75,14 @@ def lower(function: Any, variant: dict[str, Any], driver: TargetDriver) -> dict[
 
     driver.asked = False
     source = source_type(function)(function, signature, by_path, hints)
+    conditions = Conditions(integers(function, variant), variant["varied"])
+    if variant["symbol"] is not None:  # it is a recorded one
+        source.make_ir = partial(watch_first, conditions, source.make_ir)
     kernel = triton.compile(source, driver.target, options)
     metadata = kernel.metadata
     if (columns := getattr(metadata, "tmem_size", None) or 0) > MAX_TENSOR_MEMORY:
         raise Rejected(f"it needs {columns} of {MAX_TENSOR_MEMORY} columns of tensor memory")
     Path(f"{variant['name']}.cubin").write_bytes(kernel.asm["cubin"])
-    Path(f"{variant['name']}.ttir").write_text(kernel.asm.get("ttir") or kernel.asm["ttgir"])
     if getattr(metadata, "profile_scratch_size", None):
         raise Unsupported("profiling scratch memory")
     params, descriptors = expand(variant["params"], metadata)
@@ -91,7 +95,16 @@ def lower(function: Any, variant: dict[str, Any], driver: TargetDriver) -> dict[
         "threads": metadata.num_warps * 32,
         "scratch": metadata.global_scratch_size,
         "asks_target": driver.asked,
+        "conditions": conditions.steps,
+        "refusal": conditions.refusal,
     }
+
+
+def watch_first(conditions: Conditions, make_ir: Any, *args: Any) -> Any:
+    """Watching renames functions, so the code comes from a second, undisturbed pass."""
+    with conditions.watching():
+        make_ir(*args)
+    return make_ir(*args)
 
 
 def source_type(function: Any) -> Any:

@@ -11,7 +11,12 @@ from sgl_prebuilt.pack.manifest import digest
 
 _STAMP = "stamp.json"
 #: Beside build/, the code that decides what a unit holds.
-_FORMAT_SOURCES = ("pack/cubin.py", "pack/elf.py", "pack/manifest.py")
+_FORMAT_SOURCES = (
+    "pack/cubin.py",
+    "pack/elf.py",
+    "pack/manifest.py",
+    "recording/triton/arithmetic.py",
+)
 #: Files in build/ that only choose the jobs or package the pack. A job is in its unit's recipe.
 _NO_EFFECT_ON_UNITS = {
     "__main__.py",

@@ -1,6 +1,6 @@
 """Arguments that hold others: tuples, whose items are named like "a.0", and tensor descriptors."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sgl_prebuilt.pack.manifest import Entry
@@ -36,7 +36,7 @@ def tensors_in(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def unwrap(value: Any) -> tuple[Any, Hashable] | None:
+def unwrap(value: Any) -> tuple[Any, object] | None:
     """For `classify`: the tensor in an object, and all else in it that may decide the variant."""
     if is_descriptor(value):
         return value.base, (*value.block_shape, getattr(value, "layout", None))

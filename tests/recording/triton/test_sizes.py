@@ -98,7 +98,8 @@ def test_a_constexpr_is_passed_at_run_time_only_where_the_arithmetic_agrees(mach
     run = machine.serve(" ".join([*steps, "batchedGO(tensor(),3,128,3)"]), "--strict", status=1)
     assert [launch["params"][1] for launch in report(run)["served"]] == [77, 2**19 - 1]
     assert "sgl-prebuilt: 3 misses:" in run.stderr
-    assert "with BATCH=1, UNUSED=9, 32-bit arithmetic would overflow, or divide a neg" in run.stderr
+    assert "with BATCH=1, UNUSED=9, dividing -1 by 4 would give another result" in run.stderr
+    assert "with BATCH=524288, UNUSED=9, 32-bit arithmetic would overflow" in run.stderr
     assert "Against the nearest one, TILE is 128, not " in run.stderr
 
 
@@ -108,10 +109,11 @@ def test_a_constexpr_is_passed_at_run_time_only_where_the_arithmetic_agrees(mach
         ("batched.TILE", "list of values instead, as in --vary batched.TILE=16,32,64"),
         ("fraction.COUNT", "floating-point arithmetic is done on it at compile time"),
         ("fill.rows", "integer constexprs and options are BLOCK, num_stages, num_warps"),
+        ("fill.num_warps=3,4", "each value must be a power of two"),
         ("fil.BLOCK", "no such kernel; there are batched, fill, fraction"),
         ("batched.BATCH=" + ",".join(map(str, range(600))), "more than 512 general variants"),
     ],
-    ids=["tile", "float", "argument", "kernel", "limit"],
+    ids=["tile", "float", "argument", "warps", "kernel", "limit"],
 )
 def test_what_cannot_be_varied_is_refused_by_name(machine, tmp_path, option, complaint):
     others = {"fill", "batched", "fraction"} - {option.partition(".")[0]}
@@ -149,7 +151,9 @@ def test_strict_counts_every_compilation_even_if_the_program_swallows_the_error(
 def test_misses_are_recorded_to_be_merged_and_built(machine, tmp_path):
     misses = tmp_path / "misses.lock"
     flags = "--record-misses", misses
-    machine.serve("recorded() fractionGO(tensor(),6)", "--strict", *flags, status=1)
+    steps = "fractionGO(tensor(),6) launch_fill(2**40,99)"
+    refused = machine.serve(steps, "--strict", *flags, status=1).stderr
+    assert "rows is i64" in refused and "saves this only without --strict" in refused
     machine.serve("fractionGO(tensor(),7) launch_fill(1,2048)", "--exact", *flags)
     kernels = {k.function: k for k in lockfile.read(misses)["triton"].kernels.values()}
     assert sorted(v.constants["COUNT"] for v in kernels["fraction"].variants.values()) == [6, 7]

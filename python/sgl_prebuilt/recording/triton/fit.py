@@ -1,22 +1,11 @@
 """Which of a recorded kernel's variants are valid for a launch, and which is the best of those."""
 
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sgl_prebuilt.recording.triton.arithmetic import INT32, disagreement
 from sgl_prebuilt.recording.triton.section import ALIGNED, Specialisation
-
-_INT32 = range(-(2**31), 2**31)
-#: The operations of build/conditions.py, as Python does them on constexprs.
-_OPERATIONS: dict[str, Callable[..., int]] = {
-    **{"addi": operator.add, "subi": operator.sub, "muli": operator.mul, "extsi": int},
-    **{"divsi": operator.floordiv, "remsi": operator.mod, "minsi": min, "maxsi": max},
-    **{"andi": operator.and_, "ori": operator.or_, "xori": operator.xor},
-    **{"shli": operator.lshift, "shrsi": operator.rshift, "eq": operator.eq, "ne": operator.ne},
-    **{"slt": operator.lt, "sle": operator.le, "sgt": operator.gt, "sge": operator.ge},
-    "select": lambda condition, a, b: a if condition else b,
-}
 
 
 @dataclass(frozen=True)
@@ -24,8 +13,9 @@ class Candidate:
     """What a compiled variant assumes of a launch."""
 
     assumed: Specialisation
-    #: The constexprs that it takes at run time, and the arithmetic that it does on them.
+    #: The constexprs that it takes at run time.
     varied: Sequence[str] = ()
+    #: Its arithmetic on those, and on arguments that the JIT makes constants when they are 1.
     conditions: Sequence[Sequence[Any]] = ()
 
     @classmethod
@@ -51,21 +41,16 @@ class Candidate:
         for name, wanted in own.params.items():
             if not self._takes(name, wanted, launch):
                 yield f"{name} is {launch.show(name)}, not {own.show(name)}"
-        values = {name: launch.constants.get(name) for name in self.varied}
-        if all(type(v) is int for v in values.values()) and not _exact(self.conditions, values):
-            shown = ", ".join(f"{name}={value}" for name, value in values.items())
-            yield f"with {shown}, 32-bit arithmetic would overflow, or divide a negative number"
+        known = {n: v for n in own.params if type(v := launch.constants.get(n)) is int}
+        if fault := disagreement(self.conditions, known):
+            yield f"with {', '.join(f'{name}={value}' for name, value in known.items())}, {fault}"
 
     def _takes(self, name: str, wanted: str, launch: Specialisation) -> bool:
         if name in launch.params:
             return launch.params[name] in (wanted, wanted + ALIGNED)
         value = launch.constants.get(name)
         # The JIT makes a constant of any integer that is 1.
-        if (
-            type(value) is not int
-            or value not in _INT32
-            or (value != 1 and name not in self.varied)
-        ):
+        if type(value) is not int or value not in INT32 or (value != 1 and name not in self.varied):
             return False
         return wanted == "i32" or (wanted == "i32" + ALIGNED and value % 16 == 0)
 
@@ -77,20 +62,5 @@ def best_fit(candidates: Mapping[str, Candidate], launch: Specialisation) -> str
 
 def nearest(candidates: Mapping[str, Candidate], launch: Specialisation) -> list[str]:
     """How the launch differs from the variant that it differs from least."""
-    return min((list(c.differences(launch)) for c in candidates.values()), key=len, default=[])
-
-
-def _exact(steps: Sequence[Sequence[Any]], constants: Mapping[str, Any]) -> bool:
-    values = dict(constants)
-    for index, (operation, *names) in enumerate(steps):
-        operands = [values[name] if isinstance(name, str) else name for name in names]
-        if operation in ("divsi", "remsi") and (operands[0] < 0 or operands[1] <= 0):
-            return False
-        if operation in ("shli", "shrsi") and not 0 <= operands[1] < 32:
-            return False
-        if operation not in _OPERATIONS:
-            return False
-        values[f"%{index}"] = int(_OPERATIONS[operation](*operands))
-        if values[f"%{index}"] not in _INT32:
-            return False
-    return True
+    general_first = sorted(candidates.values(), key=lambda candidate: candidate.rank)
+    return min((list(c.differences(launch)) for c in general_first), key=len, default=[])

@@ -22,6 +22,7 @@ from sgl_prebuilt.recording.triton.usage import Usage, usage_of
 
 #: The options that a program may choose along with a tile, and so may need a list of values too.
 LISTED_OPTIONS = ("num_warps", "num_stages")
+_FEW = 6
 _INTEGER = re.compile(r"[iu](32|64)\b")
 
 #: For each constexpr or option, its values. None for a constexpr to be passed at run time.
@@ -126,7 +127,8 @@ def _relaxable(launch: Specialisation, usage: Usage) -> set[str]:
 
 def _evidence(recorded: list[Specialisation], usage: Usage) -> tuple[set[str], set[str]]:
     """The arguments that Triton specialised in several ways, and those that had several values."""
-    ways, values = defaultdict(set), defaultdict(set)
+    ways: dict[str, set[object]] = defaultdict(set)
+    values: dict[str, set[object]] = defaultdict(set)
     for launch in recorded:
         for name in _relaxable(launch, usage):
             ways[name].add(ALIGNED in launch.params[name] if name in launch.params else None)
@@ -138,9 +140,9 @@ def _evidence(recorded: list[Specialisation], usage: Usage) -> tuple[set[str], s
 
 
 def _kept(names: list[str]) -> list[set[str]]:
-    """Which sizes stay aligned: none of them, all but one, and all."""
-    sizes = range(max(len(names) - 1, 1), len(names) + 1)
-    return [set(), *(set(kept) for size in sizes for kept in itertools.combinations(names, size))]
+    """Which sizes stay aligned: none of them, all but one if there are few, and all."""
+    all_but_one = [set(names) - {name} for name in names] if len(names) <= _FEW else []
+    return [set(), *all_but_one, set(names)]
 
 
 def _with_values(launch: Specialisation, values: dict[str, int]) -> Specialisation:

@@ -159,6 +159,11 @@ def _choose(tuning: Tuning) -> Any:
         if (config := _servable_config(tuning, launcher, shelf)) is not None:
             return config
         problem = f"has no autotuning recorded that serves ({tuning.key}). {RECORD_IT}"
+        for config in () if _playback.policy.exact else tuning.nearest(shelf.choices)[:1]:
+            if launch := _launch_with(tuning, launcher, config):
+                problem = shelf.why_not(launch)
+    if _playback.recorder and _playback.policy.strict:
+        problem += ". Autotuning needs the JIT, so --record-misses saves this only without --strict"
     launcher.miss(problem)
     return _playback.recorder.choose(tuning) if _playback.recorder else None
 

@@ -1,0 +1,48 @@
+"""Whether the steps that build/conditions.py noted give the same in 32 bits as in Python."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+INT32 = range(-(2**31), 2**31)
+
+#: By the names of Python's syntax. Any other, such as "Differs", fails wherever it is reached.
+_OPERATIONS: dict[str, Callable[..., int]] = {
+    **{"Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "USub": operator.neg},
+    **{"FloorDiv": operator.floordiv, "Mod": operator.mod, "UAdd": int, "Step": int},
+    **{"BitAnd": operator.and_, "BitOr": operator.or_, "BitXor": operator.xor},
+    **{"LShift": operator.lshift, "RShift": operator.rshift, "Invert": operator.invert},
+    **{"Eq": operator.eq, "NotEq": operator.ne, "Lt": operator.lt, "LtE": operator.le},
+    **{"Gt": operator.gt, "GtE": operator.ge, "Not": operator.not_, "min": min, "max": max},
+    "And": lambda *operands: all(operands),
+    "Or": lambda *operands: any(operands),
+    "IfExp": lambda test, a, b: a if test else b,
+}
+
+
+def disagreement(steps: Sequence[Sequence[Any]], constants: Mapping[str, int]) -> str | None:
+    """`constants` are what the JIT would know. It does the other steps at run time too."""
+    values = dict(constants)
+    for index, (operation, *names) in enumerate(steps):
+        if all(name in values for name in names if isinstance(name, str)):
+            operands = [values[name] if isinstance(name, str) else name for name in names]
+            if fault := _fault(operation, operands):
+                return fault
+            values[f"%{index}"] = int(_OPERATIONS[operation](*operands))
+            if any(value not in INT32 for value in (*operands, values[f"%{index}"])):
+                return "32-bit arithmetic would overflow"
+    return None
+
+
+def _fault(operation: str, operands: list[int]) -> str | None:
+    if operation not in _OPERATIONS:
+        return "the JIT would compile code that behaves differently"
+    if operation in ("FloorDiv", "Mod"):
+        dividend, divisor = operands
+        if divisor == 0 or ((dividend < 0) != (divisor < 0) and dividend % divisor):
+            return f"dividing {dividend} by {divisor} would give another result at run time"
+    if operation in ("LShift", "RShift") and not 0 <= operands[1] < 32:
+        return f"a shift would be by {operands[1]} bits"
+    if operation == "Step" and operands[0] <= 0:
+        return f"a loop would have a step of {operands[0]}"
+    return None
