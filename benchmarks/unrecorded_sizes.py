@@ -42,14 +42,19 @@ def prepare(name: str, batch: int, length: int) -> Call:
 def device_us(call: Call) -> float:
     """The least of a few runs. The GPU is kept busy first, so that the host's time is hidden."""
     times: list[float] = []
-    for _ in range(REPEATS):
+    cycles = 2_000_000
+    while len(times) < REPEATS:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(4_000_000)
+        torch.cuda._sleep(cycles)
         start.record()
         call()
         end.record()
+        waited_for_host = start.query()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3)
+        if not waited_for_host:
+            times.append(start.elapsed_time(end) * 1e3)
+        elif (cycles := cycles * 2) > 10**9:
+            raise RuntimeError("the call waits for the GPU, so its host time cannot be hidden")
     return min(times)
 
 
