@@ -103,7 +103,7 @@ class Conditions:
         if len(returned) == 1 and self._within(returned):
             for outer, inner in zip(_leaves(result), _leaves(returned), strict=True):
                 self._mark(outer, self._tracked(inner))
-        elif len(returned) > 1 and any(map(self._static, _leaves(returned))):
+        elif len(returned) > 1 and any(map(self._is_constant, _leaves(returned))):
             self._differ_for_each(statics, "it may decide which constant a function returns")
         return result
 
@@ -124,6 +124,8 @@ class Conditions:
             # If only one branch is static, it is checked as if it were taken.
             if branches := [s for child in children[1:] if (s := self._static(child))]:
                 self._mark(result, self._step("IfExp", test, branches[0], branches[-1]))
+            if any(isinstance(child, float) for child in children[1:]):
+                self._round([test], "it chooses a floating-point constant")
         elif isinstance(node, ast.For) and isinstance(node.iter, ast.Call):
             bounds = children[1 : 1 + len(node.iter.args) + len(node.iter.keywords)]
             for index, bound in enumerate(bounds):
@@ -202,6 +204,9 @@ class Conditions:
 
     def _static(self, value: Any) -> _Static | None:
         return _Static(int(value)) if isinstance(value, int) else self._tracked(value)
+
+    def _is_constant(self, value: Any) -> bool:
+        return isinstance(value, int | float) or bool(self._tracked(value))
 
     def _within(self, values: list[Any]) -> list[_Static]:
         return list(filter(None, map(self._tracked, _leaves(values))))

@@ -24,6 +24,7 @@ VERDICTS = {
     "tl.where(N > 1 and tl.load(x) > 0, tl.load(x), 0) + total(N)": (None, None),
     "tl.load(x) * N": ("bf16", None),
     "tl.where(tl.load(x) > 0, tl.load(x), N)": ("bf16", None),
+    "tl.load(x) * (0.1 if N > 4 else 1.0)": ("chooses a floating-point", None),
     "1.0 / N": ("floating-point", None),
     "tl.load(x).to(tl.int8) + N": ("int8", "behaves differently"),
     "N or 8": ("`and` or `or`", "behaves differently"),
