@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from triton.compiler import code_generator
 
-_ON_BOOLS = ast.BitAnd, ast.BitOr, ast.BitXor, ast.Not, ast.boolop, ast.cmpop
+_ON_BOOLS = ast.BitAnd, ast.BitOr, ast.BitXor, ast.Not, ast.cmpop
 
 
 class _Static(NamedTuple):
@@ -25,6 +25,10 @@ class _Static(NamedTuple):
 
     operand: str | int
     sources: frozenset[str] = frozenset()
+
+
+#: Stands for a tensor, which the JIT never knows.
+_UNKNOWN = _Static("?", frozenset("?"))
 
 
 class Conditions:
@@ -35,7 +39,9 @@ class Conditions:
         #: Why a constexpr among `varied` cannot be passed at run time, whatever its value.
         self.refusal: str | None = None
         self._varied = frozenset(varied)
-        self._statics: dict[int, tuple[Any, _Static]] = {}  # by id; the tensor is kept alive
+        # By the id of a tensor's IR value, which is kept alive. Triton 3.6 copies the tensors.
+        self._statics: dict[int, tuple[Any, _Static]] = {}
+        self._tests: list[_Static] = []
         self._open: list[tuple[ast.AST | None, list[Any]]] = [(None, [])]
         self._returned: list[list[Any]] = [[]]
         self._entering = {
@@ -93,9 +99,10 @@ class Conditions:
         **more: Any,
     ) -> Any:
         given = function.signature.bind(*args, **kwargs).arguments
-        if statics := self._within(list(given.values())):
+        if self._within(list(given.values())):
             self._entering = {n: list(map(self._tracked, _leaves(v))) for n, v in given.items()}
         returned: list[Any] = []
+        earlier_tests = len(self._tests)
         self._returned.append(returned)
         self._open.append((None, []))
         result = call(generator, function, args, kwargs, *rest, **more)
@@ -104,6 +111,7 @@ class Conditions:
             for outer, inner in zip(_leaves(result), _leaves(returned), strict=True):
                 self._mark(outer, self._tracked(inner))
         elif len(returned) > 1 and any(map(self._is_constant, _leaves(returned))):
+            statics = [*self._tests[earlier_tests:], *self._within(returned)]
             self._differ_for_each(statics, "it may decide which constant a function returns")
         return result
 
@@ -116,16 +124,16 @@ class Conditions:
             if not isinstance(node.ops[0], ast.Is | ast.IsNot):
                 self._operation(node.ops[0], children, result)
         elif isinstance(node, ast.BoolOp):
-            if all(map(_is_bool, children)):
-                self._operation(node.op, children, result)
-            elif getattr(self._open[-1][0], "test", None) is not node:
-                self._differ_for_each(tracked, "it is an operand of `and` or `or`")
+            self._boolean(node, children, result)
+        elif isinstance(node, ast.If) and (test := self._tracked(children[0])):
+            self._tests.append(test)
         elif isinstance(node, ast.IfExp) and (test := self._tracked(children[0])):
-            # If only one branch is static, it is checked as if it were taken.
-            if branches := [s for child in children[1:] if (s := self._static(child))]:
-                self._mark(result, self._step("IfExp", test, branches[0], branches[-1]))
-            if any(isinstance(child, float) for child in children[1:]):
-                self._round([test], "it chooses a floating-point constant")
+            for chosen, *branches in zip(*map(_leaves, (result, *children[1:])), strict=True):
+                if any(isinstance(branch, float) for branch in branches):
+                    self._round([test], "it chooses a floating-point constant")
+                elif any(map(self._static, branches)):
+                    options = (self._static(branch) or _UNKNOWN for branch in branches)
+                    self._mark(chosen, self._step("IfExp", test, *options))
         elif isinstance(node, ast.For) and isinstance(node.iter, ast.Call):
             bounds = children[1 : 1 + len(node.iter.args) + len(node.iter.keywords)]
             for index, bound in enumerate(bounds):
@@ -137,19 +145,31 @@ class Conditions:
         elif isinstance(node, ast.Call):
             self._builtin(ast.unparse(node.func), children[0], children[1:], result)
 
+    def _boolean(self, node: ast.BoolOp, operands: list[Any], result: Any) -> None:
+        operator = type(node.op).__name__
+        for index, operand in enumerate(operands):
+            later = (part for value in node.values[index + 1 :] for part in ast.walk(value))
+            # The JIT skips what follows a constant that decides, and it may be a load or a store.
+            if (static := self._tracked(operand)) and any(isinstance(n, ast.Call) for n in later):
+                self._step(f"Past{operator}", static)
+        if all(map(_is_bool, operands)):
+            if not self._tracked(result):  # else it is one of the operands
+                statics = (self._static(operand) or _UNKNOWN for operand in operands)
+                self._mark(result, self._step(operator, *statics))
+        elif getattr(self._open[-1][0], "test", None) is not node:
+            self._differ_for_each(self._within(operands), "it is an operand of `and` or `or`")
+        else:  # only its truth matters
+            self._tests += self._within(operands)
+
     def _builtin(self, name: str, function: Any, arguments: list[Any], result: Any) -> None:
         if isinstance(getattr(function, "__func__", function), triton.JITFunction) or name == "len":
             return
         if name in ("min", "max"):
             self._operation(name, arguments, result)
         elif tl.core.is_builtin(function):
-            values = [_plain(a[1]) if type(a) is tuple else a for a in arguments]
-            # A bool that comes first or by name is a condition or a mask.
-            operands = [
-                v for v, a in zip(values, arguments, strict=True) if v is a or not _is_bool(v)
-            ]
-            self._meet(operands[1:] if operands and _is_bool(operands[0]) else operands)
-        else:
+            values = (_plain(a[1]) if type(a) is tuple else a for a in arguments)
+            self._meet([value for value in values if not _is_bool(value)])  # those are masks
+        elif not (isinstance(function, type) and issubclass(function, tuple)):
             self._differ_for_each(self._within(arguments), f"it is passed to {name}")
 
     def _operation(self, operator: ast.AST | str, operands: list[Any], result: Any) -> None:
@@ -157,9 +177,10 @@ class Conditions:
         if any(isinstance(o, tl.tensor) and not self._tracked(o) for o in operands):
             self._meet(operands)
         elif not isinstance(result, tl.tensor) or self._tracked(result):
-            pass  # `and` or `or` gave one of its operands
+            pass  # a comparison with None, or one of the operands itself
         elif result.dtype.is_floating() or any(isinstance(o, float) for o in operands):
-            self._round(statics, "floating-point arithmetic is done on it at compile time")
+            note = self._differ if isinstance(operator, ast.Mod | ast.FloorDiv) else self._round
+            note(statics, "floating-point arithmetic is done on it at compile time")
         elif len(statics) == len(operands) and (
             result.dtype == tl.int32 or (_is_bool(result) and isinstance(operator, _ON_BOOLS))
         ):
@@ -197,10 +218,11 @@ class Conditions:
 
     def _mark(self, value: Any, static: _Static | None) -> None:
         if static and isinstance(value, tl.tensor):
-            self._statics[id(value)] = value, static
+            self._statics[id(value.handle)] = value.handle, static
 
     def _tracked(self, value: Any) -> _Static | None:
-        return self._statics[id(value)][1] if id(value) in self._statics else None
+        found = self._statics.get(id(value.handle)) if isinstance(value, tl.tensor) else None
+        return found[1] if found else None
 
     def _static(self, value: Any) -> _Static | None:
         return _Static(int(value)) if isinstance(value, int) else self._tracked(value)

@@ -21,7 +21,13 @@ FORMS = [
 #: Why a constexpr is refused, and why an argument of 1 is a miss.
 VERDICTS = {
     "tl.program_id(0) % (N * 8) + tl.cdiv(N, 64) + tl.load(x).to(tl.float32) / N": (None, None),
-    "tl.where(N > 1 and tl.load(x) > 0, tl.load(x), 0) + total(N)": (None, None),
+    "tl.where(tl.load(x) > 0 and N > 1, tl.load(x), 0) + total(N)": (None, None),
+    "guarded(x, N) + less(Pair(N, 1)) + tl.load(x, N > 0, tl.load(x))": (None, None),
+    "N > 1 and tl.load(x + N - 2) > 0": (None, "skip a call"),
+    "~(tl.program_id(0) > 0 and N > 1)": (None, "behaves differently"),
+    "((N if N < 4 else tl.program_id(0)) - 10) // 4": (None, "dividing -9 by 4"),
+    "((N if N > 4 else tl.program_id(0)) - 10) // 4": (None, None),
+    "(N - 2) % 4.0": ("floating-point", "behaves differently"),
     "tl.load(x) * N": ("bf16", None),
     "tl.where(tl.load(x) > 0, tl.load(x), N)": ("bf16", None),
     "tl.load(x) * (0.1 if N > 4 else 1.0)": ("chooses a floating-point", None),

@@ -14,7 +14,15 @@ from sgl_prebuilt.build.conditions import Conditions
 from sgl_prebuilt.recording.triton.arithmetic import disagreement
 
 SOURCE = """
-import triton, triton.language as tl
+import collections, triton, triton.language as tl
+
+Pair = collections.namedtuple("Pair", "a b")
+
+@triton.jit
+def guarded(x, count):
+    if tl.program_id(0) >= count:
+        return 0
+    return tl.load(x).to(tl.int32)
 
 @triton.jit
 def less(pair, sign: tl.constexpr = -1):
@@ -35,6 +43,8 @@ def total(step):
 
 @triton.jit
 def kernel(out, x, N):
+    if tl.program_id(0) > 0:  # Triton 3.6 copies the variables here
+        return
     tl.store(out, {})
 
 @triton.jit
