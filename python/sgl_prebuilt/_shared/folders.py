@@ -3,8 +3,10 @@
 import os
 from pathlib import Path
 
+from sgl_prebuilt._shared.settings import setting
+
 
 def cache_root() -> Path:
-    if chosen := os.environ.get("SGL_PREBUILT_CACHE"):
+    if chosen := setting("CACHE"):
         return Path(chosen).resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sgl-prebuilt"

@@ -3,13 +3,13 @@
 Each comes from an argument, or else from the environment, or else from the flavour matrix.
 """
 
-import os
 import platform
 import re
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from sgl_prebuilt._shared.settings import setting
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import Flavour, Matrix
 from sgl_prebuilt.pack.targets import TARGETS, Target
@@ -31,9 +31,9 @@ def read_options(
     gpus: Collection[int] = (),
 ) -> BuildOptions:
     """`gpus` are the capabilities that a recording was made on."""
-    cuda = cuda or os.environ.get("SGL_PREBUILT_CUDA") or matrix.default
-    archs = archs or os.environ.get("SGL_PREBUILT_ARCHS") or ""
-    triton = triton or os.environ.get("SGL_PREBUILT_TRITON") or matrix.triton
+    cuda = cuda or setting("CUDA") or matrix.default
+    archs = archs or setting("ARCHS") or ""
+    triton = triton or setting("TRITON") or matrix.triton
     if cuda not in matrix.flavours:
         raise BuildError(f"there is no flavour {cuda!r}; choose from {', '.join(matrix.flavours)}")
     flavour = matrix.flavours[cuda]

@@ -16,6 +16,7 @@ from pathlib import Path
 from sgl_prebuilt._shared.extras import require_extra
 from sgl_prebuilt._shared.folders import cache_root
 from sgl_prebuilt._shared.locking import locked
+from sgl_prebuilt._shared.settings import setting
 from sgl_prebuilt.build.pythons import why_unfit
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import Flavour, Matrix
@@ -58,7 +59,7 @@ class TritonToolchain:
 
 def cuda_toolchain(matrix: Matrix, flavour: Flavour) -> CudaToolchain:
     """The CUDA in SGL_PREBUILT_CUDA_HOME, or else conda-forge's. Never the one on PATH."""
-    if home := os.environ.get("SGL_PREBUILT_CUDA_HOME"):
+    if home := setting("CUDA_HOME"):
         root = Path(home).resolve()
     else:
         specs = [

@@ -4,7 +4,6 @@ A process cannot tidy up after its own SIGKILL, so this file also runs as a smal
 outlives the build. If the watcher is killed too, the next build does its work.
 """
 
-import fcntl
 import os
 import shutil
 import signal
@@ -16,19 +15,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = "sgl-prebuilt-build-"
-_LOCK = "lock"
 
 
 @contextmanager
 def workspace() -> Iterator[Path]:
     """Inside this block, the folder is TMPDIR for this process and all that it starts."""
-    _clear_abandoned()
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
+    from sgl_prebuilt._shared.temporary import held_folder  # which the watcher cannot import
+
     with ExitStack() as stack:
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        lock = stack.enter_context((folder / "locking").open("w"))
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        (folder / "locking").rename(folder / _LOCK)  # other builds never see it unlocked
+        folder = stack.enter_context(held_folder(_PREFIX, Path(tempfile.gettempdir()), _clear))
         # In a session of its own, so that a signal to the build's whole group spares it.
         watcher = [sys.executable, "-I", "-S", __file__, str(folder)]
         stack.enter_context(
@@ -44,15 +39,6 @@ def _set_temporary_folder(own: str | None, inherited: str | None) -> None:
     os.environ.pop("TMPDIR", None)
     if inherited is not None:
         os.environ["TMPDIR"] = inherited
-
-
-def _clear_abandoned() -> None:
-    for folder in Path(tempfile.gettempdir()).absolute().glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # it is in use, or already gone
-            if folder.lstat().st_uid == os.getuid():
-                with (folder / _LOCK).open("r+") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _clear(folder)
 
 
 def _clear(folder: Path) -> None:

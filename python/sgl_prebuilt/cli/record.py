@@ -1,4 +1,4 @@
-"""Run a command, and note every Triton kernel that it launches, for `sgl-prebuilt build`."""
+"""Run a command, and note everything that it compiles, for `sgl-prebuilt build`."""
 
 import argparse
 import sys
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sgl_prebuilt.recording import lockfile, session
+    from sgl_prebuilt.recording import activation, lockfile, session
     from sgl_prebuilt.recording.journal import Journal
 
     others = [lockfile.read(path) for path in args.merge]
@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
         _say(f"picked up {left.notes} launches and tunings that an earlier run had left")
     status, new, before = 0, session.Collected(0, 0), _stamp(args.output)
     if command:
-        status = session.run_command(command, journal)
+        with activation.recording(journal) as context:
+            status = session.run_command(command, context)
         new = session.collect(journal)
     if lost := left.damaged + new.damaged:
         _say(
@@ -44,9 +45,9 @@ def run(args: argparse.Namespace) -> int:
     # By the file, since another `record` into it may have collected this run's notes.
     if command and not others and not new.damaged and _stamp(args.output) == before:
         hint = " (Python's -I, -E and -S switch recording off.)" if status == 0 else ""
-        _say(f"the command launched no @triton.jit kernel, so it adds nothing.{hint}")
+        _say(f"the command compiled nothing and launched no @triton.jit kernel.{hint}")
         return status or 1
-    for section in session.read_if_any(args.output).values():
+    for section in lockfile.read_if_any(args.output).values():
         print(f"{args.output}:", "\n".join(section.describe()), file=sys.stderr)
     return status or int(new.damaged > 0)
 

@@ -1,4 +1,4 @@
-"""Run a command with its Triton launches served from recorded packs."""
+"""Run a command with what it would compile served from recorded packs."""
 
 import argparse
 import os
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KERNEL",
-        help="let this kernel or compiler compile; a name, or a pattern such as 'triton_*'",
+        help="let this kernel, module or compiler compile; a name, or a pattern such as 'triton_*'",
     )
     parser.add_argument(
         "--exact",
@@ -35,30 +35,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="serve only the very variant that the JIT would compile",
     )
     parser.add_argument(
-        "--record-misses", type=Path, metavar="FILE", help="record the launches that no pack has"
+        "--record-misses", type=Path, metavar="FILE", help="record what no pack has"
     )
     add_command_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from sgl_prebuilt.recording import session
-    from sgl_prebuilt.recording.activation import environment, find_packs
+    from sgl_prebuilt.recording import activation, session
     from sgl_prebuilt.recording.journal import Journal
-    from sgl_prebuilt.recording.misses import collected_misses
+    from sgl_prebuilt.recording.misses import Policy, collected_misses
 
     command = command_of(args)
-    find_packs(args.pack)
-    packs = [str(path.absolute()) for path in args.pack]
-    policy = {"strict": args.strict, "allow": args.allow, "exact": args.exact}
-    if not args.strict and not args.record_misses:  # nothing is left to do when the command ends
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which would be inherited
-        os.execvpe(command[0], command, environment(packs=packs, policy=policy))
-
     journal = args.record_misses and Journal(args.record_misses)
-    if journal:
-        session.check_output(args.record_misses)
-    with collected_misses() as (policy["report"], misses):
-        status = session.run_command(command, journal, packs=packs, policy=policy)
+    with collected_misses() as (report, misses):
+        policy = Policy(args.strict, args.allow, args.exact, report if args.strict else None)
+        with activation.serving(args.pack, policy, journal) as context:
+            if not args.strict and not context.scratch:  # nothing is left to do when it ends
+                # Python ignores SIGPIPE, which the command would inherit.
+                signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+                os.execvpe(command[0], command, activation.environment(context))
+            if journal:
+                session.check_output(args.record_misses)
+            status = session.run_command(command, context)
     if misses:
         more = [f"and {len(misses) - _MAX_LISTED} more"] if len(misses) > _MAX_LISTED else []
         heading = f"sgl-prebuilt: {len(misses)} {'miss' if len(misses) == 1 else 'misses'}:"

@@ -95,7 +95,7 @@ class Entry:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Entry":
-        known = _known_fields(cls, fields)
+        known = known_fields(cls, fields)
         known |= {name: tuple(known[name]) for name in ("requires", "cluster") if name in known}
         known["params"] = tuple(map(Param._make, known["params"]))
         return cls(**known)
@@ -168,6 +168,8 @@ class Manifest:
     #: The limits compiled into the launcher that ships beside the pack, if one does.
     launcher: dict[str, int]
     format: int = FORMAT
+    #: The digest of the index of artifacts, for each kind of compiler that has some.
+    artifacts: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Manifest":
@@ -176,7 +178,7 @@ class Manifest:
                 f"it has pack format {fields['format']!r}, and this release reads up to "
                 f"{FORMAT}: upgrade sgl-prebuilt"
             )
-        manifest = cls(**_known_fields(cls, fields))
+        manifest = cls(**known_fields(cls, fields))
         if not re.fullmatch(r"cu\d{3,}", manifest.flavour):
             raise ValueError(f"{manifest.flavour!r} is not a flavour")
         for text in (manifest.name, manifest.version, *manifest.compilers.values()):
@@ -188,6 +190,8 @@ class Manifest:
                     raise ValueError(f"{name!r} is not a name")
         if not all(NAME.fullmatch(target) for target in manifest.targets):
             raise ValueError(f"{manifest.targets!r} are not targets")
+        if not all(NAME.fullmatch(kind) for kind in manifest.artifacts.keys()):  # noqa: SIM118
+            raise ValueError(f"{manifest.artifacts!r} are not kinds of artifact")
         return manifest
 
 
@@ -197,7 +201,7 @@ def split_signature(signature: str) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
-def _known_fields(record: type, fields: dict[str, Any]) -> dict[str, Any]:
+def known_fields(record: type, fields: dict[str, Any]) -> dict[str, Any]:
     """A later release may add fields. One that must not be ignored comes with a new feature."""
     return {name: fields[name] for name in record.__annotations__ if name in fields}
 

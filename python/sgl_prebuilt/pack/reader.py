@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.errors import PackError
+from sgl_prebuilt.pack.artifacts import Artifact, index_file
 from sgl_prebuilt.pack.files import MAX_BINARY_BYTES, MAX_TEXT_BYTES, read_at_most
 from sgl_prebuilt.pack.manifest import MANIFEST_FILE, Entry, Manifest, Unit, digest, unit_file
 
@@ -56,6 +57,15 @@ class Pack:
 
     def cubin(self, entry: Entry) -> bytes:
         return self._read_checked(entry.cubin, entry.sha256, MAX_BINARY_BYTES)
+
+    def artifacts(self, kind: str) -> list[Artifact]:
+        if kind not in self.manifest.artifacts:
+            return []
+        data = self._read_checked(index_file(kind), self.manifest.artifacts[kind], MAX_UNITS_BYTES)
+        return self._parse(index_file(kind), data, lambda all_: list(map(Artifact.from_json, all_)))
+
+    def artifact_file(self, artifact: Artifact, name: str) -> bytes:
+        return self._read_checked(artifact.path_of(name), artifact.files[name], MAX_BINARY_BYTES)
 
     def _read(self, file: str, limit: int) -> bytes:
         if not isinstance(file, str) or file.startswith("/") or ".." in file.split("/"):

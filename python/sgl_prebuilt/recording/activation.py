@@ -1,24 +1,27 @@
 """Switches recording or playback on, in this process or in those that a command starts."""
 
+import atexit
 import importlib.metadata
-import json
 import os
-import sys
-from collections.abc import Sequence
-from functools import partial
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from sgl_prebuilt._shared.import_hook import after_import
-from sgl_prebuilt.errors import Error, PackError
+from sgl_prebuilt._shared.folders import cache_root
+from sgl_prebuilt._shared.settings import respelled
+from sgl_prebuilt._shared.temporary import held_folder
+from sgl_prebuilt.errors import PackError, RecordingError
 from sgl_prebuilt.pack.locate import open_pack
 from sgl_prebuilt.pack.reader import Pack
-from sgl_prebuilt.recording.compilers import Hooks, all_hooks
+from sgl_prebuilt.recording.artifacts.unpacking import unpack_recording, unpack_wheel
+from sgl_prebuilt.recording.compilers import all_hooks
+from sgl_prebuilt.recording.context import Context
 from sgl_prebuilt.recording.journal import Journal
-from sgl_prebuilt.recording.lockfile import ENTRY_POINTS
+from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, read_if_any
 from sgl_prebuilt.recording.misses import Policy, forbid_compilers
 
-_VARIABLE = "SGL_PREBUILT_STARTUP"
 _STARTUP = Path(__file__).with_name("startup")
 
 
@@ -28,23 +31,25 @@ def use_recorded_kernels(
     exact: bool = False,
     allow: Sequence[str] = (),
 ) -> None:
-    """Serves this process's Triton launches from recorded packs.
+    """Serves what this process would compile from recorded packs.
 
-    `packs` are wheels or their installed folders; the default is every installed recording. A
-    launch that none can serve goes to Triton's JIT with a warning. If `strict`, it raises
-    UnsupportedError, as does any other compilation, except for the kernels named in `allow`. If
-    `exact`, general variants are not used. Call this before or after importing Triton.
+    `packs` are wheels or their installed folders; the default is every installed recording. What
+    none can serve is compiled, with a warning. If `strict`, it raises UnsupportedError instead,
+    except for the kernels and modules named in `allow`. If `exact`, general variants are not used.
+    Triton may be imported before or after this call. Import other libraries that compile after it.
     """
     if isinstance(allow, str):
         raise TypeError(f"allow must be a list of names, such as [{allow!r}]")
-    opened, policy = find_packs([Path(pack) for pack in packs]), Policy(strict, tuple(allow), exact)
-    if strict:
-        forbid_compilers(policy)
-    for hooks in all_hooks():
-        after_import(hooks.MODULE, partial(hooks.serve, opened, policy, None))
+    stack, policy = ExitStack(), Policy(strict, tuple(allow), exact)
+    atexit.register(stack.close)
+    context = stack.enter_context(serving([Path(pack) for pack in packs], policy))
+    if context.scratch:
+        os.environ.update(_compilers_environment(context))
+    _start(context)
 
 
-def find_packs(paths: list[Path]) -> list[Pack]:
+def find_packs(paths: list[Path]) -> dict[str, Pack]:
+    """By their absolute paths."""
     paths = paths or [
         Path(str(entry.dist.locate_file(entry.module)))
         for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)
@@ -55,31 +60,67 @@ def find_packs(paths: list[Path]) -> list[Pack]:
             "no wheel of recorded kernels is installed: `sgl-prebuilt build kernels.lock` makes "
             "one. Install it, or name it with --pack."
         )
-    return [open_pack(path) for path in paths]
+    return {str(path.absolute()): open_pack(path) for path in paths}
 
 
-def environment(**settings: Any) -> dict[str, str]:
+@contextmanager
+def serving(paths: list[Path], policy: Policy, journal: Journal | None = None) -> Iterator[Context]:
+    packs = find_packs(paths)
+    context = Context(list(packs), True, policy, journal.paths if journal else ())
+    if not journal and not any(pack.manifest.artifacts for pack in packs.values()):
+        yield context
+        return
+    with _scratch(compiles=not policy.strict) as scratch:
+        folders = [
+            str(unpack_wheel(pack, scratch / f"pack-{number}")) if pack.manifest.artifacts else path
+            for number, (path, pack) in enumerate(packs.items())
+        ]
+        yield replace(context, pack_paths=folders, scratch=str(scratch))
+
+
+@contextmanager
+def recording(journal: Journal) -> Iterator[Context]:
+    with _scratch(compiles=True) as scratch:
+        earlier = unpack_recording(read_if_any(journal.output), scratch / "pack")
+        yield Context([str(earlier)], journal_paths=journal.paths, scratch=str(scratch))
+
+
+def environment(context: Context) -> dict[str, str]:
     """This environment, but each Python started in it calls `start_from_environment`."""
-    path = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {**os.environ, _VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
+    path = os.pathsep.join([str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return {**respelled(os.environ), **_compilers_environment(context), "PYTHONPATH": path}
 
 
 def start_from_environment() -> None:
-    if settings := json.loads(os.environ.get(_VARIABLE, "{}")):
-        policy = Policy(**settings.get("policy", {}))
-        if policy.strict:
-            forbid_compilers(policy)
-        for hooks in all_hooks():
-            after_import(hooks.MODULE, partial(_start, hooks, settings, policy))
+    if context := Context.inherited():
+        _start(context)
 
 
-def _start(hooks: Hooks, settings: dict[str, Any], policy: Policy) -> None:
-    journal = Journal(*map(Path, settings["journal"])) if "journal" in settings else None
-    try:
-        if "packs" in settings:
-            hooks.serve(find_packs(list(map(Path, settings["packs"]))), policy, journal)
-        elif journal:
-            hooks.record(journal)
-    except Error as error:
-        # Not an exception: programs take one from `import triton` to mean that it is absent.
-        sys.exit(f"sgl-prebuilt: error: {error}")
+def _start(context: Context) -> None:
+    if context.policy.strict:
+        forbid_compilers(context.policy, context.scratch)
+    for hooks in all_hooks():
+        hooks.start(context)
+
+
+def _compilers_environment(context: Context) -> dict[str, str]:
+    variables = context.to_environment()
+    for hooks in all_hooks() if context.scratch else ():
+        variables |= hooks.prepare(context)
+    return variables
+
+
+@contextmanager
+def _scratch(compiles: bool) -> Iterator[Path]:
+    with ExitStack() as stack:
+        try:
+            parent = Path(tempfile.gettempdir())
+            # What is compiled there has to be loaded from there. What is served need not be.
+            if compiles and os.statvfs(parent).f_flag & os.ST_NOEXEC:
+                home = next(p for p in (cache_root(), *cache_root().parents) if p.exists())
+                parent = cache_root() if os.access(home, os.W_OK) else parent
+                parent.mkdir(parents=True, exist_ok=True)
+            folder = stack.enter_context(held_folder("sgl-prebuilt-run-", parent.resolve()))
+        except OSError as error:
+            raise RecordingError(f"set TMPDIR to a folder that can be written: {error}") from None
+        yield folder

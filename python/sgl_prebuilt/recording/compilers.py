@@ -1,22 +1,29 @@
 """The kinds of compiler that a recording can stand in for, and what each has to provide.
 
-Each kind is a folder beside this file. Its `section.py` has a Section as `SECTION`, its
-`hooks.py` is a Hooks and its `tools.py` is a Tools. None may import the compiler itself until a
-hook is called.
+Each kind is a folder beside this file, whose `hooks.py` is a Hooks. A `section.py` has a Section
+as `SECTION`, and a `tools.py` is a Tools. Kinds that record their compiler's output, and not its
+input, share those two in `artifacts`. None may import a compiler before the program does.
 """
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast
 
-from sgl_prebuilt.pack.reader import Pack
-from sgl_prebuilt.recording.misses import Policy
+from sgl_prebuilt._shared.import_hook import after_import
+from sgl_prebuilt.errors import Error
 
 if TYPE_CHECKING:
-    from sgl_prebuilt.recording.journal import Journal
+    from sgl_prebuilt.recording.context import Context
 
-COMPILERS = ("triton",)
+#: Each kind, and the folder that has its section and its tools.
+COMPILERS = {
+    "triton": "triton",
+    "triton_cache": "artifacts",
+    "inductor": "artifacts",
+    "native": "artifacts",
+}
 
 
 class Section(Protocol):
@@ -40,13 +47,14 @@ class Section(Protocol):
 
 
 class Hooks(Protocol):
-    #: The hooks are called once the program has imported this module.
-    MODULE: str
+    def prepare(self, context: "Context") -> dict[str, str]:
+        """Called once before the command starts, if there is a scratch folder.
 
-    def record(self, journal: "Journal") -> None: ...
+        Returns the variables to add to the command's environment.
+        """
 
-    def serve(self, packs: list[Pack], policy: Policy, journal: "Journal | None") -> None:
-        """Misses are recorded in `journal`, if there is one."""
+    def start(self, context: "Context") -> None:
+        """Called as each Python process of the command starts. It must be quick."""
 
 
 class Finding(NamedTuple):
@@ -89,12 +97,29 @@ class Tools(Protocol):
 
 
 def tools_for(compiler: str) -> Tools:
-    return cast(Tools, import_module(f"{__package__}.{compiler}.tools"))
+    return cast(Tools, import_module(f"{__package__}.{COMPILERS[compiler]}.tools"))
 
 
 def section_type(compiler: str) -> type[Section]:
-    return cast(type[Section], import_module(f"{__package__}.{compiler}.section").SECTION)
+    module = import_module(f"{__package__}.{COMPILERS[compiler]}.section")
+    return cast(type[Section], module.SECTION)
 
 
 def all_hooks() -> list[Hooks]:
     return [cast(Hooks, import_module(f"{__package__}.{name}.hooks")) for name in COMPILERS]
+
+
+def once_imported(module: str, hook: Callable[[], object]) -> None:
+    """Calls `hook` now, or when the program imports the module."""
+
+    def exit_on_error() -> None:
+        try:
+            hook()
+        except Error as error:
+            # Not an exception: programs take one from an import to mean that a module is absent.
+            sys.exit(f"sgl-prebuilt: error: {error}")
+
+    if sys.modules.get(module) is not None:
+        hook()
+    else:
+        after_import(module, exit_on_error)

@@ -32,6 +32,11 @@ class Journal:
         self.spare = spare or cache_root() / "journals" / digest(os.fsencode(self.output))[:16]
         self._folders = (self.output.with_name(f"{self.output.name}.journal"), self.spare)
 
+    @property
+    def paths(self) -> tuple[str, str]:
+        """The arguments that make this journal in another process."""
+        return str(self.output), str(self.spare)
+
     def save(self, name: str, note: Recording) -> None:
         """Raises OSError if no folder takes it. What it leaves then shows that a note was lost."""
         data = lockfile.serialise(note).encode()

@@ -62,6 +62,10 @@ def read(path: Path) -> Recording:
         raise RecordingError(f"{path}: {error}") from None
 
 
+def read_if_any(path: Path) -> Recording:
+    return read(path) if path.exists() and path.stat().st_size > 0 else {}
+
+
 def _join(sides: list[bytes], path: Path) -> Recording:
     """Resolves a merge conflict. The digests show whether each side is still whole."""
     try:
@@ -98,7 +102,7 @@ def parse(data: bytes) -> Recording:
                 f"it has recording format {number!r:.20}, and this release reads up to {FORMAT}: "
                 "upgrade sgl-prebuilt"
             )
-        if unknown := fields.keys() - COMPILERS:
+        if unknown := fields.keys() - COMPILERS.keys():
             raise NewerFormat(f"it has a section for {min(unknown)!r:.40}: upgrade sgl-prebuilt")
         return {name: section_type(name).from_json(section) for name, section in fields.items()}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

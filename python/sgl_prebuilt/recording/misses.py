@@ -4,6 +4,7 @@ import fnmatch
 import json
 import os
 import re
+import shutil
 import subprocess
 import threading
 import warnings
@@ -93,16 +94,24 @@ def compilers_permitted() -> Iterator[None]:
         _permission.granted = before
 
 
-def forbid_compilers(policy: Policy) -> None:
-    """Makes it a miss for this process to start a C, C++ or CUDA compiler, or ninja."""
+def forbid_compilers(policy: Policy, scratch: str) -> None:
+    """Makes it a miss for this process to start a C, C++ or CUDA compiler, or ninja.
+
+    The stand-ins in the scratch folder are exempt, since they judge each call themselves.
+    """
     start = subprocess.Popen.__init__
 
     def checked(process: Any, args: Any, *others: Any, **options: Any) -> None:
         process._child_created = False  # which its finaliser reads
         words = [args] if isinstance(args, str | bytes | os.PathLike) else list(args)
-        compilation = _compilation(" ".join(map(os.fsdecode, words)).split())
-        if compilation and not _permission.granted:
-            policy.miss(compilation[0], f"would compile {compilation[1]}, which no pack has")
+        split = " ".join(map(os.fsdecode, words)).split()
+        if (compilation := _compilation(split)) and not _permission.granted:
+            path = os.pathsep.join(os.get_exec_path(options.get("env")))
+            program = shutil.which(os.fsdecode(words[0]), path=path) or shutil.which(
+                split[0], path=path
+            )
+            if not (scratch and program and program.startswith(scratch)):
+                policy.miss(compilation[0], f"would compile {compilation[1]}, which no pack has")
         args = words if isinstance(args, Iterator) else args
         start(process, args, *others, **options)
 

@@ -7,15 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.errors import Error, RecordingError
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording import lockfile
 from sgl_prebuilt.recording.activation import environment
+from sgl_prebuilt.recording.context import Context
 from sgl_prebuilt.recording.journal import Journal
-from sgl_prebuilt.recording.lockfile import Recording
+from sgl_prebuilt.recording.lockfile import Recording, read_if_any
 
 
 class Collected(NamedTuple):
@@ -24,12 +25,9 @@ class Collected(NamedTuple):
     damaged: int
 
 
-def run_command(command: Sequence[str], journal: Journal | None, **settings: Any) -> int:
+def run_command(command: Sequence[str], context: Context) -> int:
     """Returns the command's exit status. What it recorded is in the journal, however it ended."""
-    if journal:
-        settings["journal"] = str(journal.output), str(journal.spare)
-    env = environment(**settings)
-    with subprocess.Popen(command, env=env, close_fds=False) as child:
+    with subprocess.Popen(command, env=environment(context), close_fds=False) as child:
         # Servers are stopped in these ways, and the recording should be written straight away.
         before = {
             signal.SIGINT: signal.signal(signal.SIGINT, _pass_on_unless_typed(child)),
@@ -54,10 +52,6 @@ def check_output(path: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise RecordingError(f"cannot write to {folder}")
-
-
-def read_if_any(path: Path) -> Recording:
-    return lockfile.read(path) if path.exists() and path.stat().st_size > 0 else {}
 
 
 def collect(journal: Journal, others: Sequence[Recording] = ()) -> Collected:

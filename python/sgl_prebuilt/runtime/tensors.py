@@ -1,11 +1,11 @@
 """What a launch plan may know of a tensor, and how the launcher learns to read one."""
 
-import os
 from typing import NamedTuple
 
 import torch
 
 from sgl_prebuilt import _launcher
+from sgl_prebuilt._shared.settings import setting
 from sgl_prebuilt.runtime.tensor_map import TensorMapFields
 
 #: The manifest's name for each dtype that a kernel can take.
@@ -64,7 +64,7 @@ def _teach_launcher() -> bool:
     dtypes = {code: dtype for dtype, code in codes.items()}
     _launcher.configure(Layout, TensorMapFields, codes, dtypes, _allocate, _current_stream)
     table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    if os.environ.get("SGL_PREBUILT_TENSOR_ACCESS") == "attributes":
+    if setting("TENSOR_ACCESS") == "attributes":
         table = None
     usable = [_launcher.register_tensor_type(cls, table) for cls in PLAIN_TYPES]
     return all(usable)

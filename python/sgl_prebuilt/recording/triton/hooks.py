@@ -1,27 +1,28 @@
-"""Starts recording or serving in a process that has imported Triton."""
+"""Starts recording or serving `@triton.jit` kernels, once a process has imported Triton."""
 
 import sys
-from typing import TYPE_CHECKING
+from functools import partial
 
-from sgl_prebuilt.pack.reader import Pack
-from sgl_prebuilt.recording.misses import Policy
+from sgl_prebuilt.recording.compilers import once_imported
+from sgl_prebuilt.recording.context import Context
 from sgl_prebuilt.recording.triton.section import require_supported
 
-if TYPE_CHECKING:
-    from sgl_prebuilt.recording.journal import Journal
 
-MODULE = "triton"
-
-
-def record(journal: "Journal") -> None:
-    require_supported(sys.modules[MODULE].__version__)  # an older one fails the next import
-    from sgl_prebuilt.recording.triton import recorder
-
-    recorder.start(journal)
+def prepare(context: Context) -> dict[str, str]:
+    return {}
 
 
-def serve(packs: list[Pack], policy: Policy, journal: "Journal | None") -> None:
-    require_supported(sys.modules[MODULE].__version__)
-    from sgl_prebuilt.recording.triton import playback
+def start(context: Context) -> None:
+    once_imported("triton", partial(_start, context))
 
-    playback.serve(packs, policy, journal)
+
+def _start(context: Context) -> None:
+    require_supported(sys.modules["triton"].__version__)  # an older one fails the next imports
+    if context.serving:
+        from sgl_prebuilt.recording.triton import playback
+
+        playback.serve(context.packs, context.policy, context.journal)
+    elif context.journal:
+        from sgl_prebuilt.recording.triton import recorder
+
+        recorder.start(context.journal)

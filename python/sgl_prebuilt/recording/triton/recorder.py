@@ -14,7 +14,7 @@ from triton.runtime import Autotuner, JITFunction
 
 from sgl_prebuilt.pack.manifest import TunedChoice
 from sgl_prebuilt.recording.journal import Journal, note_name
-from sgl_prebuilt.recording.session import read_if_any
+from sgl_prebuilt.recording.lockfile import read_if_any
 from sgl_prebuilt.recording.triton.origins import OriginFinder
 from sgl_prebuilt.recording.triton.patching import wrap
 from sgl_prebuilt.recording.triton.section import RecordedFunction, TritonSection

@@ -1,0 +1,1 @@
+"""What the kinds of compiler share whose output a recording holds as files."""

@@ -1,0 +1,88 @@
+"""A recording's section for one kind of compiler: its artifacts, and their files' content."""
+
+import base64
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from sgl_prebuilt.errors import RecordingError
+from sgl_prebuilt.pack.artifacts import Artifact
+from sgl_prebuilt.pack.files import MAX_BINARY_BYTES
+from sgl_prebuilt.pack.manifest import digest
+
+
+@dataclass
+class ArtifactSection:
+    #: By their identities.
+    artifacts: dict[str, Artifact] = field(default_factory=dict)
+    #: By SHA-256, deflated and in base64. Each is one line of the file, which git merges well.
+    contents: dict[str, str] = field(default_factory=dict)
+    #: Each artifact names the versions that it is tied to, so any two sections merge.
+    version: ClassVar[str] = ""
+
+    @classmethod
+    def of(cls, artifact: Artifact, contents: Iterable[bytes]) -> "ArtifactSection":
+        encoded = {digest(data): _encode(data) for data in contents}
+        return cls(contents=encoded).with_only([artifact])
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "ArtifactSection":
+        artifacts = {key: Artifact.from_json(found) for key, found in fields["artifacts"].items()}
+        for identity, artifact in artifacts.items():
+            if identity != artifact.identity:
+                raise RecordingError(f"{artifact.name!r:.100} has been edited or damaged")
+        section = cls(contents=dict(fields["contents"])).with_only(artifacts.values())
+        for sha256 in section.contents:
+            section.read(sha256)
+        return section
+
+    @classmethod
+    def merged(cls, sections: Sequence["ArtifactSection"]) -> "ArtifactSection":
+        contents = {sha256: text for part in sections for sha256, text in part.contents.items()}
+        artifacts = (found for part in sections for found in part.artifacts.values())
+        return cls(contents=contents).with_only(artifacts)
+
+    def with_only(self, artifacts: Iterable[Artifact]) -> "ArtifactSection":
+        """These artifacts, with those of this section's contents that they need."""
+        kept = dict(sorted({found.identity: found for found in artifacts}.items()))
+        needed = sorted({sha256 for found in kept.values() for sha256 in found.contents()})
+        return ArtifactSection(kept, {sha256: self.contents[sha256] for sha256 in needed})
+
+    def read(self, sha256: str) -> bytes:
+        try:
+            deflated = base64.b64decode(self.contents[sha256], validate=True)
+            data = zlib.decompressobj().decompress(deflated, MAX_BINARY_BYTES)
+        except (ValueError, zlib.error):
+            data = None
+        if data is None or digest(data) != sha256:
+            raise RecordingError(f"the content of its file {sha256[:12]} is damaged")
+        return data
+
+    def to_json(self) -> dict[str, Any]:
+        artifacts = {identity: found.to_json() for identity, found in self.artifacts.items()}
+        return {"artifacts": artifacts, "contents": self.contents}
+
+    def describe(self) -> list[str]:
+        found = self.artifacts.values()
+        counts = Counter(artifact.origin for artifact in found if not artifact.unsupported)
+        served = ", ".join(f"{count} from {origin}" for origin, count in sorted(counts.items()))
+        total = counts.total()
+        return [
+            f"{total} artifact{'s' * (total != 1)}{f' ({served})' if served else ''}",
+            *sorted({f"cannot serve {a.name}: {a.unsupported}" for a in found if a.unsupported}),
+        ]
+
+
+SECTION = ArtifactSection
+
+
+def artifact_sections(recording: Mapping[str, object]) -> dict[str, ArtifactSection]:
+    return {kind: part for kind, part in recording.items() if isinstance(part, ArtifactSection)}
+
+
+def _encode(data: bytes) -> str:
+    if len(data) > MAX_BINARY_BYTES:
+        raise RecordingError(f"a file has {len(data)} bytes, and the limit is {MAX_BINARY_BYTES}")
+    return base64.b64encode(zlib.compress(data)).decode()

@@ -1,0 +1,1 @@
+"""Inductor's compiled graphs, with their GPU kernels and their tuning."""

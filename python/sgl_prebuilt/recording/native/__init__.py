@@ -1,0 +1,1 @@
+"""Native modules, which a library builds by running ninja or nvcc."""

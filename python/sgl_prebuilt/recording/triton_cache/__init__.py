@@ -1,0 +1,1 @@
+"""What Triton compiles outside `@triton.jit`: its C stubs, and `triton.compile`."""
