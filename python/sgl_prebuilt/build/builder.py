@@ -5,9 +5,10 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from sgl_prebuilt._shared.locking import locked
@@ -16,13 +17,15 @@ from sgl_prebuilt.build.declarations import CudaKernel, RecordedKernel, TritonKe
 from sgl_prebuilt.build.jobs import Declared, Job, collect_jobs
 from sgl_prebuilt.build.nvcc import compile_cuda
 from sgl_prebuilt.build.options import BuildOptions
-from sgl_prebuilt.build.toolchain import cuda_toolchain, triton_toolchain
+from sgl_prebuilt.build.toolchain import CudaToolchain, cuda_toolchain, triton_toolchain
 from sgl_prebuilt.build.triton_lowering import compile_triton
 from sgl_prebuilt.build.unit_cache import UnitCache
 from sgl_prebuilt.errors import BuildError
+from sgl_prebuilt.pack.artifacts import write_artifacts
 from sgl_prebuilt.pack.audit import audit_pack
 from sgl_prebuilt.pack.manifest import MANIFEST_FILE, Manifest, Unit, digest, to_json, unit_file
 from sgl_prebuilt.pack.reader import Pack
+from sgl_prebuilt.recording.artifacts.section import ArtifactSection
 
 
 @dataclass(frozen=True)
@@ -34,20 +37,23 @@ class Project:
     #: As for this package's own kernels: a warning of nvcc's fails the build, and so does a symbol
     #: outside the kernel's namespace.
     strict: bool = False
+    #: By the kind of compiler. They are copied into the pack as they are.
+    artifacts: Mapping[str, ArtifactSection] = field(default_factory=dict)
 
 
 class Builder:
     def __init__(self, options: BuildOptions) -> None:
         self._options = options
-        self._cuda = cuda_toolchain(options.matrix, options.flavour)
+
+    @cached_property
+    def _cuda(self) -> CudaToolchain:
+        return cuda_toolchain(self._options.matrix, self._options.flavour)
 
     def build(self, project: Project, work: Path, output: Path) -> list[Job]:
         """Writes the pack to `output`, and returns the jobs that had to be compiled."""
-        targets = self._options.targets
+        targets = self._options.targets if project.kernels else []
         jobs = collect_jobs(project.kernels, targets, project.strict)
-        compilers = {"nvcc": self._cuda.version, "ptxas": self._cuda.version}
-        if any(isinstance(job.kernel, TritonKernel) for job in jobs):
-            compilers["triton"] = self._options.triton
+        compilers = self._fetch_compilers(jobs)
 
         with locked(work):
             cache = UnitCache(work, compilers, {kernel.folder for kernel in project.kernels})
@@ -56,6 +62,7 @@ class Builder:
 
             staging = work / "staging"
             shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
             names = [target.name for target in targets]
             kernels = _assemble(jobs, cache, staging)
             manifest = Manifest(
@@ -66,6 +73,7 @@ class Builder:
                 names,
                 kernels,
                 project.launcher_limits,
+                artifacts=_copy_artifacts(project.artifacts, staging),
             )
             (staging / MANIFEST_FILE).write_bytes(to_json(manifest))
             if problems := audit_pack(Pack(staging)):
@@ -74,6 +82,17 @@ class Builder:
             shutil.rmtree(output, ignore_errors=True)
             shutil.move(staging, output)
         return stale
+
+    def _fetch_compilers(self, jobs: list[Job]) -> dict[str, str]:
+        """Returns their versions. If there is nothing to compile, nothing is fetched."""
+        triton_jobs = [job for job in jobs if isinstance(job.kernel, TritonKernel)]
+        if any(job.variants for job in triton_jobs):
+            # Before CUDA is fetched, since this Python may be unable to have that Triton.
+            triton_toolchain(self._options.triton)
+        compilers = {}
+        if any(job.variants for job in jobs):
+            compilers = {"nvcc": self._cuda.version, "ptxas": self._cuda.version}
+        return compilers | ({"triton": self._options.triton} if triton_jobs else {})
 
     def _compile_all(self, jobs: list[Job], cache: UnitCache) -> None:
         cores = len(os.sched_getaffinity(0))
@@ -118,6 +137,13 @@ def _unit(job: Job, compiled: Compiled) -> Unit:
         sorted(choices, key=lambda choice: abs(choice.gpu - job.target.capability)),
         compiled.heuristics,
     )
+
+
+def _copy_artifacts(sections: Mapping[str, ArtifactSection], folder: Path) -> dict[str, str]:
+    digests = {}
+    for kind, section in sections.items():
+        digests |= write_artifacts(folder, {kind: list(section.artifacts.values())}, section.read)
+    return digests
 
 
 def _assemble(jobs: list[Job], cache: UnitCache, folder: Path) -> dict[str, dict[str, str]]:

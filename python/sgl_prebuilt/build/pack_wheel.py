@@ -4,9 +4,10 @@ import os
 import sys
 import tempfile
 import zipfile
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -16,21 +17,21 @@ from wheel.wheelfile import WheelFile
 
 from sgl_prebuilt._shared.folders import cache_root
 from sgl_prebuilt._shared.locking import locked
+from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt._shared.publishing import write_whole
 from sgl_prebuilt.build.builder import Builder, Project
-from sgl_prebuilt.build.declarations import TritonKernel
 from sgl_prebuilt.build.jobs import Declared
 from sgl_prebuilt.build.options import BuildOptions
-from sgl_prebuilt.build.toolchain import triton_toolchain
 from sgl_prebuilt.build.workspace import workspace
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.manifest import FIRST_READER
+from sgl_prebuilt.pack.needs import needs_in
 from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
+from sgl_prebuilt.pack.tags import Contents, wheel_tag
 from sgl_prebuilt.pack.targets import TARGETS
 from sgl_prebuilt.pack.verify import verify_wheel
 from sgl_prebuilt.pack.wheel_file import canonical_name
-
-_TAG = "py3-none-any"
+from sgl_prebuilt.recording.artifacts.section import ArtifactSection
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Distribution:
     triton: str | None
     #: Those of the package's files that are programs.
     executables: Collection[str] = ()
-    #: The compute capabilities that it was recorded on. Each gets a target of its own.
-    gpus: Collection[int] = ()
+    #: By the kind of compiler.
+    artifacts: Mapping[str, ArtifactSection] = field(default_factory=dict)
 
 
 def import_name(name: str) -> str:
@@ -61,38 +62,40 @@ def build_wheel(distribution: Distribution, options: BuildOptions, output: Path)
         version=Version(f"{metadata.version}+{cuda}"),
         dependencies=[Requirement(f"sgl-prebuilt>={FIRST_READER}"), *metadata.dependencies],
     )
-    project = Project(metadata.name, str(metadata.version), distribution.kernels)
+    project = Project(
+        metadata.name, str(metadata.version), distribution.kernels, artifacts=distribution.artifacts
+    )
     package = import_name(metadata.name)
     output.mkdir(parents=True, exist_ok=True)
     if not os.access(output, os.W_OK):
         raise BuildError(f"cannot write to {output}")
     stem = f"{package}-{metadata.version}"
-    published = output / f"{stem}-{_TAG}.whl"
     try:
         with workspace() as staging:
-            if any(isinstance(declared.kernel, TritonKernel) for declared in project.kernels):
-                # Before CUDA is fetched, since this Python may be unable to have that Triton.
-                triton_toolchain(options.triton)
-            root, wheel = staging / "root", staging / published.name
+            root = staging / "root"
             pack = root / package / PACK_FOLDER
             pack.parent.mkdir(parents=True)
             Builder(options).build(project, cache_root() / "units" / f"{package}-{cuda}", pack)
             _report_exclusions(Pack(pack))
+            contents = needs_in(Pack(pack))
+            _report_needs(contents)
 
+            tag = wheel_tag(contents)
+            wheel = staging / f"{stem}-{tag}.whl"
             _write_files(root / package, distribution.package)
-            dist_info = {**distribution.dist_info, **_standard(metadata)}
+            dist_info = {**distribution.dist_info, **_standard(metadata, tag)}
             _write_files(root / f"{stem}.dist-info", dist_info)
             _archive(root, wheel, {root / package / name for name in distribution.executables})
             if problems := verify_wheel(wheel).problems:
                 raise BuildError("\n".join([f"{wheel.name} failed verification:", *problems]))
             with locked(output):
-                write_whole(published, wheel.read_bytes())
+                write_whole(output / wheel.name, wheel.read_bytes())
     except OSError as error:
         folders = f"{tempfile.gettempdir()} (TMPDIR) and {cache_root()} (SGL_PREBUILT_CACHE)"
         raise BuildError(
-            f"cannot build {published}: {error}. Builds write to {folders}."
+            f"cannot build {output / stem}: {error}. Builds write to {folders}."
         ) from error
-    return published
+    return output / wheel.name
 
 
 def _archive(root: Path, wheel: Path, executables: Collection[Path]) -> None:
@@ -113,8 +116,9 @@ def _archive(root: Path, wheel: Path, executables: Collection[Path]) -> None:
             zipfile.ZipFile.close(archive)
 
 
-def _standard(metadata: StandardMetadata) -> dict[str, bytes]:
-    wheel = f"Wheel-Version: 1.0\nGenerator: sgl-prebuilt\nRoot-Is-Purelib: true\nTag: {_TAG}\n"
+def _standard(metadata: StandardMetadata, tag: str) -> dict[str, bytes]:
+    pure = "true" if tag.endswith("-any") else "false"
+    wheel = f"Wheel-Version: 1.0\nGenerator: sgl-prebuilt\nRoot-Is-Purelib: {pure}\nTag: {tag}\n"
     return {"METADATA": bytes(metadata.as_rfc822()), "WHEEL": wheel.encode()}
 
 
@@ -122,6 +126,28 @@ def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
+
+
+def _report_needs(contents: Contents) -> None:
+    """Of what the wheel's tag cannot express."""
+    warnings, searching = set(), defaultdict(set)
+    for artifact, needs in contents:
+        if needs.cpu and not needs.glibc:
+            warnings.add(
+                f"no manylinux platform has all that {artifact.name} needs "
+                f"({', '.join([*needs.versions, *needs.libraries])}), so the wheel is tagged "
+                f"{needs.platform}, and pip will not check that it fits"
+            )
+        for path in needs.search_paths:
+            searching[path or "."].add(artifact.name)
+    warnings |= {
+        f"{path} is in the RPATH of {', '.join(sorted(names))}. Wherever the wheel is used, "
+        "libraries may be loaded from there, so only trusted users should be able to write to it"
+        for path, names in searching.items()
+        if not path.startswith(("$ORIGIN", "${ORIGIN}"))
+    }
+    for warning in sorted(warnings):
+        print(shorten(f"warning: {warning}"), file=sys.stderr)
 
 
 def _report_exclusions(pack: Pack) -> None:

@@ -1,4 +1,4 @@
-"""What the wheel of a recording says of itself: its version, its Triton and its licences."""
+"""What the wheel of a recording says of itself: its version, its requirements and its licences."""
 
 import os
 import sys
@@ -11,23 +11,29 @@ from pyproject_metadata import StandardMetadata
 
 from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.build.kernel_project import read_metadata
+from sgl_prebuilt.build.recorded_artifacts import servable, triton_section
 from sgl_prebuilt.errors import BuildError
+from sgl_prebuilt.pack.tags import pin, pins
+from sgl_prebuilt.recording.lockfile import Recording
 from sgl_prebuilt.recording.triton.provenance import licence_bytes
 from sgl_prebuilt.recording.triton.references import named_by
 from sgl_prebuilt.recording.triton.section import TritonSection
 
 
 def recorded_metadata(
-    section: TritonSection, name: str, version: str | None, leave_out: Collection[str]
+    recording: Recording, name: str, version: str | None, leave_out: Collection[str]
 ) -> tuple[StandardMetadata, dict[str, bytes]]:
     """Also returns the licence files, by their paths in the .dist-info folder."""
+    section = triton_section(recording)
+    required = {wanted for artifact in servable(recording) for wanted in pins(artifact)}
+    required |= {pin("triton", section.version)} if section else set()
     project = {
         "name": name,
         "version": version or default_version(),
-        "dependencies": [f"triton=={section.version}"],
+        "dependencies": sorted(required),
     }
     metadata = read_metadata({"project": project}, Path())
-    files = _licence_files(section, leave_out)
+    files = _licence_files(section, leave_out) if section else {}
     metadata.license_files = list(map(Path, files)) or None
     return metadata, {f"licenses/{path}": data for path, data in files.items()}
 

@@ -1,4 +1,4 @@
-"""A recording as a project: its sources as files, and its launches as variants."""
+"""A recording as a project: its sources as files, its launches as variants, and its artifacts."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -10,9 +10,16 @@ from sgl_prebuilt.build.declarations import RecordedKernel
 from sgl_prebuilt.build.jobs import Declared
 from sgl_prebuilt.build.kernel_project import entry_points_file
 from sgl_prebuilt.build.pack_wheel import Distribution, import_name
+from sgl_prebuilt.build.recorded_artifacts import (
+    all_artifacts,
+    report_unsupported,
+    servable,
+    triton_section,
+)
 from sgl_prebuilt.build.recorded_metadata import recorded_metadata
 from sgl_prebuilt.build.recorded_variants import all_variants, for_target, read_vary
 from sgl_prebuilt.errors import BuildError
+from sgl_prebuilt.recording.artifacts.section import artifact_sections
 from sgl_prebuilt.recording.lockfile import ENTRY_POINTS, Recording
 from sgl_prebuilt.recording.triton.section import TritonSection, require_supported
 
@@ -27,16 +34,37 @@ def recorded_project(
     exact: bool = False,
 ) -> Distribution:
     """`vary` has the values of `--vary`. With `exact`, no general variants are added."""
-    section = recording.get("triton")
-    if not isinstance(section, TritonSection) or not section.kernels:
+    section, artifacts = triton_section(recording), servable(recording)
+    report_unsupported(recording)
+    if not section and not artifacts:
+        if all_artifacts(recording) or leave_out:
+            raise BuildError(f"nothing in {origin} is left to build")
         raise BuildError(f"{origin} has no kernels: record a program that launches some")
-    require_supported(section.version)
-    functions = {kernel.function for kernel in section.kernels.values()}
-    if unknown := set(leave_out) - functions:
-        raise BuildError(f"{origin} has no {min(unknown)}; it has {', '.join(sorted(functions))}")
-    metadata, licences = recorded_metadata(section, name, version, leave_out)
-
+    if section:
+        require_supported(section.version)
+    elif vary:
+        raise BuildError(f"--vary is for Triton kernels, and {origin} has none")
+    metadata, licences = recorded_metadata(recording, name, version, leave_out)
     package = import_name(name)
+    holds = "What a recorded program compiled" if artifacts else "Recorded Triton kernels"
+    return Distribution(
+        metadata,
+        _kernels(section, origin, package, leave_out, vary, exact) if section else [],
+        {"__init__.py": f'"""{holds}, which `sgl-prebuilt run` serves."""\n'.encode()},
+        entry_points_file({ENTRY_POINTS: {package: package}}) | licences,
+        section.version if section else None,
+        artifacts=artifact_sections(recording),
+    )
+
+
+def _kernels(
+    section: TritonSection,
+    origin: Path,
+    package: str,
+    leave_out: Collection[str],
+    vary: Sequence[str],
+    exact: bool,
+) -> list[Declared]:
     folder = _write_sources(section, package)
     kernels, varying = [], read_vary(vary, section)
     for stem, recorded in section.kernels.items():
@@ -51,14 +79,7 @@ def recorded_project(
             choices=recorded.choices,
         )
         kernels.append(Declared(kernel, origin, folder))
-    return Distribution(
-        metadata,
-        kernels,
-        {"__init__.py": b'"""Recorded Triton kernels, which `sgl-prebuilt run` serves."""\n'},
-        entry_points_file({ENTRY_POINTS: {package: package}}) | licences,
-        section.version,
-        gpus={gpu for kernel in section.kernels.values() for gpu in kernel.gpus},
-    )
+    return kernels
 
 
 def _write_sources(section: TritonSection, package: str) -> Path:

@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "sources", type=Path, nargs="+", metavar="SOURCE", help="a project's folder, or recordings"
     )
-    parser.add_argument("--cuda", metavar="FLAVOUR", help="such as cu126; default: cu129")
+    parser.add_argument(
+        "--cuda", metavar="FLAVOUR", help="such as cu126; default: the recorded nvcc's, or cu129"
+    )
     parser.add_argument("--archs", help="the targets, such as 80,89,90a; default: the flavour's")
     parser.add_argument("-o", "--output", type=Path, default=Path("dist"), help="default: dist")
     project = parser.add_argument_group("for a project")
@@ -23,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recorded.add_argument("--name", help="of the distribution; default: recorded-kernels")
     recorded.add_argument("--version", help="default: the time of the build")
     recorded.add_argument(
-        "--leave-out", action="append", default=[], metavar="KERNEL", help="leave it to the JIT"
+        "--leave-out",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave this kernel or artifact to the JIT",
     )
     sizes = recorded.add_mutually_exclusive_group()
     sizes.add_argument(
@@ -38,40 +44,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_extra("build", "packaging", "pyproject_metadata", "wheel")
+    folders = any(source.is_dir() for source in args.sources)
+    print(_build_project(args) if folders else _build_recordings(args))
+    return 0
+
+
+def _build_project(args: argparse.Namespace) -> Path:
     from sgl_prebuilt.build.kernel_project import read_project
     from sgl_prebuilt.build.options import read_options
     from sgl_prebuilt.build.pack_wheel import build_wheel
+
+    if any((args.sources[1:], args.name, args.version, args.leave_out, args.vary, args.exact)):
+        raise BuildError("a project is built alone, and as its pyproject.toml describes it")
+    distribution = read_project(args.sources[0])
+    options = read_options(load_matrix(), args.cuda, args.archs, args.triton or distribution.triton)
+    return build_wheel(distribution, options, args.output)
+
+
+def _build_recordings(args: argparse.Namespace) -> Path:
+    from sgl_prebuilt.build.pack_wheel import build_wheel
+    from sgl_prebuilt.build.recorded_artifacts import part_to_ship
+    from sgl_prebuilt.build.recorded_options import recorded_options
     from sgl_prebuilt.build.recorded_project import recorded_project
     from sgl_prebuilt.recording import lockfile
     from sgl_prebuilt.recording.journal import Journal
 
-    first = args.sources[0]
-    if any(source.is_dir() for source in args.sources):
-        if (
-            len(args.sources) > 1
-            or args.name
-            or args.version
-            or args.leave_out
-            or args.vary
-            or args.exact
-        ):
-            raise BuildError("a project is built alone, and as its pyproject.toml describes it")
-        distribution = read_project(first)
-    else:
-        for source in (source for source in args.sources if Journal(source).files()):
-            print(
-                f"warning: {source} lacks the launches of a `record` that is running or was cut "
-                f"short. `sgl-prebuilt record -o {shlex.quote(str(source))}` adds them.",
-                file=sys.stderr,
-            )
-        recording = lockfile.merge(map(lockfile.read, args.sources))
-        name = args.name or "recorded-kernels"
-        distribution = recorded_project(
-            recording, first, name, args.version, args.leave_out, args.vary, args.exact
+    for source in (source for source in args.sources if Journal(source).files()):
+        print(
+            f"warning: {source} lacks the launches of a `record` that is running or was cut "
+            f"short. `sgl-prebuilt record -o {shlex.quote(str(source))}` adds them.",
+            file=sys.stderr,
         )
-        if args.triton not in (None, distribution.triton):
-            raise BuildError(f"{first} serves Triton {distribution.triton}, and is built with that")
-    triton = args.triton or distribution.triton
-    options = read_options(load_matrix(), args.cuda, args.archs, triton, distribution.gpus)
-    print(build_wheel(distribution, options, args.output))
-    return 0
+    first, name = args.sources[0], args.name or "recorded-kernels"
+    recording = lockfile.merge(map(lockfile.read, args.sources))
+    recording = part_to_ship(recording, args.sources, args.leave_out)
+    options = recorded_options(recording, load_matrix(), args.cuda, args.archs)
+    distribution = recorded_project(
+        recording, first, name, args.version, args.leave_out, args.vary, args.exact
+    )
+    if distribution.triton and args.triton not in (None, distribution.triton):
+        raise BuildError(f"{first} serves Triton {distribution.triton}, and is built with that")
+    return build_wheel(distribution, options, args.output)

@@ -8,9 +8,11 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from sgl_prebuilt.pack.files import is_plain_path
 from sgl_prebuilt.pack.manifest import digest, known_fields
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -55,12 +57,20 @@ class Artifact:
     #: Only in a recording: how to rebuild it, or why it cannot be served.
     recipe: Recipe | None = None
     unsupported: str = ""
+    #: The CPU that its files have code for, such as "x86_64". Recording it fills this in.
+    cpu: str = ""
 
     @property
     def identity(self) -> str:
         """Two artifacts with the same identity answer the same requests."""
         facts = self.name, self.key, self.inputs, self.packages, self.python, self.unsupported
-        return digest(json.dumps(facts, sort_keys=True).encode())[:24]
+        machine = sorted(self.gpus), self.cpu
+        return digest(json.dumps([*facts, *machine], sort_keys=True).encode())[:24]
+
+    @property
+    def label(self) -> str:
+        """Tells the user's commands one artifact from others of its name."""
+        return f"a{self.identity[:12]}"
 
     def contents(self) -> set[str]:
         """The SHA-256 of each file that a recording holds for it."""
@@ -81,7 +91,7 @@ class Artifact:
         recipe = fields.get("recipe") and Recipe(**known_fields(Recipe, fields["recipe"]))
         found = cls(**known_fields(cls, fields) | {"recipe": recipe})
         texts = [found.name, found.key, found.origin, found.python, found.unsupported]
-        texts += [*found.inputs.values(), *found.packages.values()]
+        texts += [found.cpu, *found.inputs.values(), *found.packages.values()]
         texts += [word for step in recipe.steps for word in step] if recipe else []
         if not all(isinstance(text, str) for text in texts):
             raise TypeError(f"{found.name!r} has a field that is not a string")
@@ -89,11 +99,17 @@ class Artifact:
             raise TypeError(f"{found.gpus!r} are not compute capabilities")
         paths = [*found.files, *([*recipe.sources, *recipe.outputs.values()] if recipe else [])]
         for path in paths:
-            if {"", ".", ".."} & set(path.split("/")):
+            if not is_plain_path(path):
                 raise ValueError(f"{path!r} is not a plain relative path")
         if not all(map(_SHA256.fullmatch, found.contents())):
             raise ValueError(f"{found.name!r} has a malformed SHA-256")
         return found
+
+
+def is_named(artifact: Artifact, pattern: str) -> bool:
+    """By its name, its origin or its label. A * matches anything."""
+    names = artifact.name, artifact.origin, artifact.label
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
 def index_file(kind: str) -> str:

@@ -16,9 +16,6 @@ def audit_pack(pack: Pack) -> list[str]:
     declared: dict[str, dict[str, set[str]]] = defaultdict(dict)
     cubins: dict[tuple[str, str], Cubin | str] = {}
     cuda = cuda_release(pack.manifest.flavour)
-    for tool in ("nvcc", "ptxas"):
-        if not (version := pack.manifest.compilers.get(tool, "")).startswith(f"{cuda}."):
-            problems.append(f"the flavour is {pack.manifest.flavour}, but {tool} is {version!r}")
     for kernel, target, unit in pack.units():
         if target not in TARGETS:
             raise PackError(f"{pack} has code for {target}, which this release does not know")
@@ -31,7 +28,17 @@ def audit_pack(pack: Pack) -> list[str]:
             problems += [f"{kernel}/{variant} for {target}: {problem}" for problem in found]
     for kernel, names in declared.items():
         problems += holes(kernel, names)
-    return problems
+    # Artifacts were compiled by the recorded program's own tools.
+    return (_compiler_problems(pack) if cubins else []) + problems
+
+
+def _compiler_problems(pack: Pack) -> list[str]:
+    flavour, compilers = pack.manifest.flavour, pack.manifest.compilers
+    return [
+        f"the flavour is {flavour}, but {tool} is {compilers.get(tool, '')!r}"
+        for tool in ("nvcc", "ptxas")
+        if not compilers.get(tool, "").startswith(f"{cuda_release(flavour)}.")
+    ]
 
 
 def _parsed(pack: Pack, entry: Entry) -> Cubin | str:

@@ -11,6 +11,10 @@ _HEADER = struct.Struct("<4sBBBBB7xHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _DYNAMIC = struct.Struct("<qQ")
+#: Of a library in .gnu.version_r: how many versions, where they start, and where the next is.
+_LIBRARY = struct.Struct("<2xH4xII")
+#: Of one of those versions: its name, and where the next is.
+_VERSION = struct.Struct("<8xII")
 _DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
 
 
@@ -67,6 +71,27 @@ class Elf:
 
     def needed(self) -> list[str]:
         return self._dynamic_strings(_DT_NEEDED)
+
+    def needed_versions(self) -> list[str]:
+        """The symbol versions that the needed libraries must have, such as GLIBC_2.34."""
+        table, start = self.contents(".gnu.version_r"), 0
+        found: list[str] = []
+        try:
+            while table:
+                count, first, to_next = _LIBRARY.unpack_from(table, start)
+                at = start + first
+                for _ in range(count):
+                    name, step = _VERSION.unpack_from(table, at)
+                    found.append(self._linked_string(".gnu.version_r", name))
+                    at += step
+                if len(found) * _VERSION.size > len(table):
+                    raise ValueError("its symbol versions overlap")
+                if not to_next:
+                    break
+                start += to_next
+        except (struct.error, IndexError, OverflowError) as error:
+            raise ValueError("malformed symbol versions") from error
+        return found
 
     def search_paths(self) -> list[str]:
         return self._dynamic_strings(_DT_RPATH, _DT_RUNPATH)

@@ -14,6 +14,11 @@ MAX_TEXT_BYTES = 16 * 2**20
 MAX_BINARY_BYTES = 128 * 2**20
 
 
+def is_plain_path(path: str) -> bool:
+    """Whether it stays inside its folder, and fits on a line of a wheel's metadata."""
+    return path.isprintable() and "\\" not in path and not {"", ".", ".."} & set(path.split("/"))
+
+
 def chunks(file: File) -> Iterator[bytes]:
     """Small reads, since one large read would decompress a member whatever size it declares."""
     with file.open("rb") as stream:

@@ -20,13 +20,17 @@ MAX_UNPACKED_BYTES = 1024 * 2**20
 MAX_MEMBERS = 50_000
 _MAX_NAME, _MAX_DEPTH = 1024, 32
 
-_FILE_NAME = re.compile(r"(?P<name>\w[\w.]*)-(?P<version>\d[\w.!+]*)(-[\w.]+){3,4}\.whl", re.ASCII)
+_FILE_NAME = re.compile(
+    r"(?P<name>\w[\w.]*)-(?P<version>\d[\w.!+]*)(-[\w.]+)?-(?P<tag>[\w.]+(-[\w.]+){2})\.whl",
+    re.ASCII,
+)
 
 
 class Wheel(NamedTuple):
-    #: Both as the file name has them.
+    #: All three as the file name has them.
     name: str
     version: str
+    tag: str
     archive: zipfile.ZipFile
 
     @property
@@ -65,7 +69,7 @@ def open_wheel(path: Path) -> Iterator[Wheel]:
     try:
         with _ArchiveFile(str(path)) as file, zipfile.ZipFile(file) as archive:
             _check_members(path, archive.infolist())
-            yield Wheel(match["name"], match["version"], archive)
+            yield Wheel(match["name"], match["version"], match["tag"], archive)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
         message = f"{path} is damaged or truncated: {error}. Download it again."
         raise PackError(shorten(message)) from error

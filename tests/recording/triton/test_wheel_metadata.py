@@ -44,7 +44,7 @@ def test_build_names_the_kernels_whose_licence_it_lacks(capsys):
     add_owner(section, add_kernel(section, "c.bare"), "c", "c-1")
     add_owner(section, add_kernel(section, "app.own"), "app", "")
     add_kernel(section, "d.old")
-    _, files = recorded_metadata(section, "name", None, ["left"])
+    _, files = recorded_metadata({"triton": section}, "name", None, ["left"])
     assert files == {"licenses/a-1/LICENSE": b"text"}
     assert capsys.readouterr().err.splitlines() == [
         "no licence for own: app belongs to no installed distribution",

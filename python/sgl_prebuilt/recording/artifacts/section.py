@@ -4,13 +4,14 @@ import base64
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.files import MAX_BINARY_BYTES
 from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.pack.needs import needs_of
 
 
 @dataclass
@@ -24,8 +25,17 @@ class ArtifactSection:
 
     @classmethod
     def of(cls, artifact: Artifact, contents: Iterable[bytes]) -> "ArtifactSection":
-        encoded = {digest(data): _encode(data) for data in contents}
-        return cls(contents=encoded).with_only([artifact])
+        """Raises RecordingError if a recording or a pack could not hold the artifact."""
+        given = {digest(data): data for data in contents}
+        try:
+            Artifact.from_json(artifact.to_json())
+            if missing := artifact.contents() - given.keys():
+                raise ValueError(f"the content of its file {min(missing)[:12]} is missing")
+            cpu = needs_of(given[sha256] for sha256 in artifact.files.values()).cpu
+        except (ValueError, TypeError) as error:
+            raise RecordingError(str(error)) from None
+        encoded = {sha256: _encode(given[sha256]) for sha256 in artifact.contents()}
+        return cls(contents=encoded).with_only([replace(artifact, cpu=cpu)])
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ArtifactSection":

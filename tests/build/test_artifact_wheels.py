@@ -1,0 +1,145 @@
+"""Building the wheel of a recording that has artifacts."""
+
+import zipfile
+from email import message_from_bytes
+
+import pytest
+
+from sgl_prebuilt.build import builder
+from sgl_prebuilt.build.recorded_options import recorded_options
+from sgl_prebuilt.pack.flavours import load_matrix
+from sgl_prebuilt.pack.locate import open_pack
+from sgl_prebuilt.recording import lockfile
+from support.artifacts import CUBIN, build, for_cpu, graph, library, module, write
+from support.recordings import add_kernel, command, launch, new_section
+
+
+@pytest.fixture(autouse=True)
+def _no_toolchain(request, monkeypatch, tmp_path):
+    if not request.node.get_closest_marker("toolchain"):
+        monkeypatch.delenv("SGL_PREBUILT_CUDA", raising=False)
+        monkeypatch.setenv("SGL_PREBUILT_CACHE", str(tmp_path / "cache"))
+        monkeypatch.delattr(builder, "cuda_toolchain")
+        monkeypatch.delattr(builder, "triton_toolchain")
+
+
+@pytest.fixture
+def lock(tmp_path):
+    return tmp_path / "kernels.lock"
+
+
+def headers(wheel, name):
+    with zipfile.ZipFile(wheel) as archive:
+        (path,) = [path for path in archive.namelist() if path.endswith(f".dist-info/{name}")]
+        return message_from_bytes(archive.read(path))
+
+
+def kernels(gpu=90):
+    add_kernel(section := new_section(), "app.scale", launch(gpus=(gpu,)))
+    return {"triton": section}
+
+
+def test_artifacts_alone_need_no_toolchain_and_live_side_by_side(lock, capsys):
+    write(
+        lock,
+        module("norm", gpus=[90], packages={"torch": "2.11.0+cu129", "Apache_TVM.ffi": "0.1"}),
+        module("norm", gpus=[80], packages={"torch": "2.11.0+cu129", "Apache_TVM.ffi": "0.1"}),
+        module("norm", gpus=[80], inputs={"flags": "-O2"}, packages={"torch": "2.11.0+cu128"}),
+        graph("softmax"),
+        graph("on_cpu", unsupported="it has CPU kernels", python="cp39", packages={"a": "1"}),
+    )
+    wheel, lines = build(capsys, lock)
+    assert wheel.name == "recorded_kernels-1+cu129-py3-none-manylinux_2_28_x86_64.whl"
+    assert "left out on_cpu: it has CPU kernels" in lines
+    required = headers(wheel, "METADATA").get_all("Requires-Dist")
+    assert required[1:] == ["apache-tvm-ffi==0.1", "torch==2.11.0"]
+    pack = open_pack(wheel)
+    assert sorted(found.gpus for found in pack.artifacts("native")) == [[80], [80], [90]]
+    assert pack.artifact_file(pack.artifacts("native")[0], "norm.so") == for_cpu(
+        library(), "x86_64"
+    )
+    assert [found.name for found in pack.artifacts("inductor")] == ["softmax"]
+    assert (pack.manifest.targets, pack.manifest.compilers) == ([], {})
+
+
+@pytest.mark.parametrize(
+    ("parts", "tag"),
+    [
+        (lambda: [graph("a", CUBIN)], "py3-none-any"),
+        (lambda: [graph("a", python="cp312")], "cp312-none-any"),
+        (lambda: [graph("a", python="cp312"), module("b")], "cp312-cp312-manylinux_2_28_x86_64"),
+        (
+            lambda: [module("a", cpu="aarch64", python="cp313t")],
+            "cp313-cp313t-manylinux_2_28_aarch64",
+        ),
+        (lambda: [module("a", "GLIBC_2.17", "GLIBC_2.28")], "py3-none-manylinux_2_28_x86_64"),
+        (lambda: [module("a"), module("b", "GLIBCXX_3.4.32")], "py3-none-manylinux_2_39_x86_64"),
+        (lambda: [module("a"), module("b", "GLIBCXX_3.4.99")], "py3-none-linux_x86_64"),
+    ],
+)
+def test_the_tag_is_the_widest_that_is_true(lock, capsys, parts, tag):
+    wheel, lines = build(capsys, write(lock, *parts()))
+    assert wheel.name.endswith(f"+cu129-{tag}.whl")
+    assert headers(wheel, "WHEEL")["Tag"] == tag
+    assert headers(wheel, "WHEEL")["Root-Is-Purelib"] == str(tag.endswith("any")).lower()
+    assert any("b needs (GLIBCXX_3.4.99" in line for line in lines) == ("-linux" in tag)
+
+
+def test_an_rpath_is_kept_and_reported(lock, capsys):
+    _, lines = build(capsys, write(lock, module("a", rpath="$ORIGIN/lib:/opt/lib")))
+    assert [line.partition(". ")[0] for line in lines] == ["warning: /opt/lib is in the RPATH of a"]
+
+
+def test_equal_inputs_give_equal_bytes(tmp_path, capsys):
+    a = write(tmp_path / "a", module("a", packages={"x": "1"}), graph("c"))
+    b = write(tmp_path / "b", module("b", packages={"y": "2"}))
+    first = build(capsys, a, b)[0].read_bytes()
+    assert build(capsys, b, a)[0].read_bytes() == first
+
+
+def test_leaving_out(lock, capsys):
+    write(lock, kernels(), module("a", python="cp311"), module("b", python="cp312"), graph("c"))
+    wheel, _ = build(capsys, lock, "--leave-out=a", "--leave-out=Inductor", "--leave-out=scale")
+    pack = open_pack(wheel)
+    assert "-cp312-" in wheel.name and list(pack.manifest.artifacts) == ["native"]
+    assert [found.name for found in pack.artifacts("native")] == ["b"]
+    printed = command(capsys, "build", lock, "--leave-out=d", status=1)
+    assert "has no d; it has a, b, c, scale" in printed
+
+
+@pytest.mark.parametrize(
+    ("fields", "option", "complaint"),
+    [
+        ({"unsupported": "why"}, "--exact", "is left to build"),
+        ({}, "--leave-out=a", "is left to build"),
+        ({}, "--vary=a.N", "--vary is for Triton kernels"),
+        ({"python": "cp312/../x"}, "--exact", "no tag such as cp312"),
+        ({"packages": {"x\nRequires-Dist: y": "1"}}, "--exact", "a wheel cannot require"),
+        ({"packages": {"x": "1; os_name == 'nt'"}}, "--exact", "a wheel cannot require"),
+        ({"packages": {"x": "1\n"}}, "--exact", "a wheel cannot require"),
+    ],
+)
+def test_refusals(lock, capsys, fields, option, complaint):
+    write(lock, graph("a", **fields))
+    assert complaint in command(capsys, "build", lock, option, "-o", lock.parent, status=1)
+    assert not list(lock.parent.glob("*.whl"))
+
+
+@pytest.mark.parametrize(
+    ("recorded", "cuda", "gpu", "flavour", "warned"),
+    [
+        (["12.8.93"], None, 90, "cu128", False),
+        (["12.6.85", "12.8.61"], None, 90, "cu128", False),
+        (["12.4.131"], None, 90, "cu129", False),
+        (["13.1.80"], None, 90, "cu130", False),
+        (["12.6.85"], None, 100, "cu129", False),
+        (["11.8.89"], None, 90, "cu129", True),
+        (["13.0.88"], "cu126", 90, "cu126", True),
+        (["unknown"], None, 90, "cu129", False),
+    ],
+)
+def test_the_flavour_follows_the_recorded_nvcc(capsys, recorded, cuda, gpu, flavour, warned):
+    modules = [module("a", inputs={"nvcc": version}) for version in recorded]
+    options = recorded_options(lockfile.merge([kernels(gpu), *modules]), load_matrix(), cuda, None)
+    assert options.flavour.name == flavour
+    assert ("recorded with CUDA" in capsys.readouterr().err) == warned
