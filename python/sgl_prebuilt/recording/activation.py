@@ -44,7 +44,10 @@ def use_recorded_kernels(
     atexit.register(stack.close)
     context = stack.enter_context(serving([Path(pack) for pack in packs], policy))
     if context.scratch:
-        os.environ.update(_compilers_environment(context))
+        outer = Context.inherited() or Context()  # that of a `run` around this program
+        paths, policy = [*context.pack_paths, *outer.pack_paths], outer.policy.joined(policy)
+        joined = replace(outer, pack_paths=paths, policy=policy, scratch=context.scratch)
+        os.environ.update(_compilers_environment(replace(joined, serving=True)))
     _start(context)
 
 
@@ -70,7 +73,13 @@ def serving(paths: list[Path], policy: Policy, journal: Journal | None = None) -
     if not journal and not any(pack.manifest.artifacts for pack in packs.values()):
         yield context
         return
-    with _scratch(compiles=not policy.strict) as scratch:
+    wheels = [p for p, pack in packs.items() if pack.manifest.artifacts and p.endswith(".whl")]
+    with _scratch(holds_code=bool(wheels) or not policy.strict) as scratch:
+        if wheels and _is_noexec(scratch):
+            raise RecordingError(
+                f"{wheels[0]} cannot be loaded from {scratch.parent}, which is mounted noexec. "
+                "Install the wheel with pip, and leave out --pack."
+            )
         folders = [
             str(unpack_wheel(pack, scratch / f"pack-{number}")) if pack.manifest.artifacts else path
             for number, (path, pack) in enumerate(packs.items())
@@ -80,7 +89,7 @@ def serving(paths: list[Path], policy: Policy, journal: Journal | None = None) -
 
 @contextmanager
 def recording(journal: Journal) -> Iterator[Context]:
-    with _scratch(compiles=True) as scratch:
+    with _scratch(holds_code=True) as scratch:
         earlier = unpack_recording(read_if_any(journal.output), scratch / "pack")
         yield Context([str(earlier)], journal_paths=journal.paths, scratch=str(scratch))
 
@@ -111,12 +120,11 @@ def _compilers_environment(context: Context) -> dict[str, str]:
 
 
 @contextmanager
-def _scratch(compiles: bool) -> Iterator[Path]:
+def _scratch(holds_code: bool) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             parent = Path(tempfile.gettempdir())
-            # What is compiled there has to be loaded from there. What is served need not be.
-            if compiles and os.statvfs(parent).f_flag & os.ST_NOEXEC:
+            if holds_code and _is_noexec(parent):  # an installed pack's code is loaded in place
                 home = next(p for p in (cache_root(), *cache_root().parents) if p.exists())
                 parent = cache_root() if os.access(home, os.W_OK) else parent
                 parent.mkdir(parents=True, exist_ok=True)
@@ -124,3 +132,7 @@ def _scratch(compiles: bool) -> Iterator[Path]:
         except OSError as error:
             raise RecordingError(f"set TMPDIR to a folder that can be written: {error}") from None
         yield folder
+
+
+def _is_noexec(folder: Path) -> bool:
+    return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)

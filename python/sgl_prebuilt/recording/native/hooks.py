@@ -1,9 +1,56 @@
+"""Leads a program to the stand-in toolkit, and gives the libraries that compile empty caches."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+
 from sgl_prebuilt.recording.context import Context
+from sgl_prebuilt.recording.native import answers, toolkit
+
+#: A warm cache would hide a module from `record`, and might be stale or read-only under `run`.
+_CACHES = (
+    "TVM_FFI_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "FLASHINFER_WORKSPACE_BASE",
+    "SGLANG_JIT_CACHE_DIR",
+    "SGLANG_DG_CACHE_DIR",
+    "DG_JIT_CACHE_DIR",
+)
+#: In the scratch folder. Libraries swallow what their compilers print, so warnings go through it.
+WARNINGS = "warnings"
+TOOLKIT = "toolkit"
 
 
 def prepare(context: Context) -> dict[str, str]:
-    return {}
+    scratch = Path(context.scratch)
+    variables = toolkit.install(scratch / TOOLKIT, answers.recorded(context))
+    variables |= {name: str(scratch / "caches" / name.lower()) for name in _CACHES}
+    home = os.path.expanduser("~")  # noqa: PTH111 (which raises for a user with no home)
+    if "SGLANG_CACHE_DIR" not in os.environ and not os.access(home, os.W_OK):
+        variables["SGLANG_CACHE_DIR"] = str(scratch / "caches" / "sglang")
+    if context.serving:
+        os.mkfifo(scratch / WARNINGS)
+        pipe = os.open(scratch / WARNINGS, os.O_RDWR)  # as a writer too, so that it never ends
+        threading.Thread(target=_relay, args=(pipe,), daemon=True).start()
+    usual = os.environ.get("FLASHINFER_WORKSPACE_BASE", home)
+    _keep_flashinfer_downloads(Path(usual), Path(variables["FLASHINFER_WORKSPACE_BASE"]))
+    return variables
 
 
 def start(context: Context) -> None:
-    return
+    if context.scratch:  # the Python that runs a compiler is the one whose packages count
+        os.environ[toolkit.PYTHON] = sys.executable
+
+
+def _relay(pipe: int) -> None:
+    while True:
+        os.write(2, os.read(pipe, 2**16))
+
+
+def _keep_flashinfer_downloads(usual: Path, empty: Path) -> None:
+    """FlashInfer's cache also holds cubins that it downloads, which no recording has."""
+    cubins = Path(".cache", "flashinfer", "cubins")
+    if os.access(usual / cubins, os.R_OK):
+        (empty / cubins).parent.mkdir(parents=True)
+        (empty / cubins).symlink_to((usual / cubins).absolute())

@@ -1,0 +1,188 @@
+"""The headers and libraries that a module was made from, and whether they are still the same."""
+
+import importlib.metadata
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+
+from sgl_prebuilt.errors import UnsupportedError
+from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.recording.native.command import SOURCE, Command
+from sgl_prebuilt.recording.native.request import Request
+
+#: Its name among an artifact's files.
+FILE = "dependencies.json"
+_PHASES = {"-c", "--compile", "-S", "-cubin", "--cubin", "-ptx", "--ptx", "-fatbin", "--fatbin"}
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    #: How each file was found: its path within a searched folder, or else its absolute path.
+    names: list[str]
+    #: The numbers of the request's folders that do not belong to the system.
+    folders: list[int]
+    #: The SHA-256 of every file in those folders that has one of the names. So a new header that
+    #: would hide a system header, or one in a later folder, is a change too.
+    files: dict[str, str]
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Dependencies":
+        return cls(**json.loads(data))
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(asdict(self), sort_keys=True).encode()
+
+    def changes(self, request: Request) -> list[str]:
+        now = _digests(request, self.names, self.folders)
+        return [
+            f"{request.path_of(label)} "
+            + (
+                "is missing"
+                if label not in now
+                else "has changed"
+                if label in self.files
+                else "is new"
+            )
+            for label in sorted(now.keys() | self.files.keys())
+            if now.get(label) != self.files.get(label)
+        ]
+
+
+def scan(request: Request, environment: Mapping[str, str]) -> tuple[Dependencies, bool]:
+    """Asks the compilers. Also returns whether Python's headers were read.
+
+    The build's own depfiles will not do: some builds write none, and most leave out all that is
+    found through -isystem.
+    """
+    read: set[str] = set()
+    system = {os.path.realpath(folder) for folder in request.installed_folders}
+    for command in request.commands:
+        for source in (path for path in command.paths("file") if SOURCE.fullmatch(path.name)):
+            included = _included(command, source, request.folder, environment)
+            runtime = [path for path in included if path.endswith("/cuda_runtime.h")]
+            system |= {os.path.realpath(Path(path).parent) for path in runtime[:1]}
+            system |= _default_folders(command, environment)
+            read.update(included)
+        read.update(map(str, _other_inputs(command, request)))
+    read -= {*map(str, request.sources)}
+
+    own = [n for n, folder in enumerate(request.folders) if not _within(f"{folder}/", system, True)]
+    searched = [str(request.folders[number]) for number in own]
+    names = {
+        _within(path, system, True) or _within(path, searched, False) or path
+        for path in read
+        if request.step_that_makes(Path(path)) is None
+    }
+    found = Dependencies(sorted(names), own, _digests(request, sorted(names), own))
+    return found, any(path.endswith("/patchlevel.h") for path in read) and bool(request.python)
+
+
+def shared_libraries(request: Request) -> Iterator[Path]:
+    """Those outside the toolkit that the commands link to."""
+    for command in request.commands:
+        yield from (path for path in _libraries(command, request) if path.suffix != ".a")
+
+
+def installed_version(distribution: str, request: Request) -> str | None:
+    """Looks beside the request's own folders first, since a program may change sys.path."""
+    near = dict.fromkeys(str(parent) for folder in request.folders for parent in folder.parents)
+    return _version(distribution, (*near, *sys.path))
+
+
+@cache
+def _version(distribution: str, path: tuple[str, ...]) -> str | None:
+    found = importlib.metadata.distributions(name=distribution, path=list(path))
+    return next((installed.version for installed in found), None)
+
+
+def _within(path: str, folders: Sequence[str] | set[str], resolve: bool) -> str | None:
+    """The rest of the path below the deepest of the folders that holds it. "." for one of them."""
+    spellings = (os.path.normpath(path), os.path.realpath(path)) if resolve else (path,)
+    for spelling in spellings:
+        prefixes = [f"{folder.rstrip('/')}/" for folder in folders]
+        if rests := [f"{spelling}/"[len(p) :] for p in prefixes if f"{spelling}/".startswith(p)]:
+            return min(rests, key=len).rstrip("/") or "."
+    return None
+
+
+def _digests(request: Request, names: Sequence[str], folders: Sequence[int]) -> dict[str, str]:
+    by_first_part = defaultdict(list)
+    for name in names:
+        by_first_part[name.partition("/")[0]].append(name)
+    labels = list(by_first_part.get("", []))
+    for number in folders:
+        folder = request.folders[number]
+        entries = [".", "..", *os.listdir(folder)] if folder.is_dir() else []  # noqa: PTH208
+        labels += [
+            f"{{{number}}}/{name}" for entry in entries for name in by_first_part.get(entry, [])
+        ]
+    files = {label: request.path_of(label) for label in labels}
+    return {
+        label: digest(path.read_bytes())
+        for label, path in files.items()
+        if path.is_file() and path not in request.sources
+    }
+
+
+def _included(
+    command: Command, source: Path, folder: Path, environment: Mapping[str, str]
+) -> list[str]:
+    words = [*command.program, *(["-ccbin", command.host] if command.host else []), "-M"]
+    previous = ""
+    for argument in command.arguments:
+        if argument.kind == "flag" and argument.text not in _PHASES:
+            words.append("-rdc=true" if argument.text in ("-dc", "--device-c") else argument.text)
+        elif argument.kind == "folder" or (argument.kind == "file" and "include" in previous):
+            words += argument.words(argument.path)
+        previous = argument.text if argument.kind == "flag" else ""
+    rule = _output([*words, str(source)], folder, environment).stdout
+    _, _, prerequisites = os.fsdecode(rule).replace("\\\n", " ").partition(": ")
+    escaped = re.findall(r"(?:\\[ #]|\S)+", prerequisites)
+    return [str(folder / re.sub(r"\\([ #])|\$(\$)", r"\1\2", path)) for path in escaped]
+
+
+def _default_folders(command: Command, environment: Mapping[str, str]) -> set[str]:
+    """Where the host compiler looks for headers without being told to."""
+    program = command.program
+    if command.role == "nvcc":
+        host = command.host or environment.get("NVCC_CCBIN") or "gcc"
+        program = [str(Path(host, "gcc")) if Path(host).is_dir() else host]
+    plain = {k: v for k, v in environment.items() if not re.fullmatch(r"C\w*PATH", k)}
+    language = "c" if command.role == "cc" else "c++"
+    probe = [*program, "-x", language, "-E", "-v", os.devnull]
+    log = os.fsdecode(_output(probe, Path("/"), plain | {"LC_ALL": "C"}).stderr)
+    listed = log.partition("<...> search starts here:")[2].partition("End of search list")[0]
+    return {os.path.realpath(line.strip()) for line in listed.strip().splitlines()}
+
+
+def _other_inputs(command: Command, request: Request) -> Iterator[Path]:
+    """Static libraries, and files that a flag names, such as a linker's version script."""
+    yield from (path for path in _libraries(command, request) if path.suffix == ".a")
+    for flag in (flag for flag in command.flags if not flag.startswith("-D")):
+        for part in re.split("[,=]", flag):
+            if os.path.isfile(request.folder / part):  # noqa: PTH113 (the name may be too long)
+                yield request.folder / part
+
+
+def _libraries(command: Command, request: Request) -> Iterator[Path]:
+    folders = [a.path for a in request.portable(command) if a.text.startswith(("-L", "--library"))]
+    for name in (flag[2:] for flag in command.flags if flag.startswith("-l")):
+        files = [name[1:]] if name.startswith(":") else [f"lib{name}.so", f"lib{name}.a"]
+        yield from (folder / f for folder in folders for f in files if (folder / f).is_file())
+
+
+def _output(
+    words: list[str], folder: Path, environment: Mapping[str, str]
+) -> subprocess.CompletedProcess[bytes]:
+    result = subprocess.run(words, cwd=folder, env=environment, capture_output=True)
+    if result.returncode:
+        last = os.fsdecode(result.stderr).strip().rpartition("\n")[2]
+        raise UnsupportedError(f"{Path(words[0]).name} would not list its headers: {last:.200}")
+    return result

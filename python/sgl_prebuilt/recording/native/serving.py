@@ -1,0 +1,100 @@
+"""Finds the recorded module for a request and puts it in place, or says what has changed."""
+
+import difflib
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from sgl_prebuilt.pack.artifacts import Artifact
+from sgl_prebuilt.recording.context import Shipped
+from sgl_prebuilt.recording.native import dependencies
+from sgl_prebuilt.recording.native.dependencies import Dependencies, installed_version
+from sgl_prebuilt.recording.native.request import Request
+
+_MAX_CHANGES = 3
+
+
+def find(request: Request, shipped: Sequence[Shipped]) -> Shipped | None:
+    same_key = (found for found in shipped if found.artifact.key == request.key)
+    return next((found for found in same_key if not _changes(request, found)), None)
+
+
+def serve(request: Request, found: Shipped) -> None:
+    """Each result becomes a link into the pack, so the build's folder may be noexec."""
+    for result in request.results:
+        link = result.with_name(f".{result.name}.{os.getpid()}")
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(found.path(file_name(request, result, found.artifact)))
+        link.replace(result)
+    if depfiles := [command for command in request.commands if command.depfile]:
+        labels = Dependencies.from_bytes(found.read(dependencies.FILE)).files
+        read = [*request.sources, *(request.path_of(label) for label in labels)]
+        rule = " ".join(str(path).replace(" ", "\\ ") for path in read)
+        for command in depfiles:  # SGLang reads them, to check its own cache
+            assert command.depfile
+            command.depfile.write_bytes(os.fsencode(f"{command.output.name}: {rule}\n"))
+
+
+def file_name(request: Request, result: Path, artifact: Artifact | None = None) -> str:
+    """Of a result among an artifact's files. The same module may be asked for by another name."""
+    step = f"{request.step_that_makes(result)}/"
+    recorded = (name for name in (artifact.files if artifact else ()) if name.startswith(step))
+    return next(recorded, step + result.name)
+
+
+def why_not(request: Request, shipped: Sequence[Shipped]) -> str:
+    """Completes a sentence that starts with the module's name."""
+    related = [found for found in shipped if found.artifact.key == request.key]
+    if not related and (closest := _closest(request, shipped)):
+        related = [closest]
+    if not related:
+        return "is a native module that no pack has. Record a run that uses it"
+    changes = min((_changes(request, found) for found in related), key=len)
+    more = len(changes) - _MAX_CHANGES
+    listed = "; ".join(changes[:_MAX_CHANGES]) + (f"; and {more} more" if more > 0 else "")
+    return f"differs from the recorded module: {listed}"
+
+
+def _closest(request: Request, shipped: Sequence[Shipped]) -> Shipped | None:
+    """Of those with its name. SGLang ends a name with a digest of the sources."""
+
+    def stem(name: str) -> str:
+        start, _, end = name.rpartition("_")
+        return start if len(end) >= 8 and set(end) <= set("0123456789abcdef") else name
+
+    named = [found for found in shipped if stem(found.artifact.name) == stem(request.name)]
+    return max(
+        named, key=lambda f: len(f.artifact.inputs.items() & request.inputs.items()), default=None
+    )
+
+
+def _changes(request: Request, found: Shipped) -> list[str]:
+    artifact, changes = found.artifact, []
+    for distribution, version in artifact.packages.items():
+        if (installed := installed_version(distribution, request)) != version:
+            changes.append(f"{distribution} was {version}, and is {installed or 'not installed'}")
+    if artifact.python not in ("", request.python):
+        changes.append(f"Python was {artifact.python}, and is {request.python or 'not included'}")
+    if artifact.inputs["cpu"] != request.inputs["cpu"]:
+        changes.append(f"the CPU was {artifact.inputs['cpu']}, and is {request.inputs['cpu']}")
+    if artifact.inputs["commands"] != request.inputs["commands"]:
+        return changes + _changed_words(artifact.inputs["commands"], request.inputs["commands"])
+    for label in request.inputs.keys() - {"commands", "cpu"}:
+        if artifact.inputs.get(label) != request.inputs[label]:
+            changes.append(f"{request.path_of(label)} has changed")
+    if artifact.key != request.key:  # so its folders may not have the same numbers
+        return changes or ["one of its sources is missing"]
+    return changes + Dependencies.from_bytes(found.read(dependencies.FILE)).changes(request)
+
+
+def _changed_words(recorded: str, asked: str) -> list[str]:
+    old, new = shlex.split(recorded), shlex.split(asked)
+    changes = []
+    for tag, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        before, now = shlex.join(old[i:j]), shlex.join(new[k:m])
+        if tag == "replace":
+            changes.append(f"its commands have {now:.120} in place of {before:.120}")
+        elif tag != "equal":
+            changes.append(f"its commands {f'add {now}' if now else f'lack {before}':.120}")
+    return list(dict.fromkeys(changes))

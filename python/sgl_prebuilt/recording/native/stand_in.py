@@ -1,0 +1,145 @@
+"""What runs when a program starts ninja, nvcc or a host compiler under `record` or `run`."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from sgl_prebuilt.errors import Error, UnsupportedError
+from sgl_prebuilt.pack.artifacts import Artifact
+from sgl_prebuilt.recording.artifacts.section import ArtifactSection
+from sgl_prebuilt.recording.artifacts.unpacking import unpack_recording
+from sgl_prebuilt.recording.context import Context
+from sgl_prebuilt.recording.misses import compilers_permitted
+from sgl_prebuilt.recording.native import answers, serving
+from sgl_prebuilt.recording.native.answers import KIND
+from sgl_prebuilt.recording.native.calls import Call, read_call
+from sgl_prebuilt.recording.native.hooks import TOOLKIT, WARNINGS
+from sgl_prebuilt.recording.native.request import Request
+from sgl_prebuilt.recording.native.toolkit import ROLES, RealTools
+
+#: Set for a real tool, so that the tools which it starts in turn are the real ones too.
+_INNER = "SGLPREBUILT_REAL_TOOLS"
+#: In the scratch folder: a pack for each module that this run has recorded.
+_BUILT = "built"
+
+
+def main() -> NoReturn:
+    path = Path(sys.argv[0]).absolute()
+    try:
+        with compilers_permitted():
+            sys.exit(_StandIn(f"{path.parent.name}/{path.name}", sys.argv[1:]).run())
+    except (Error, OSError) as error:
+        sys.exit(f"sgl-prebuilt: error: {error}")
+
+
+class _StandIn:
+    def __init__(self, path: str, arguments: list[str]) -> None:
+        self._name, self._role, self._arguments = Path(path).name, ROLES[path], arguments
+        self._tools = RealTools.of_this_machine()
+        self._real = self._tools.commands.get(path)
+        self._environment = {**os.environ, _INNER: "1"}
+        self._context = Context.inherited() or Context()
+
+    def run(self) -> int:
+        context = self._context
+        if _INNER in os.environ or not context.scratch:
+            self._become_real()
+        toolkits = Path(context.scratch, TOOLKIT), Path(self._tools.cuda_home)
+        call = read_call(self._role, [sys.argv[0], *self._arguments], toolkits)
+        if call is None:
+            return self._answer()
+        if call.owner == "Triton" and (context.policy.allow or not context.policy.strict):
+            self._become_real()
+        if call.request is None:
+            return self._compile_unservable(call)
+
+        built = map(str, Path(context.scratch, _BUILT).glob("*/pack"))
+        shipped = replace(context, pack_paths=[*context.pack_paths, *built]).shipped(KIND)
+        if found := serving.find(call.request, shipped):
+            serving.serve(call.request, found)
+            context.note_reuse()
+            return 0
+        self._miss(call.name, serving.why_not(call.request, shipped))
+        for result in call.request.results:
+            if result.is_symlink():  # into a pack, from an earlier run
+                result.unlink()
+        return self._compile_and_record(call.request) if context.journal else self._become_real()
+
+    def _answer(self) -> int:
+        """A program that is served gets the recorded answer, so that it picks the same flags."""
+        known = answers.recorded(self._context) if self._context.serving or not self._real else {}
+        if not (answer := known.get(self._role, {}).get(" ".join(self._arguments))):
+            self._become_real()
+        sys.stdout.buffer.write(os.fsencode(answer.stdout))
+        sys.stderr.buffer.write(os.fsencode(answer.stderr))
+        return 0
+
+    def _miss(self, name: str, problem: str) -> None:
+        if self._context.policy.allows(self._name.removeprefix("sgl-prebuilt-")):
+            return
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self._context.miss(name, problem)
+        for warning in caught:
+            with suppress(OSError):  # `run` is gone
+                pipe = os.open(Path(self._context.scratch, WARNINGS), os.O_WRONLY | os.O_NONBLOCK)
+                os.write(pipe, os.fsencode(f"{warning.message}\n"))
+        if not self._real:
+            raise UnsupportedError(f"{name} {problem}. There is no {self._name} to compile it.")
+
+    def _compile_unservable(self, call: Call) -> int:
+        self._miss(call.name, f"cannot be served: {call.problem}")
+        if not self._context.journal or call.owner:  # which names its own
+            self._become_real()
+        if (status := self._run_real()) == 0:
+            self._context.note(KIND, Artifact(call.name, "", self._role, unsupported=call.problem))
+        return status
+
+    def _compile_and_record(self, request: Request) -> int:
+        from sgl_prebuilt.recording.native.recorder import Recorder, origin_of
+
+        for command in request.commands:  # ninja may take a stale one to be up to date
+            command.output.unlink(missing_ok=True)
+        status = None
+        try:
+            recorder = Recorder(request, self._context.scratch, self._environment)
+            if status := self._run_real():
+                return status
+            artifact, contents = recorder.finish(self._role, self._tools.by_role())
+            self._share(artifact, contents)
+        except (Error, OSError) as error:
+            if status is None and (status := self._run_real()):
+                return status
+            origin = origin_of(request.folders, self._role)
+            artifact, contents = Artifact(request.name, "", origin, unsupported=str(error)), []
+        self._context.note(KIND, artifact, contents)
+        return 0
+
+    def _share(self, artifact: Artifact, contents: list[bytes]) -> None:
+        """With the program's other processes, which would each compile it again."""
+        parent = Path(self._context.scratch, _BUILT)
+        parent.mkdir(exist_ok=True)
+        folder, section = Path(tempfile.mkdtemp(dir=parent)), ArtifactSection.of(artifact, contents)
+        unpack_recording({KIND: section}, folder / "unfinished").rename(folder / "pack")
+
+    def _real_command(self) -> list[str]:
+        if not self._real:
+            print(f"sgl-prebuilt: this machine has no {self._name}", file=sys.stderr)
+            sys.exit(127)
+        return [*self._real, *self._arguments]
+
+    def _run_real(self) -> int:
+        status = subprocess.call(self._real_command(), env=self._environment, close_fds=False)
+        return status if status >= 0 else 128 - status
+
+    def _become_real(self) -> NoReturn:
+        command = self._real_command()
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which would be inherited
+        os.execve(command[0], command, self._environment)
