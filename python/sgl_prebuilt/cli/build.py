@@ -31,6 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="leave this kernel or artifact to the JIT",
     )
+    recorded.add_argument(
+        "--rebuild",
+        action="store_true",
+        help="compile the native modules again, for any Linux with glibc 2.28",
+    )
     sizes = recorded.add_mutually_exclusive_group()
     sizes.add_argument(
         "--vary",
@@ -54,7 +59,8 @@ def _build_project(args: argparse.Namespace) -> Path:
     from sgl_prebuilt.build.options import read_options
     from sgl_prebuilt.build.pack_wheel import build_wheel
 
-    if any((args.sources[1:], args.name, args.version, args.leave_out, args.vary, args.exact)):
+    for_recordings = args.name, args.version, args.leave_out, args.vary, args.exact, args.rebuild
+    if args.sources[1:] or any(for_recordings):
         raise BuildError("a project is built alone, and as its pyproject.toml describes it")
     distribution = read_project(args.sources[0])
     options = read_options(load_matrix(), args.cuda, args.archs, args.triton or distribution.triton)
@@ -63,6 +69,7 @@ def _build_project(args: argparse.Namespace) -> Path:
 
 def _build_recordings(args: argparse.Namespace) -> Path:
     from sgl_prebuilt.build.pack_wheel import build_wheel
+    from sgl_prebuilt.build.rebuild import rebuild
     from sgl_prebuilt.build.recorded_artifacts import part_to_ship
     from sgl_prebuilt.build.recorded_options import recorded_options
     from sgl_prebuilt.build.recorded_project import recorded_project
@@ -79,6 +86,8 @@ def _build_recordings(args: argparse.Namespace) -> Path:
     recording = lockfile.merge(map(lockfile.read, args.sources))
     recording = part_to_ship(recording, args.sources, args.leave_out)
     options = recorded_options(recording, load_matrix(), args.cuda, args.archs)
+    if args.rebuild:
+        recording = rebuild(recording, options)
     distribution = recorded_project(
         recording, first, name, args.version, args.leave_out, args.vary, args.exact
     )
