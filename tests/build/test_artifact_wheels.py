@@ -1,5 +1,6 @@
 """Building the wheel of a recording that has artifacts."""
 
+import shlex
 import zipfile
 from email import message_from_bytes
 
@@ -9,9 +10,24 @@ from sgl_prebuilt.build import builder
 from sgl_prebuilt.build.recorded_options import recorded_options
 from sgl_prebuilt.pack.flavours import load_matrix
 from sgl_prebuilt.pack.locate import open_pack
-from sgl_prebuilt.recording import lockfile
-from support.artifacts import CUBIN, build, for_cpu, graph, library, module, write
-from support.recordings import add_kernel, command, launch, new_section
+from sgl_prebuilt.recording import lockfile, session
+from sgl_prebuilt.recording.context import Context
+from sgl_prebuilt.recording.journal import Journal
+from support.artifacts import (
+    CUBIN,
+    build,
+    for_cpu,
+    graph,
+    kernels,
+    library,
+    made,
+    module,
+    names_in,
+    write,
+)
+from support.commands import FLAVOUR
+from support.recordings import add_kernel, command, launch, new_section, write_files
+from support.wheel_copy import WheelCopy
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +48,6 @@ def headers(wheel, name):
     with zipfile.ZipFile(wheel) as archive:
         (path,) = [path for path in archive.namelist() if path.endswith(f".dist-info/{name}")]
         return message_from_bytes(archive.read(path))
-
-
-def kernels(gpu=90):
-    add_kernel(section := new_section(), "app.scale", launch(gpus=(gpu,)))
-    return {"triton": section}
 
 
 def test_artifacts_alone_need_no_toolchain_and_live_side_by_side(lock, capsys):
@@ -143,3 +154,79 @@ def test_the_flavour_follows_the_recorded_nvcc(capsys, recorded, cuda, gpu, flav
     options = recorded_options(lockfile.merge([kernels(gpu), *modules]), load_matrix(), cuda, None)
     assert options.flavour.name == flavour
     assert ("recorded with CUDA" in capsys.readouterr().err) == warned
+
+
+@pytest.mark.parametrize("files", [1, 2])
+@pytest.mark.parametrize(
+    ("old", "new", "what"),
+    [
+        ({"python": "cp311"}, {"python": "cp312"}, "Python"),
+        ({"cpu": "aarch64"}, {"cpu": "x86_64"}, "CPU"),
+        ({"packages": {"A_b": "1+cu129"}}, {"packages": {"a-b": "2"}}, "version of a-b"),
+    ],
+)
+def test_two_environments_are_refused_with_a_command_that_helps(
+    tmp_path, capsys, monkeypatch, old, new, what, files
+):
+    monkeypatch.chdir(tmp_path)
+    parts = [module("old", **old), module("new", **new), graph("any")]
+    locks = [write(tmp_path / f"it's {n}", *parts[n::files]) for n in range(files)]
+    printed = command(capsys, "build", *locks, status=1)
+    assert f"only one {what}, but" in printed and ": old\n" in printed and ": new\n" in printed
+    advice = [line for line in printed.splitlines() if ", run: " in line][-1]
+    for step in advice.partition(", run: ")[2].split(" && "):
+        command(capsys, *shlex.split(step)[1:])
+    pruned = locks[0] if files == 1 else tmp_path / "all.lock"
+    assert names_in(pruned) == ["any", "new"]
+    assert build(capsys, pruned)[0].is_file()
+
+
+def test_artifacts_of_another_triton_than_the_kernels(lock, capsys):
+    write(lock, kernels(), graph("old", packages={"triton": "3.5.0"}))
+    printed = command(capsys, "build", lock, status=1)
+    assert "triton==3.6.0: scale" in printed and printed.count(", run: ") == 1
+    assert f"prune {lock} --package triton==3.5.0\n" in printed
+
+
+def test_licences_travel_in_the_recording_and_are_noted_once(lock, capsys, monkeypatch):
+    files = {
+        "my_lib-1.0+cu129.dist-info/METADATA": "Name: my-lib\n",
+        "my_lib-1.0+cu129.dist-info/licenses/third/LICENSE": "The terms\n",
+        "bare-2.dist-info/METADATA": "Name: bare\n",
+        "other-3.dist-info/METADATA": "Name: other\n",
+        "other-3.dist-info/COPYING": "Other terms\n",
+    }
+    write_files(site := lock.parent / "site", files)
+    with monkeypatch.context() as recording:
+        recording.syspath_prepend(site)
+        context = Context(journal_paths=Journal(lock).paths)
+        context.note("native", *made("a", packages={"My.Lib": "1.0+cu129", "bare": "2"}))
+        context.note("native", *made("b", packages={"my-lib": "1.0+cu129", "absent": "4"}))
+        context.note("native", *made("c", packages={"other": "3"}))
+    assert ["The terms" in note.read_text() for note in Journal(lock).files()] == [1, 0, 0]
+    session.collect(Journal(lock))
+
+    wheel, lines = build(capsys, lock, "--leave-out=c")
+    assert lines == [
+        "no licence for a: bare-2 has no licence file",
+        "no licence for b: the recording lacks that of absent-4",
+    ]
+    assert headers(wheel, "METADATA").get_all("License-File") == ["my_lib-1.0+cu129/third/LICENSE"]
+    copy = WheelCopy(wheel)
+    assert copy.files[copy.path_of("/licenses/my_lib-1.0+cu129/third/LICENSE")] == b"The terms\n"
+    command(capsys, "prune", lock, "--kernel=a", "--kernel=c")
+    assert "The terms" in lock.read_text() and "Other terms" not in lock.read_text()
+
+
+@pytest.mark.toolchain
+def test_kernels_are_lowered_beside_artifacts(lock, capsys):
+    add_kernel(section := new_section(), "app.scale", launch(), header=["import triton"])
+    write(lock, {"triton": section}, module("a", packages={"triton": "3.6.0"}))
+    wheel, _ = build(capsys, lock, "--archs=90a", "--exact", f"--cuda={FLAVOUR}")
+    assert wheel.name.endswith("-py3-none-manylinux_2_28_x86_64.whl")
+    assert headers(wheel, "METADATA").get_all("Requires-Dist")[1:] == ["triton==3.6.0"]
+    assert "1 compiled variants and 1 artifacts match" in command(capsys, "verify", wheel)
+    copy = WheelCopy(wheel)
+    copy.replace("/METADATA", b"Requires-Dist: triton==3.6.0\n", b"")
+    printed = command(capsys, "verify", copy.save(lock.parent / "copy"), status=1)
+    assert "does not require triton==3.6.0, which is needed by a, scale_" in printed

@@ -9,7 +9,7 @@ from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording import lockfile
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection
-from support.recordings import command
+from support.recordings import add_kernel, command, launch, new_section
 
 #: The start of a cubin: an ELF file whose machine is a GPU.
 CUBIN = b"\x7fELF\x02\x01" + bytes(12) + (190).to_bytes(2, "little")
@@ -56,6 +56,11 @@ def module(name, *versions, cpu="x86_64", rpath=None, **fields):
 
 def graph(name, data=b"pickle", **fields):
     return {"inductor": ArtifactSection.of(*made(name, {"fx/entry": data}, "Inductor", **fields))}
+
+
+def kernels(gpu=90):
+    add_kernel(section := new_section(), "app.scale", launch(gpus=(gpu,)))
+    return {"triton": section}
 
 
 def write(path, *parts):

@@ -59,10 +59,10 @@ class WheelCopy:
         return folder / self.name
 
     def _edit_json(self, file, change):
-        fields = json.loads(self.files[PACK + file])
+        fields = json.loads(self.files[self.path_of(f"/_pack/{file}")])
         change(fields)
-        self.files[PACK + file] = json.dumps(fields).encode()
-        return hashlib.sha256(self.files[PACK + file]).hexdigest()
+        self.files[self.path_of(f"/_pack/{file}")] = data = json.dumps(fields).encode()
+        return hashlib.sha256(data).hexdigest()
 
 
 def _hash(data):

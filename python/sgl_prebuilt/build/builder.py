@@ -140,7 +140,7 @@ def _unit(job: Job, compiled: Compiled) -> Unit:
 
 
 def _copy_artifacts(sections: Mapping[str, ArtifactSection], folder: Path) -> dict[str, str]:
-    digests = {}
+    digests: dict[str, str] = {}
     for kind, section in sections.items():
         digests |= write_artifacts(folder, {kind: list(section.artifacts.values())}, section.read)
     return digests

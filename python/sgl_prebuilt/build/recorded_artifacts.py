@@ -11,14 +11,13 @@ from packaging.version import InvalidVersion, Version
 
 from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.artifacts import Artifact, is_named
+from sgl_prebuilt.pack.artifacts import Artifact, is_named, listed
 from sgl_prebuilt.pack.tags import PYTHON, pin, pins
 from sgl_prebuilt.recording.artifacts.section import artifact_sections
 from sgl_prebuilt.recording.lockfile import Recording
 from sgl_prebuilt.recording.triton.section import TritonSection
 
 _DISTRIBUTION = re.compile(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?", re.ASCII | re.IGNORECASE)
-_MAX_NAMES = 3
 
 
 def triton_section(recording: Recording) -> TritonSection | None:
@@ -113,7 +112,7 @@ def _require_one_environment(
         if len(names) == 1:
             continue
         lines = [f"a wheel can be for only one {what}, but there is code for {len(names)}:"]
-        lines += [f"  {value}: {_listed(names[value])}" for value in sorted(names)]
+        lines += [f"  {value}: {listed(names[value])}" for value in sorted(names)]
         for kept in [fixed] if fixed in names else sorted(names):
             options = [word for value in sorted(names.keys() - {kept}) for word in (option, value)]
             lines.append(f"To keep {kept}, run: {_prune_command(sources, options)}")
@@ -127,8 +126,3 @@ def _prune_command(sources: Sequence[Path], options: list[str]) -> str:
     merged = [word for source in sources for word in ("--merge", str(source))]
     merge = shlex.join(["sgl-prebuilt", "record", "-o", "all.lock", *merged])
     return f"{merge} && {_prune_command([Path('all.lock')], options)}"
-
-
-def _listed(names: set[str]) -> str:
-    more = len(names) - _MAX_NAMES
-    return ", ".join(sorted(names)[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -14,8 +14,9 @@ from sgl_prebuilt.build.kernel_project import read_metadata
 from sgl_prebuilt.build.recorded_artifacts import servable, triton_section
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.tags import pin, pins
+from sgl_prebuilt.recording.artifacts.section import artifact_sections, distributions_of
+from sgl_prebuilt.recording.licences import Licences
 from sgl_prebuilt.recording.lockfile import Recording
-from sgl_prebuilt.recording.triton.provenance import licence_bytes
 from sgl_prebuilt.recording.triton.references import named_by
 from sgl_prebuilt.recording.triton.section import TritonSection
 
@@ -33,7 +34,8 @@ def recorded_metadata(
         "dependencies": sorted(required),
     }
     metadata = read_metadata({"project": project}, Path())
-    files = _licence_files(section, leave_out) if section else {}
+    files = _licences_of_kernels(section, leave_out).files() if section else {}
+    files |= dict(sorted(_licences_of_artifacts(recording).files().items()))
     metadata.license_files = list(map(Path, files)) or None
     return metadata, {f"licenses/{path}": data for path, data in files.items()}
 
@@ -51,7 +53,7 @@ def default_version() -> str:
     return f"{moment:%Y%m%d}.{int(f'{moment:%H%M%S}')}.{moment.microsecond}"
 
 
-def _licence_files(section: TritonSection, leave_out: Collection[str]) -> dict[str, bytes]:
+def _licences_of_kernels(section: TritonSection, leave_out: Collection[str]) -> Licences:
     provenance, shipped, lacking = section.provenance, set(), defaultdict(set)
     for source, kernel in section.kernels.items():
         if kernel.function in leave_out:
@@ -66,10 +68,24 @@ def _licence_files(section: TritonSection, leave_out: Collection[str]) -> dict[s
                 lacking[f"{module} belongs to no installed distribution"].add(kernel.function)
             elif not provenance.distributions.get(distribution):
                 lacking[f"{distribution} has no licence file"].add(kernel.function)
-    for reason, kernels in sorted(lacking.items()):
-        print(shorten(f"no licence for {', '.join(sorted(kernels))}: {reason}"), file=sys.stderr)
-    return {
-        f"{distribution}/{path}": licence_bytes(provenance.licences[name])
-        for distribution, files in provenance.of(shipped).distributions.items()
-        for path, name in files.items()
-    }
+    _report(lacking)
+    return provenance.of(shipped)
+
+
+def _licences_of_artifacts(recording: Recording) -> Licences:
+    licences, lacking = Licences(), defaultdict(set)
+    for section in artifact_sections(recording).values():
+        licences.include(section.licences)
+    for artifact in servable(recording):
+        for distribution in distributions_of([artifact]):
+            if distribution not in licences.distributions:
+                lacking[f"the recording lacks that of {distribution}"].add(artifact.name)
+            elif not licences.distributions[distribution]:
+                lacking[f"{distribution} has no licence file"].add(artifact.name)
+    _report(lacking)
+    return licences.only(distributions_of(servable(recording)))
+
+
+def _report(lacking: Mapping[str, set[str]]) -> None:
+    for reason, names in sorted(lacking.items()):
+        print(shorten(f"no licence for {', '.join(sorted(names))}: {reason}"), file=sys.stderr)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sgl_prebuilt._shared.messages import shorten
+from sgl_prebuilt.pack.artifact_summary import show_artifacts
+from sgl_prebuilt.pack.locate import is_installed_wheel, open_pack
 from sgl_prebuilt.pack.reader import installed_pack
 from sgl_prebuilt.pack.summary import compare, summarise
 from sgl_prebuilt.pack.wheel_file import open_wheel
@@ -13,12 +15,15 @@ from sgl_prebuilt.pack.wheel_file import open_wheel
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", nargs="?", type=Path, help="a wheel or a recording; default: the installed package"
+        "file",
+        nargs="?",
+        type=Path,
+        help="a wheel, its installed folder or a recording; default: the installed package",
     )
     parser.add_argument(
         "--against", type=Path, metavar="FILE", help="show what changed since this one"
     )
-    parser.add_argument("--kernel", help="show only this kernel, with each of its variants")
+    parser.add_argument("--kernel", help="show only this kernel or artifact, in full")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
 
 
@@ -63,18 +68,19 @@ def _list_recordings(files: list[Path], args: argparse.Namespace) -> None:
         summary = {c: tools_for(c).summarise(section) for c, section in recordings[0].items()}
         print(json.dumps(summary, indent=2))
     else:
-        for compiler, section in recordings[0].items():
+        for number, (compiler, section) in enumerate(recordings[0].items()):
+            print(end="\n" if number else "")
             for line in tools_for(compiler).show(section, in_full=bool(args.kernel)):
                 print(shorten(line))
 
 
 def _list_wheels(files: list[Path | None], args: argparse.Namespace) -> None:
-    summaries = list(map(_summary, files))
+    summaries = [_summary(file, args.kernel or "*") for file in files]
     if args.kernel:
-        if not any(args.kernel in summary["kernels"] for summary in summaries):
-            raise ValueError(
-                f"no kernel {args.kernel!r}; there are {', '.join(summaries[0]['kernels'])}"
-            )
+        if not any(args.kernel in each["kernels"] or each["artifacts"] for each in summaries):
+            whole = _summary(files[0], "*")
+            names = [*whole["kernels"], *sorted({found["name"] for found in whole["artifacts"]})]
+            raise ValueError(f"no kernel {args.kernel!r}; there are {', '.join(names)}")
         for summary in summaries:
             summary["kernels"] = {k: v for k, v in summary["kernels"].items() if k == args.kernel}
     if args.json:
@@ -85,11 +91,13 @@ def _list_wheels(files: list[Path | None], args: argparse.Namespace) -> None:
         _print_summary(summaries[0], each_variant=bool(args.kernel))
 
 
-def _summary(path: Path | None) -> dict[str, Any]:
+def _summary(path: Path | None, artifacts: str) -> dict[str, Any]:
     if path is None:
-        return summarise(installed_pack())
+        return summarise(installed_pack(), artifacts)
+    if is_installed_wheel(path):
+        return summarise(open_pack(path), artifacts)
     with open_wheel(path) as wheel:
-        return summarise(wheel.pack())
+        return summarise(wheel.pack(), artifacts)
 
 
 def _pairs(values: dict[str, Any]) -> str:
@@ -98,15 +106,18 @@ def _pairs(values: dict[str, Any]) -> str:
 
 def _print_summary(summary: dict[str, Any], *, each_variant: bool) -> None:
     print(f"{summary['name']} {summary['version']}")
-    print(f"compilers: {_pairs(summary['compilers'])}")
-    print(f"launcher:  {_pairs(summary['launcher']) or 'that of sgl-prebuilt'}")
-    print(f"targets:   {' '.join(summary['targets'])}")
+    if summary["targets"]:  # artifacts have their own
+        print(f"compilers: {_pairs(summary['compilers'])}")
+        print(f"launcher:  {_pairs(summary['launcher']) or 'that of sgl-prebuilt'}")
+        print(f"targets:   {' '.join(summary['targets'])}")
     for name, kernel in summary["kernels"].items():
         print(f"\n{name} ({kernel['language']}, {len(kernel['variants'])} variants)")
         (_print_variants if each_variant else _print_settings)(kernel)
         for variant, reasons in kernel["excluded"].items():
             for target, reason in reasons.items():
                 print(f"  not for {target}: {variant}: {reason}")
+    for line in show_artifacts(summary["artifacts"], in_full=each_variant):
+        print(shorten(line))
 
 
 def _print_settings(kernel: dict[str, Any]) -> None:
@@ -134,7 +145,8 @@ def _print_changes(changes: list[dict[str, Any]]) -> None:
         old, new = ("absent" if change[key] is None else change[key] for key in ("old", "new"))
         where = change.get("where", [])
         more = f" and {len(where) - 1} more" if len(where) > 1 else ""
-        how = " differs" if change["what"].endswith("machine code") else f": {old} -> {new}"
+        opaque = change["what"].endswith((": machine code", ": content"))
+        how = " differs" if opaque else f": {old} -> {new}"
         print(shorten(f"{change['what']}{how}" + (f" ({where[0]}{more})" if where else "")))
     if not changes:
         print("no difference")

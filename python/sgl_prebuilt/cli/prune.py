@@ -1,4 +1,4 @@
-"""Remove kernels, variants or tunings from a recording, and whatever only they needed."""
+"""Remove kernels, variants, tunings or artifacts from a recording, and what only they needed."""
 
 import argparse
 import re
@@ -16,10 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
     what = parser.add_argument_group("what to remove", "Repeat or combine these to remove more.")
     for flag, kind, metavar, text in (
-        ("--kernel", str, "KERNEL", "FUNCTION or MODULE.FUNCTION, in which * matches anything"),
+        ("--kernel", str, "KERNEL", "FUNCTION, MODULE.FUNCTION or an artifact; * matches anything"),
         ("--variant", str, "[KERNEL/]VARIANT", "a variant, by the name that `list` shows"),
         ("--gpu", _capability, "CAPABILITY", "what ran only on this GPU, such as 90"),
         ("--tunings", str, "KERNEL", "its tunings, so that the next `record` times it again"),
+        ("--package", str, "NAME[==VERSION]", "the artifacts that are tied to this distribution"),
+        ("--python", str, "TAG", "the artifacts for this Python, such as cp311"),
+        ("--cpu", str, "CPU", "the artifacts for this CPU, such as aarch64"),
     ):
         what.add_argument(flag, type=kind, action="append", default=[], metavar=metavar, help=text)
     what.add_argument("--changed", action="store_true", help="what `verify` reports as changed")
@@ -28,24 +31,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sgl_prebuilt.recording import lockfile
-    from sgl_prebuilt.recording.compilers import Unwanted, tools_for
+    from sgl_prebuilt.recording.compilers import Unwanted
     from sgl_prebuilt.recording.journal import Journal
+    from sgl_prebuilt.recording.pruning import prune
 
     path, folder = args.recording, args.recording.resolve().parent
     unwanted = Unwanted(
-        args.kernel, args.variant, args.gpu, args.tunings, args.changed, args.unsupported
+        args.kernel,
+        args.variant,
+        args.gpu,
+        args.tunings,
+        args.changed,
+        args.unsupported,
+        args.package,
+        args.python,
+        args.cpu,
     )
     if not any(unwanted):
         raise ValueError("say what to remove; `sgl-prebuilt prune --help` lists the choices")
     if not path.is_file():  # before the lock, which would make its folder
         raise RecordingError(f"{path} does not exist, or is not a file")
     with locked(folder):
-        recording, removed = lockfile.read(path), []
-        if not recording:
+        if not (recording := lockfile.read(path)):
             raise RecordingError(f"{path} has no kernels")
-        for compiler, section in recording.items():
-            recording[compiler], lines = tools_for(compiler).prune(section, unwanted, folder)
-            removed += lines
+        recording, removed = prune(recording, unwanted, folder)
         if removed and not args.dry_run:
             lockfile.write(recording, path)
 

@@ -2,17 +2,22 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.errors import PackError, RecordingError
-from sgl_prebuilt.pack.verify import Verdict, verify_installed, verify_wheel
+from sgl_prebuilt.pack.locate import is_installed_wheel
+from sgl_prebuilt.pack.verify import OWN_PACKAGE, Verdict, verify_installed, verify_wheel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", nargs="?", type=Path, help="a wheel or a recording; default: the installed package"
+        "file",
+        nargs="?",
+        type=Path,
+        help="a wheel, its installed folder or a recording; default: all that is installed",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -22,32 +27,56 @@ def run(args: argparse.Namespace) -> int:
 
     if args.file and is_recording(args.file):
         return _verify_recording(args.file, args.json)
-    try:
-        verdict = verify_wheel(args.file) if args.file else verify_installed()
-    except PackError as error:
-        verdict = Verdict(str(args.file or "sgl-prebuilt"), 0, [shorten(str(error))])
+    installed = not args.file or is_installed_wheel(args.file)
+    verdict = _verdict(verify_installed if installed else verify_wheel, args.file or OWN_PACKAGE)
+    folders = [] if args.file else _installed_recordings()
+    recorded = [_verdict(verify_installed, folder) for folder in folders]
+    ok = not any(each.problems for each in (verdict, *recorded))
     if args.json:
-        print(json.dumps({"ok": not verdict.problems, **asdict(verdict)}, indent=2))
-    elif verdict.problems:
-        print(shorten("\n  ".join([f"{verdict.subject}: FAILED", *verdict.problems])))
+        others = {"recordings": list(map(asdict, recorded))} if recorded else {}
+        print(json.dumps({"ok": ok, **asdict(verdict), **others}, indent=2))
     else:
-        print(f"{verdict.subject}: ok; {verdict.variants} compiled variants match the manifest")
-    return 1 if verdict.problems else 0
+        print(*map(_text, (verdict, *recorded)), sep="\n")
+    return 0 if ok else 1
+
+
+def _verdict(verify: Callable[[Path], Verdict], path: Path) -> Verdict:
+    try:
+        return verify(path)
+    except PackError as error:
+        return Verdict(
+            "sgl-prebuilt" if path == OWN_PACKAGE else str(path), 0, [shorten(str(error))]
+        )
+
+
+def _installed_recordings() -> list[Path]:
+    from importlib.metadata import entry_points
+
+    from sgl_prebuilt.recording.lockfile import ENTRY_POINTS
+
+    entries = entry_points(group=ENTRY_POINTS)
+    return sorted(Path(str(e.dist.locate_file(e.module))) for e in entries if e.dist)
+
+
+def _text(verdict: Verdict) -> str:
+    if verdict.problems:
+        return shorten("\n  ".join([f"{verdict.subject}: FAILED", *verdict.problems]))
+    artifacts = f" and {verdict.artifacts} artifacts" if verdict.artifacts else ""
+    return (
+        f"{verdict.subject}: ok; {verdict.variants} compiled variants{artifacts} match the manifest"
+    )
 
 
 def _verify_recording(path: Path, as_json: bool) -> int:
     from sgl_prebuilt.recording import lockfile
     from sgl_prebuilt.recording.compilers import tools_for
 
+    findings, problems = [], []
     try:
-        recording, problems = lockfile.read(path), []
+        for compiler, section in lockfile.read(path).items():
+            findings += tools_for(compiler).check(section, path.resolve().parent)
     except RecordingError as error:
-        recording, problems = {}, [shorten(str(error))]
-    findings = [
-        finding
-        for compiler, section in recording.items()
-        for finding in tools_for(compiler).check(section, path.resolve().parent)
-    ]
+        problems.append(shorten(str(error)))
     states: list[str] = [finding.state for finding in findings]
     ok = not problems and "changed" not in states
     if as_json:

@@ -6,7 +6,7 @@ after their content, so a file that several artifacts share is stored once.
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -16,6 +16,7 @@ from sgl_prebuilt.pack.files import is_plain_path
 from sgl_prebuilt.pack.manifest import digest, known_fields
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+_MAX_NAMES = 3
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Artifact:
     def from_json(cls, fields: dict[str, Any]) -> "Artifact":
         """Raises ValueError, or whatever reading a malformed dict raises."""
         recipe = fields.get("recipe") and Recipe(**known_fields(Recipe, fields["recipe"]))
-        found = cls(**known_fields(cls, fields) | {"recipe": recipe})
+        found = cls(**known_fields(cls, fields | {"recipe": recipe or None}))
         texts = [found.name, found.key, found.origin, found.python, found.unsupported]
         texts += [found.cpu, *found.inputs.values(), *found.packages.values()]
         texts += [word for step in recipe.steps for word in step] if recipe else []
@@ -110,6 +111,12 @@ def is_named(artifact: Artifact, pattern: str) -> bool:
     """By its name, its origin or its label. A * matches anything."""
     names = artifact.name, artifact.origin, artifact.label
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+def listed(names: Collection[str]) -> str:
+    """For a message, which may be about hundreds."""
+    more = len(names) - _MAX_NAMES
+    return ", ".join(sorted(names)[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
 def index_file(kind: str) -> str:

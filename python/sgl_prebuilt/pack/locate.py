@@ -10,6 +10,11 @@ from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
 from sgl_prebuilt.pack.wheel_file import open_wheel
 
 
+def is_installed_wheel(path: Path) -> bool:
+    """Whether it is the folder of a package that has a pack."""
+    return (path / PACK_FOLDER).is_dir()
+
+
 def open_pack(path: Path) -> Pack:
     """`path` is a wheel, a package's folder or a file in it, or a pack's own folder."""
     if path.suffix == ".whl":

@@ -50,6 +50,13 @@ def needs_of(files: Iterable[bytes]) -> Needs:
     return joined(_needs_of_binary(Elf(data)) for data in files if _is_for_a_cpu(data))
 
 
+def needs_of_artifact(artifact: Artifact, files: Iterable[bytes]) -> Needs:
+    try:
+        return needs_of(files)
+    except ValueError as error:
+        raise PackError(f"cannot tell what {artifact.name} needs: {error}") from None
+
+
 def joined(parts: Iterable[Needs]) -> Needs:
     parts = list(parts)
     if len(cpus := sorted({part.cpu for part in parts} - {""})) > 1:
@@ -64,15 +71,11 @@ def joined(parts: Iterable[Needs]) -> Needs:
 
 def needs_in(pack: Pack) -> list[tuple[Artifact, Needs]]:
     """Reads every file of every artifact, and so checks it against its digest."""
-    found = []
-    for kind in pack.manifest.artifacts:
-        for artifact in pack.artifacts(kind):
-            try:
-                needs = needs_of(pack.artifact_file(artifact, name) for name in artifact.files)
-            except ValueError as error:
-                raise PackError(f"cannot tell what {artifact.name} needs: {error}") from None
-            found.append((artifact, needs))
-    return found
+    return [
+        (found, needs_of_artifact(found, (pack.artifact_file(found, name) for name in found.files)))
+        for kind in pack.manifest.artifacts
+        for found in pack.artifacts(kind)
+    ]
 
 
 def _is_for_a_cpu(data: bytes) -> bool:

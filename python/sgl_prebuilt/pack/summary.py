@@ -1,11 +1,15 @@
 """A pack's contents as plain data, by kernel, variant and target, and how two packs differ."""
 
+from functools import partial
 from typing import Any
 
+from sgl_prebuilt.pack.artifact_summary import compare_artifacts, summarise_artifact
+from sgl_prebuilt.pack.artifacts import is_named
 from sgl_prebuilt.pack.reader import Pack
 
 
-def summarise(pack: Pack) -> dict[str, Any]:
+def summarise(pack: Pack, artifacts: str = "*") -> dict[str, Any]:
+    """It has all the kernels, and the artifacts of that name."""
     kernels: dict[str, Any] = {}
     for name, target, unit in pack.units():
         kernel = kernels.setdefault(
@@ -36,6 +40,12 @@ def summarise(pack: Pack) -> dict[str, Any]:
         "launcher": manifest.launcher,
         "targets": manifest.targets,
         "kernels": kernels,
+        "artifacts": [
+            {"kind": kind, **summarise_artifact(found, partial(pack.artifact_file, found))}
+            for kind in manifest.artifacts
+            for found in pack.artifacts(kind)
+            if is_named(found, artifacts)
+        ],
     }
 
 
@@ -60,7 +70,7 @@ def compare(old: dict[str, Any], new: dict[str, Any]) -> list[dict[str, Any]]:
                         f"{variant} on {target}"
                     )
         changes += grouped.values()
-    return changes
+    return changes + compare_artifacts(old["artifacts"], new["artifacts"])
 
 
 def _pack_facts(summary: dict[str, Any]) -> dict[str, Any]:

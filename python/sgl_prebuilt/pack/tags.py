@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
-from sgl_prebuilt.pack.artifacts import Artifact
+from sgl_prebuilt.pack.artifacts import Artifact, listed
 from sgl_prebuilt.pack.manylinux import OLDEST, first_platform
 from sgl_prebuilt.pack.needs import Needs, joined
 from sgl_prebuilt.pack.wheel_file import canonical_name
@@ -36,26 +36,29 @@ def pins(artifact: Artifact) -> list[str]:
 
 def tag_problems(where: str, tags: Sequence[str], contents: Contents) -> list[str]:
     """A line for each way in which the tags admit a machine that some artifact cannot run on."""
-    causes: dict[str, list[str]] = {}
+    causes: dict[str, set[str]] = {}
     # A plain Linux tag promises nothing, so it is right only if no manylinux tag is.
     plain = any(needs.cpu and not needs.glibc for _, needs in contents)
     for artifact, needs in contents:
         unmet = {cause for tag in tags or [""] for cause in _unmet(tag, artifact, needs, plain)}
         for cause in unmet:
-            causes.setdefault(cause, []).append(artifact.name)
+            causes.setdefault(cause, set()).add(artifact.name)
     stated = f"{where} has the tag {', '.join(tags)}" if tags else f"{where} has no tag"
-    return [f"{stated}, but {_some(names)} {cause}" for cause, names in sorted(causes.items())]
+    return [
+        f"{stated}, but {need} is needed by {listed(names)}"
+        for need, names in sorted(causes.items())
+    ]
 
 
 def requirement_problems(stated: Iterable[str], users: Iterable[tuple[str, str]]) -> list[str]:
     """`stated` are the values of Requires-Dist. `users` has (pin, the name of what needs it)."""
     present = {pin(*found.groups()) for text in stated if (found := _PIN.fullmatch(text.strip()))}
-    lacking: dict[str, list[str]] = {}
+    lacking: dict[str, set[str]] = {}
     for wanted, name in users:
         if wanted not in present:
-            lacking.setdefault(wanted, []).append(name)
+            lacking.setdefault(wanted, set()).add(name)
     return [
-        f"METADATA does not require {wanted}, but {_some(names)} needs it"
+        f"METADATA does not require {wanted}, which is needed by {listed(names)}"
         for wanted, names in sorted(lacking.items())
     ]
 
@@ -65,7 +68,7 @@ def _unmet(tag: str, artifact: Artifact, needs: Needs, plain: bool) -> Iterator[
     for python, abi, platform in product(*map(set, parts)):
         abis = {artifact.python} if needs.cpu else {artifact.python, "none"}
         if artifact.python and (python != artifact.python.removesuffix("t") or abi not in abis):
-            yield f"needs Python {artifact.python}"
+            yield f"Python {artifact.python}"
         if not needs.cpu or (plain and platform == f"linux_{needs.cpu}"):
             continue
         found = re.fullmatch(rf"manylinux_2_(\d{{1,4}})_{needs.cpu}", platform)
@@ -78,8 +81,4 @@ def _unmet(tag: str, artifact: Artifact, needs: Needs, plain: bool) -> Iterator[
                 or first > max(glibc, OLDEST)
             )
             reason = f" (for {text})" if (text := ", ".join(lacking)) else ""
-            yield f"needs {needs.platform}{reason}"
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
+            yield f"{needs.platform}{reason}"

@@ -4,6 +4,7 @@ import base64
 import csv
 import hashlib
 import io
+import os
 import re
 import zipfile
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from sgl_prebuilt.pack.needs import needs_in
 from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
 from sgl_prebuilt.pack.tags import Contents, pin, pins, requirement_problems, tag_problems
 from sgl_prebuilt.pack.wheel_file import MAX_MEMBERS, canonical_name, open_wheel
+
+OWN_PACKAGE = Path(__file__).parent.parent
 
 _GLIBC = re.compile(r"(lib(c|m|dl|pthread|rt)|ld-linux-[\w-]+)\.so\.\d")
 _VERSION_FILE = "sgl_prebuilt/_version.py"
@@ -45,8 +48,9 @@ def verify_wheel(path: Path) -> Verdict:
         return _verify(path.name, root, wheel.dist_info, wheel.pack(), claims, files, wheel.tag)
 
 
-def verify_installed(package: Path = Path(__file__).parent.parent) -> Verdict:
-    """`package` is the folder that a wheel installed. By default it is sgl-prebuilt's own."""
+def verify_installed(package: Path = OWN_PACKAGE) -> Verdict:
+    """`package` is the folder that a wheel installed."""
+    package = Path(os.path.abspath(package))  # noqa: PTH100 (a link's target has no .dist-info)
     found = sorted(path.name for path in package.parent.glob(f"{package.name}-*.dist-info"))
     if len(found) != 1:
         name = canonical_name(package.name)

@@ -75,6 +75,10 @@ class Unwanted(NamedTuple):
     tunings: Sequence[str] = ()
     changed: bool = False
     unsupported: bool = False
+    #: Of artifacts: NAME or NAME==VERSION, tags such as "cp312", and CPUs such as "x86_64".
+    packages: Sequence[str] = ()
+    pythons: Sequence[str] = ()
+    cpus: Sequence[str] = ()
 
 
 class Tools(Protocol):

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +12,11 @@ from typing import NamedTuple
 
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.artifacts import Artifact
+from sgl_prebuilt.pack.files import is_plain_path
 from sgl_prebuilt.pack.locate import open_pack
 from sgl_prebuilt.pack.reader import Pack
-from sgl_prebuilt.recording.artifacts.section import ArtifactSection
+from sgl_prebuilt.recording.artifacts.section import ArtifactSection, distributions_of
+from sgl_prebuilt.recording.distributions import installed
 from sgl_prebuilt.recording.journal import Journal, note_name
 from sgl_prebuilt.recording.misses import Policy
 
@@ -80,10 +83,23 @@ class Context:
         except RecordingError as error:
             refused = Artifact(artifact.name, artifact.key, artifact.origin, unsupported=str(error))
             section = ArtifactSection.of(refused, [])
+        # Licences can be far larger than an artifact, so a process notes each only once.
+        packages = distributions_of(section.artifacts.values())
+        new = {name for name in packages if (kind, name) not in self._licences_noted}
+        for name in new:
+            with suppress(OSError):  # `build` says which licences it lacks
+                if is_plain_path(name) and (owner := installed(*packages[name])):
+                    section.licences.add(name, owner.licences())
         try:
             self.journal.save(note_name(), {kind: section})
         except OSError as error:
             print(f"sgl-prebuilt cannot save {artifact.name}: {error.strerror}", file=sys.stderr)
+        else:
+            self._licences_noted.update((kind, name) for name in new)
+
+    @cached_property
+    def _licences_noted(self) -> set[tuple[str, str]]:
+        return set()
 
     def note_reuse(self) -> None:
         """Tells `record` that the command used an artifact that the recording already has."""

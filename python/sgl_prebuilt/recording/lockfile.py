@@ -4,17 +4,20 @@ import codecs
 import json
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from sgl_prebuilt._shared.publishing import write_whole
 from sgl_prebuilt.errors import RecordingError
+from sgl_prebuilt.recording.artifacts.section import artifact_sections
 from sgl_prebuilt.recording.compilers import COMPILERS, Section, section_type
-from sgl_prebuilt.recording.conflicts import conflict_sides
+from sgl_prebuilt.recording.conflicts import AFTER_A_MERGE, conflict_sides, share_tables
+from sgl_prebuilt.recording.layout import laid_out
 
 FORMAT = 2
-MAX_BYTES = 64 * 2**20
+MAX_BYTES = 512 * 2**20
 #: The entry point group in which an installed wheel says that it holds recorded kernels.
 ENTRY_POINTS = "sgl_prebuilt.recordings"
 
@@ -37,6 +40,11 @@ def merge(recordings: Iterable[Recording]) -> Recording:
             made_with = f"{compiler.capitalize()} {' and '.join(versions)}"
             raise RecordingError(f"recordings made with {made_with} do not merge")
     return {compiler: section_type(compiler).merged(parts) for compiler, parts in sections.items()}
+
+
+def without_empty_sections(recording: Recording) -> Recording:
+    empty = {kind for kind, part in artifact_sections(recording).items() if not part.artifacts}
+    return {kind: section for kind, section in recording.items() if kind not in empty}
 
 
 def is_recording(path: Path) -> bool:
@@ -69,7 +77,10 @@ def read_if_any(path: Path) -> Recording:
 def _join(sides: list[bytes], path: Path) -> Recording:
     """Resolves a merge conflict. The digests show whether each side is still whole."""
     try:
-        recordings = list(map(parse, sides))
+        with _refusing_damage():
+            ours, theirs = map(_sections, sides)
+            share_tables(ours, theirs)
+            recordings = [_from_json(ours), _from_json(theirs)]
     except RecordingError:
         name = shlex.quote(path.name)
         raise RecordingError(
@@ -89,22 +100,39 @@ def write(recording: Recording, path: Path) -> None:
 
 def serialise(recording: Recording, indent: int | None = None) -> str:
     sections = {compiler: recording[compiler].to_json() for compiler in sorted(recording)}
-    return json.dumps({"format": FORMAT, **sections}, indent=indent)
+    if indent is None:
+        return json.dumps({"format": FORMAT, **sections})
+    return laid_out(FORMAT, sections, indent)
 
 
 def parse(data: bytes) -> Recording:
+    with _refusing_damage():
+        return _from_json(_sections(data))
+
+
+def _sections(data: bytes) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(data, object_pairs_hook=_unique)
+    if (number := fields.pop("format")) == 1:  # which held Triton's section alone
+        fields = {"triton": {"version": fields.pop("triton"), **fields}}
+    elif number != FORMAT:
+        raise NewerFormat(
+            f"it has recording format {number!r:.20}, and this release reads up to {FORMAT}: "
+            "upgrade sgl-prebuilt"
+        )
+    if unknown := fields.keys() - COMPILERS.keys():
+        raise NewerFormat(f"it has a section for {min(unknown)!r:.40}: upgrade sgl-prebuilt")
+    return fields
+
+
+def _from_json(sections: dict[str, Any]) -> Recording:
+    found = {name: section_type(name).from_json(fields) for name, fields in sections.items()}
+    return without_empty_sections(found)
+
+
+@contextmanager
+def _refusing_damage() -> Iterator[None]:
     try:
-        fields = json.loads(data, object_pairs_hook=_unique)
-        if (number := fields.pop("format")) == 1:  # which held Triton's section alone
-            fields = {"triton": {"version": fields.pop("triton"), **fields}}
-        elif number != FORMAT:
-            raise NewerFormat(
-                f"it has recording format {number!r:.20}, and this release reads up to {FORMAT}: "
-                "upgrade sgl-prebuilt"
-            )
-        if unknown := fields.keys() - COMPILERS.keys():
-            raise NewerFormat(f"it has a section for {min(unknown)!r:.40}: upgrade sgl-prebuilt")
-        return {name: section_type(name).from_json(section) for name, section in fields.items()}
+        yield
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise RecordingError(f"it is no recording, or a damaged one ({error!r:.200})") from None
 
@@ -114,8 +142,5 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if fields.setdefault(name, value) != value:
-            raise RecordingError(
-                f"it has {name!r:.100} twice, as a line-by-line merge can leave it. Take both "
-                "versions of the file, and join them with `sgl-prebuilt record --merge`"
-            )
+            raise RecordingError(f"it has {name!r:.100} twice. {AFTER_A_MERGE}")
     return fields

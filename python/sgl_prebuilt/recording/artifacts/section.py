@@ -5,13 +5,16 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.files import MAX_BINARY_BYTES
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.needs import needs_of
+from sgl_prebuilt.recording.conflicts import AFTER_A_MERGE
+from sgl_prebuilt.recording.distributions import stem
+from sgl_prebuilt.recording.licences import Licences
 
 
 @dataclass
@@ -20,8 +23,10 @@ class ArtifactSection:
     artifacts: dict[str, Artifact] = field(default_factory=dict)
     #: By SHA-256, deflated and in base64. Each is one line of the file, which git merges well.
     contents: dict[str, str] = field(default_factory=dict)
+    #: Of the distributions in the artifacts' `packages`.
+    licences: Licences = field(default_factory=Licences)
     #: Each artifact names the versions that it is tied to, so any two sections merge.
-    version: ClassVar[str] = ""
+    version: str = field(default="", init=False)
 
     @classmethod
     def of(cls, artifact: Artifact, contents: Iterable[bytes]) -> "ArtifactSection":
@@ -43,7 +48,12 @@ class ArtifactSection:
         for identity, artifact in artifacts.items():
             if identity != artifact.identity:
                 raise RecordingError(f"{artifact.name!r:.100} has been edited or damaged")
-        section = cls(contents=dict(fields["contents"])).with_only(artifacts.values())
+            if any(sha256 not in fields["contents"] for sha256 in artifact.contents()):
+                raise RecordingError(
+                    f"a file of {artifact.name!r:.100} is missing. {AFTER_A_MERGE}"
+                )
+        whole = cls(artifacts, fields["contents"], Licences.from_json(fields))
+        section = whole.with_only(artifacts.values())
         for sha256 in section.contents:
             section.read(sha256)
         return section
@@ -52,13 +62,17 @@ class ArtifactSection:
     def merged(cls, sections: Sequence["ArtifactSection"]) -> "ArtifactSection":
         contents = {sha256: text for part in sections for sha256, text in part.contents.items()}
         artifacts = (found for part in sections for found in part.artifacts.values())
-        return cls(contents=contents).with_only(artifacts)
+        licences = Licences()
+        for part in sections:
+            licences.include(part.licences)
+        return cls({}, contents, licences).with_only(artifacts)
 
     def with_only(self, artifacts: Iterable[Artifact]) -> "ArtifactSection":
-        """These artifacts, with those of this section's contents that they need."""
+        """These artifacts, with those of this section's contents and licences that they need."""
         kept = dict(sorted({found.identity: found for found in artifacts}.items()))
         needed = sorted({sha256 for found in kept.values() for sha256 in found.contents()})
-        return ArtifactSection(kept, {sha256: self.contents[sha256] for sha256 in needed})
+        contents = {sha256: self.contents[sha256] for sha256 in needed}
+        return ArtifactSection(kept, contents, self.licences.only(distributions_of(kept.values())))
 
     def read(self, sha256: str) -> bytes:
         try:
@@ -72,7 +86,7 @@ class ArtifactSection:
 
     def to_json(self) -> dict[str, Any]:
         artifacts = {identity: found.to_json() for identity, found in self.artifacts.items()}
-        return {"artifacts": artifacts, "contents": self.contents}
+        return {"artifacts": artifacts, "contents": self.contents, **self.licences.to_json()}
 
     def describe(self) -> list[str]:
         found = self.artifacts.values()
@@ -90,6 +104,12 @@ SECTION = ArtifactSection
 
 def artifact_sections(recording: Mapping[str, object]) -> dict[str, ArtifactSection]:
     return {kind: part for kind, part in recording.items() if isinstance(part, ArtifactSection)}
+
+
+def distributions_of(artifacts: Iterable[Artifact]) -> dict[str, tuple[str, str]]:
+    """Those whose licences a wheel of the artifacts carries: (name, version) by NAME-VERSION."""
+    packages = {pair for a in artifacts if not a.unsupported for pair in a.packages.items()}
+    return {stem(*pair): pair for pair in packages}
 
 
 def _encode(data: bytes) -> str:

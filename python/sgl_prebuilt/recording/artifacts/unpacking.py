@@ -1,5 +1,6 @@
 """Puts artifacts on the disk as a pack, since a loader cannot open a file in an archive."""
 
+import platform
 import zipfile
 from pathlib import Path
 
@@ -22,7 +23,10 @@ def unpack_wheel(pack: Pack, folder: Path) -> Path:
 def unpack_recording(recording: Recording, folder: Path) -> Path:
     """A pack of a recording's artifacts, so that recording again compiles only what is new."""
     sections = artifact_sections(recording)
-    listed = {kind: list(section.artifacts.values()) for kind, section in sections.items()}
+    listed = {
+        kind: [a for a in section.artifacts.values() if a.cpu in ("", platform.machine())]
+        for kind, section in sections.items()
+    }
     read = ArtifactSection.merged(list(sections.values())).read
     folder.mkdir()
     digests = write_artifacts(folder, listed, read)

@@ -1,39 +1,14 @@
-"""Finds the installed distribution that a file belongs to, and that one's licence files."""
+"""Finds the installed distribution that a file belongs to."""
 
 import json
-import re
 import sys
 from collections.abc import Iterator
-from importlib.metadata import Distribution
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from sgl_prebuilt.recording.triton.provenance import is_plain_path, licence_text
+from sgl_prebuilt.recording.distributions import Owner
 
-_CUSTOMARY = re.compile(r"licen[cs]e|copying|notice|authors", re.IGNORECASE)
-
-
-class Owner(NamedTuple):
-    dist_info: Path
-    #: Installed with `pip install -e`, so its files are not beside the .dist-info folder.
-    editable: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.dist_info.stem
-
-    def licences(self) -> dict[str, str]:
-        metadata = Distribution.at(self.dist_info).metadata
-        declared = metadata.get_all("License-File") or []
-        found = {}
-        for file in filter(Path.is_file, self.dist_info.rglob("*")):
-            path = file.relative_to(self.dist_info).as_posix()
-            if (_CUSTOMARY.match(path) or path in declared) and is_plain_path(path):
-                found[path.removeprefix("licenses/")] = licence_text(file.read_bytes())
-        # Some have the whole text in their metadata instead. One line is only the licence's name.
-        stated = "".join(metadata.get_all("License") or [])
-        return found or ({"LICENSE": f"{stated}\n"} if "\n" in stated else {})
+__all__ = ["Owner", "owner_of"]
 
 
 def owner_of(file: Path) -> Owner | None:

@@ -1,0 +1,115 @@
+"""Compares artifacts with the installed packages, which it reads and never imports."""
+
+import importlib.metadata
+import importlib.util
+import json
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from sgl_prebuilt.errors import RecordingError
+from sgl_prebuilt.pack.artifacts import Artifact, listed
+from sgl_prebuilt.pack.files import is_plain_path
+from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.recording.artifacts.section import ArtifactSection
+from sgl_prebuilt.recording.compilers import Finding
+
+
+def findings(section: ArtifactSection) -> Iterator[tuple[Finding, list[Artifact]]]:
+    """Each with the artifacts that it is about. Hundreds may share one package."""
+    artifacts = [found for found in section.artifacts.values() if not found.unsupported]
+    packages, pythons = defaultdict(list), defaultdict(list)
+    for artifact in artifacts:
+        for package in artifact.packages.items():
+            packages[package].append(artifact)
+        if artifact.python:
+            pythons[artifact.python].append(artifact)
+    for (name, version), users in sorted(packages.items()):
+        yield _check_package(f"{name} {version}, for {_names(users)}", name, version), users
+    for python, users in sorted(pythons.items()):
+        yield _check_python(f"Python {python}, for {_names(users)}", python), users
+    headers = _Headers()
+    for artifact in artifacts:
+        if recorded := _recorded_headers(section, artifact):
+            subject = f"the headers of {artifact.name} [{artifact.label}]"
+            yield headers.check(subject, recorded), [artifact]
+
+
+def _names(artifacts: list[Artifact]) -> str:
+    return listed({artifact.name for artifact in artifacts})
+
+
+def _check_package(subject: str, name: str, version: str) -> Finding:
+    try:
+        installed = importlib.metadata.version(name)
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return Finding(subject, "unchecked", f"{name} is not installed")
+    if installed != version:
+        return Finding(subject, "changed", f"{name} {installed} is installed")
+    return Finding(subject, "unchanged")
+
+
+def _check_python(subject: str, python: str) -> Finding:
+    threading = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
+    running = f"cp{sys.version_info.major}{sys.version_info.minor}{threading}"
+    if running != python:
+        return Finding(subject, "changed", f"this Python is {running}")
+    return Finding(subject, "unchanged")
+
+
+def _recorded_headers(section: ArtifactSection, artifact: Artifact) -> dict[str, str]:
+    if not artifact.recipe or not artifact.recipe.headers:
+        return {}
+    with suppress(ValueError, RecursionError):
+        headers = json.loads(section.read(artifact.recipe.headers))
+        if isinstance(headers, dict) and all(map(is_plain_path, headers)):
+            return headers
+    raise RecordingError(f"the list of the headers of {artifact.name} is malformed")
+
+
+class _Headers:
+    """Reads each header once, however many modules include it."""
+
+    def __init__(self) -> None:
+        self._folders, self._digest = cache(_package_folders), cache(_file_digest)
+
+    def check(self, subject: str, recorded: dict[str, str]) -> Finding:
+        changed, absent = set(), set()
+        for path, sha256 in recorded.items():
+            package, rest = self._split(path)
+            if not (folders := self._folders(package)):
+                absent.add(package)
+            elif next(filter(None, (self._digest(f / rest) for f in folders)), None) != sha256:
+                changed.add(path)
+        if changed:
+            verb = "differs or is gone" if len(changed) == 1 else "differ or are gone"
+            return Finding(subject, "changed", f"{listed(changed)} {verb}")
+        if absent:
+            return Finding(subject, "unchecked", f"no installed package has {listed(absent)}")
+        return Finding(subject, "unchanged")
+
+    def _split(self, path: str) -> tuple[str, str]:
+        """The folder that one distribution installs, and the rest of the path."""
+        parts = path.split("/")
+        # A namespace package, such as `nvidia`, may be here for the sake of another distribution.
+        regular = any((folder / "__init__.py").is_file() for folder in self._folders(parts[0]))
+        depth = 1 if regular or len(parts) < 3 else 2
+        return "/".join(parts[:depth]), "/".join(parts[depth:])
+
+
+def _package_folders(package: str) -> list[Path]:
+    top, _, inner = package.partition("/")
+    folders = [Path(entry, top) for entry in sys.path]
+    with suppress(ValueError):  # an editable install is on no path
+        spec = importlib.util.find_spec(top) if top.isidentifier() else None
+        if spec and spec.submodule_search_locations:
+            folders = list(map(Path, spec.submodule_search_locations))
+    return [folder / inner for folder in folders if (folder / inner).exists()]
+
+
+def _file_digest(path: Path) -> str | None:
+    return digest(path.read_bytes()) if path.is_file() else None
