@@ -225,7 +225,7 @@ def test_kernels_are_lowered_beside_artifacts(lock, capsys):
     wheel, _ = build(capsys, lock, "--archs=90a", "--exact", f"--cuda={FLAVOUR}")
     assert wheel.name.endswith("-py3-none-manylinux_2_28_x86_64.whl")
     assert headers(wheel, "METADATA").get_all("Requires-Dist")[1:] == ["triton==3.6.0"]
-    assert "1 compiled variants and 1 artifacts match" in command(capsys, "verify", wheel)
+    assert "1 compiled variants and 1 artifact match" in command(capsys, "verify", wheel)
     copy = WheelCopy(wheel)
     copy.replace("/METADATA", b"Requires-Dist: triton==3.6.0\n", b"")
     printed = command(capsys, "verify", copy.save(lock.parent / "copy"), status=1)

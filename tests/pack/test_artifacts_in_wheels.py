@@ -92,7 +92,7 @@ def test_what_pip_installed(tmp_path, capsys, monkeypatch):
     pip = ["-m", "pip", "install", "--no-deps", "--no-index", "--target", site := tmp_path / "site"]
     commands.python(*pip, build(capsys, lock)[0])
     package = site / "recorded_kernels"
-    assert "and 1 artifacts match" in command(capsys, "verify", package)
+    assert "and 1 artifact match" in command(capsys, "verify", package)
     assert "\na [" in command(capsys, "list", package)
 
     edit(next(site.glob("*.dist-info/METADATA")), "x==1", "x")

@@ -61,7 +61,8 @@ def _installed_recordings() -> list[Path]:
 def _text(verdict: Verdict) -> str:
     if verdict.problems:
         return shorten("\n  ".join([f"{verdict.subject}: FAILED", *verdict.problems]))
-    artifacts = f" and {verdict.artifacts} artifacts" if verdict.artifacts else ""
+    count = verdict.artifacts
+    artifacts = f" and {count} artifact{'s' * (count != 1)}" if count else ""
     return (
         f"{verdict.subject}: ok; {verdict.variants} compiled variants{artifacts} match the manifest"
     )

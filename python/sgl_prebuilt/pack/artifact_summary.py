@@ -36,7 +36,8 @@ def show_artifacts(summaries: Iterable[Summary], in_full: bool) -> list[str]:
     for found in alone:
         lines += ["", *_paragraph(f"{found['name']} [{found['label']}]", [found])]
         if in_full:
-            lines += [f"  input {name}: {value}" for name, value in found["inputs"].items()]
+            inputs = (f"  input {name}: {value}" for name, value in found["inputs"].items())
+            lines += [text.replace("\n", "\n    ") for text in inputs]
             lines += [f"  file {name}: {sha256}" for name, sha256 in found["files"].items()]
     for origin, group in groups.items():
         lines += ["", *_paragraph(f"{len(group)} artifacts", group)]
