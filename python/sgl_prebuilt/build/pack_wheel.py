@@ -70,6 +70,7 @@ def build_wheel(distribution: Distribution, options: BuildOptions, output: Path)
     if not os.access(output, os.W_OK):
         raise BuildError(f"cannot write to {output}")
     stem = f"{package}-{metadata.version}"
+    published = output / stem  # the rest of its name depends on the pack
     try:
         with workspace() as staging:
             root = staging / "root"
@@ -81,7 +82,8 @@ def build_wheel(distribution: Distribution, options: BuildOptions, output: Path)
             _report_needs(contents)
 
             tag = wheel_tag(contents)
-            wheel = staging / f"{stem}-{tag}.whl"
+            published = output / f"{stem}-{tag}.whl"
+            wheel = staging / published.name
             _write_files(root / package, distribution.package)
             dist_info = {**distribution.dist_info, **_standard(metadata, tag)}
             _write_files(root / f"{stem}.dist-info", dist_info)
@@ -89,13 +91,13 @@ def build_wheel(distribution: Distribution, options: BuildOptions, output: Path)
             if problems := verify_wheel(wheel).problems:
                 raise BuildError("\n".join([f"{wheel.name} failed verification:", *problems]))
             with locked(output):
-                write_whole(output / wheel.name, wheel.read_bytes())
+                write_whole(published, wheel.read_bytes())
     except OSError as error:
         folders = f"{tempfile.gettempdir()} (TMPDIR) and {cache_root()} (SGL_PREBUILT_CACHE)"
         raise BuildError(
-            f"cannot build {output / stem}: {error}. Builds write to {folders}."
+            f"cannot build {published}: {error}. Builds write to {folders}."
         ) from error
-    return output / wheel.name
+    return published
 
 
 def _archive(root: Path, wheel: Path, executables: Collection[Path]) -> None:
