@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -24,13 +24,15 @@ _PHASES = {"-c", "--compile", "-S", "-cubin", "--cubin", "-ptx", "--ptx", "-fatb
 
 @dataclass(frozen=True)
 class Dependencies:
-    #: How each file was found: its path within a searched folder, or else its absolute path.
+    #: The SHA-256 of each file that was read, by its label, but for those of the system.
+    files: dict[str, str]
+    #: How a source may have named each header that was read, the system's too.
     names: list[str]
     #: The numbers of the request's folders that do not belong to the system.
     folders: list[int]
-    #: The SHA-256 of every file in those folders that has one of the names. So a new header that
-    #: would hide a system header, or one in a later folder, is a change too.
-    files: dict[str, str]
+    #: The labels of the other files that had such a name in such a folder. A file that appears
+    #: later could hide the one that was read.
+    unread: list[str]
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Dependencies":
@@ -40,19 +42,14 @@ class Dependencies:
         return json.dumps(asdict(self), sort_keys=True).encode()
 
     def changes(self, request: Request) -> list[str]:
-        now = _digests(request, self.names, self.folders)
-        return [
-            f"{request.path_of(label)} "
-            + (
-                "is missing"
-                if label not in now
-                else "has changed"
-                if label in self.files
-                else "is new"
-            )
-            for label in sorted(now.keys() | self.files.keys())
-            if now.get(label) != self.files.get(label)
-        ]
+        changes = []
+        for label, recorded in self.files.items():
+            if not (path := request.path_of(label)).is_file():
+                changes.append(f"{path} is missing")
+            elif digest(path.read_bytes()) != recorded:
+                changes.append(f"{path} has changed")
+        new = _named(request, self.names, self.folders) - {*self.files, *self.unread}
+        return changes + [f"{request.path_of(label)} is new" for label in sorted(new)]
 
 
 def scan(request: Request, environment: Mapping[str, str]) -> tuple[Dependencies, bool]:
@@ -71,17 +68,24 @@ def scan(request: Request, environment: Mapping[str, str]) -> tuple[Dependencies
             system |= _default_folders(command, environment)
             read.update(included)
         read.update(map(str, _other_inputs(command, request)))
-    read -= {*map(str, request.sources)}
-
-    own = [n for n, folder in enumerate(request.folders) if not _within(f"{folder}/", system, True)]
-    searched = [str(request.folders[number]) for number in own]
-    names = {
-        _within(path, system, True) or _within(path, searched, False) or path
-        for path in read
-        if request.step_that_makes(Path(path)) is None
+    own = {
+        number: str(folder)
+        for number, folder in enumerate(request.folders)
+        if not _in_system(str(folder), system)
     }
-    found = Dependencies(sorted(names), own, _digests(request, sorted(names), own))
-    return found, any(path.endswith("/patchlevel.h") for path in read) and bool(request.python)
+    files, names = {}, set()
+    for path in sorted(read - {*map(str, request.sources)}):
+        if in_system := _in_system(path, system):
+            names.update(in_system)
+        elif request.step_that_makes(Path(path)) is None:
+            rests = {rest: n for n, folder in own.items() if (rest := _below(folder, path))}
+            names.update(rest for rest in rests if not rest.startswith("."))
+            nearest = min(rests, key=len, default="")
+            label = f"{{{rests[nearest]}}}/{nearest}" if rests else path
+            files[label] = digest(Path(path).read_bytes())
+    unread = _named(request, names, own) - files.keys()
+    uses_python = any(path.endswith("/patchlevel.h") for path in read) and bool(request.python)
+    return Dependencies(files, sorted(names), list(own), sorted(unread)), uses_python
 
 
 def shared_libraries(request: Request) -> Iterator[Path]:
@@ -102,32 +106,29 @@ def _version(distribution: str, path: tuple[str, ...]) -> str | None:
     return next((installed.version for installed in found), None)
 
 
-def _within(path: str, folders: Sequence[str] | set[str], resolve: bool) -> str | None:
-    """The rest of the path below the deepest of the folders that holds it. "." for one of them."""
-    spellings = (os.path.normpath(path), os.path.realpath(path)) if resolve else (path,)
-    for spelling in spellings:
-        prefixes = [f"{folder.rstrip('/')}/" for folder in folders]
-        if rests := [f"{spelling}/"[len(p) :] for p in prefixes if f"{spelling}/".startswith(p)]:
-            return min(rests, key=len).rstrip("/") or "."
-    return None
+def _below(folder: str, path: str) -> str | None:
+    """The rest of the path, as it is spelled. "." for the folder itself."""
+    prefix = f"{folder.rstrip('/')}/"
+    return (path[len(prefix) :] or ".") if f"{path}/".startswith(prefix) else None
 
 
-def _digests(request: Request, names: Sequence[str], folders: Sequence[int]) -> dict[str, str]:
+def _in_system(path: str, system: Iterable[str]) -> set[str]:
+    """Its names within the system's folders."""
+    spellings = {os.path.normpath(path), os.path.realpath(path)}
+    return {rest for folder in system for at in spellings if (rest := _below(folder, at))}
+
+
+def _named(request: Request, names: Iterable[str], folders: Iterable[int]) -> set[str]:
+    """The labels of the files that have one of the names in one of the folders."""
     by_first_part = defaultdict(list)
     for name in names:
         by_first_part[name.partition("/")[0]].append(name)
-    labels = list(by_first_part.get("", []))
-    for number in folders:
-        folder = request.folders[number]
-        entries = [".", "..", *os.listdir(folder)] if folder.is_dir() else []  # noqa: PTH208
-        labels += [
-            f"{{{number}}}/{name}" for entry in entries for name in by_first_part.get(entry, [])
-        ]
-    files = {label: request.path_of(label) for label in labels}
     return {
-        label: digest(path.read_bytes())
-        for label, path in files.items()
-        if path.is_file() and path not in request.sources
+        f"{{{number}}}/{name}"
+        for number in folders
+        for entry in request.folders[number].glob("*")
+        for name in by_first_part.get(entry.name, [])
+        if (request.folders[number] / name).is_file()
     }
 
 

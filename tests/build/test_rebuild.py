@@ -1,0 +1,81 @@
+"""`build --rebuild` compiles recorded modules again, from their recipes alone."""
+
+import shutil
+
+import pytest
+
+from sgl_prebuilt.build.toolchain import cuda_toolchain
+from sgl_prebuilt.pack.elf import Elf
+from sgl_prebuilt.pack.flavours import load_matrix
+from support import commands, native_programs as native
+
+pytestmark = pytest.mark.toolchain
+
+SOURCE = """\
+    #include <iostream>
+    #include <stdexcept>
+    __global__ void twice(float* x) { *x *= 2; }
+    extern "C" void report() {
+      try { throw std::runtime_error("caught"); }
+      catch (const std::exception& error) { std::cout << error.what() << __GNUC__ << std::endl; }
+    }
+"""
+CUDA_APP = """\
+    import ctypes, os
+    os.chdir(os.path.dirname(__file__))
+    os.system("$CUDA_HOME/bin/nvcc -arch=sm_90 -Xcompiler -fPIC -shared m.cu -o m.so")
+    ctypes.CDLL("./m.so").report()
+"""
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """The project, which is no longer where it was recorded, and its recording."""
+    folder = tmp_path_factory.mktemp("recorded")
+    native.record(folder / "kernels.lock", native.write_project(folder / "old") / "app.py")
+    return shutil.move(folder / "old/project", folder / "project"), folder / "kernels.lock"
+
+
+def rebuild(lock, output, **options):
+    return commands.cli(
+        "build", "--rebuild", lock, "--cuda", commands.FLAVOUR, "-o", output, **options
+    )
+
+
+def test_a_rebuilt_module_is_served_like_the_recorded_one(recorded, tmp_path):
+    project, lock = recorded
+    wheel = rebuild(lock, tmp_path, path=[project / "site"]).stdout.strip()
+    assert native.serve(wheel, project / "app.py").stdout == "321\n"
+    (library,) = commands.unpack(wheel, tmp_path / "site").rglob("answer.so")
+    assert native.modules(lock)[0].files["1/answer.so"][:24] != library.parent.name
+
+
+def test_a_cuda_module_needs_no_libstdcxx_and_no_new_glibc(tmp_path):
+    project = native.write(tmp_path / "project", {"app.py": CUDA_APP, "m.cu": SOURCE})
+    matrix = load_matrix()
+    env = {"CUDA_HOME": str(cuda_toolchain(matrix, matrix.flavours[commands.FLAVOUR]).root)}
+    native.record(tmp_path / "kernels.lock", project / "app.py", env=env)
+    wheel = rebuild(tmp_path / "kernels.lock", tmp_path).stdout.strip()
+    assert "-manylinux_2_28_" in wheel
+    (library,) = commands.unpack(wheel, tmp_path / "site").rglob("m.so")
+    elf = Elf(library.read_bytes())
+    assert "libstdc++.so.6" not in elf.needed()
+    assert elf.search_paths() == []
+    assert b"twice" in elf.contents(".nv_fatbin") + elf.contents(".rodata")
+    major = matrix.gxx.partition(".")[0]
+    assert native.serve(wheel, project / "app.py").stdout == f"caught{major}\n"
+
+
+def test_the_packages_that_it_needs_for_their_headers_are_named(recorded, tmp_path):
+    assert "--target headers vendor==1.0" in rebuild(recorded[1], tmp_path, status=1).stderr
+    site = native.write_vendor(tmp_path / "site", "2.0")
+    assert (
+        "vendor 1.0, which is 2.0" in rebuild(recorded[1], tmp_path, path=[site], status=1).stderr
+    )
+
+
+def test_a_header_that_differs_from_the_recorded_one_is_refused(recorded, tmp_path):
+    site = native.write_vendor(tmp_path / "site")
+    (site / "vendor/include/vendor.h").write_text("#define HUNDREDS 900\n")
+    result = rebuild(recorded[1], tmp_path, path=[site], status=1)
+    assert "answer was recorded with another vendor/include/vendor.h" in result.stderr
