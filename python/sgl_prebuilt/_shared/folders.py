@@ -7,6 +7,6 @@ from sgl_prebuilt._shared.settings import setting
 
 
 def cache_root() -> Path:
-    if chosen := setting("CACHE"):
+    if chosen := setting("SGL_PREBUILT_CACHE"):
         return Path(chosen).resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sgl-prebuilt"

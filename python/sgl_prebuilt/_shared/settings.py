@@ -11,11 +11,15 @@ _USUAL, _QUIET = "SGL_PREBUILT_", "SGLPREBUILT_"
 
 
 def setting(name: str) -> str | None:
-    """The value of SGL_PREBUILT_`name`."""
-    return os.environ.get(_USUAL + name, os.environ.get(_QUIET + name))
+    """`name` is the usual spelling."""
+    return os.environ.get(name, os.environ.get(_quiet(name)))
 
 
 def respelled(environment: Mapping[str, str]) -> dict[str, str]:
     usual = {name: value for name, value in environment.items() if name.startswith(_USUAL)}
     others = {name: value for name, value in environment.items() if name not in usual}
-    return others | {_QUIET + name.removeprefix(_USUAL): value for name, value in usual.items()}
+    return others | {_quiet(name): value for name, value in usual.items()}
+
+
+def _quiet(name: str) -> str:
+    return _QUIET + name.removeprefix(_USUAL)

@@ -31,9 +31,9 @@ def read_options(
     gpus: Collection[int] = (),
 ) -> BuildOptions:
     """`gpus` are the capabilities that a recording was made on."""
-    cuda = cuda or setting("CUDA") or matrix.default
-    archs = archs or setting("ARCHS") or ""
-    triton = triton or setting("TRITON") or matrix.triton
+    cuda = cuda or setting("SGL_PREBUILT_CUDA") or matrix.default
+    archs = archs or setting("SGL_PREBUILT_ARCHS") or ""
+    triton = triton or setting("SGL_PREBUILT_TRITON") or matrix.triton
     if cuda not in matrix.flavours:
         raise BuildError(f"there is no flavour {cuda!r}; choose from {', '.join(matrix.flavours)}")
     flavour = matrix.flavours[cuda]

@@ -29,7 +29,7 @@ _PARTS = {
     r"cuda_profiler_api\.h": "cuda-profiler-api",
 }
 #: A module carries what it needs of libstdc++, and shows none of it to other libraries.
-_LINKER_FLAGS = ("--gc-sections", "--exclude-libs=ALL", "--strip-all")
+_LINKER_FLAGS = ("--as-needed", "--gc-sections", "--exclude-libs=ALL", "--strip-all")
 _RECORDING_MACHINE = re.compile(r"-Wl,-rpath[,=]\{root\}.*")
 _WOULD_ADD_FLAGS = re.compile(r"NVCC_\w+|C\w*PATH|LIBRARY_PATH|LD_RUN_PATH")
 
@@ -87,7 +87,7 @@ class Toolchain:
         words += [word for folder in includes for word in ("-isystem", str(folder))]
         if "-shared" in words or "--shared" in words:
             host += [f"-specs={self._specs}", "-static-libstdc++"]
-            words += [word for flag in _LINKER_FLAGS for word in ("-Xlinker", flag)]
+            words[:0] = [word for flag in _LINKER_FLAGS for word in ("-Xlinker", flag)]
             libraries = [folder.parent / "lib" for folder in self._includes]
             words += [f"-L{folder}{end}" for folder in libraries for end in ("", "64", "/stubs")]
         if role == "nvcc":

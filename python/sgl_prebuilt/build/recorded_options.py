@@ -18,7 +18,11 @@ def recorded_options(
     section = triton_section(recording)
     gpus = {gpu for kernel in section.kernels.values() for gpu in kernel.gpus} if section else set()
     releases = _nvcc_releases(recording)
-    cuda = cuda or setting("CUDA") or (_flavour(matrix, releases[-1], gpus) if releases else None)
+    cuda = (
+        cuda
+        or setting("SGL_PREBUILT_CUDA")
+        or (_flavour(matrix, releases[-1], gpus) if releases else None)
+    )
     options = read_options(matrix, cuda, archs, section.version if section else None, gpus)
     flavour = options.flavour
     if others := [found for found in releases if cuda_major(found) != cuda_major(flavour.cuda)]:

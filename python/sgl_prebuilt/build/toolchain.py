@@ -59,7 +59,7 @@ class TritonToolchain:
 
 def cuda_toolchain(matrix: Matrix, flavour: Flavour) -> CudaToolchain:
     """The CUDA in SGL_PREBUILT_CUDA_HOME, or else conda-forge's. Never the one on PATH."""
-    if home := setting("CUDA_HOME"):
+    if home := setting("SGL_PREBUILT_CUDA_HOME"):
         root = Path(home).resolve()
     else:
         specs = [

@@ -86,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    api_key = setting("API_KEY") if args.api_key is None else args.api_key
+    api_key = setting("SGL_PREBUILT_API_KEY") if args.api_key is None else args.api_key
     if api_key == "":
         raise ValueError("the API key is empty; leave it out to serve without one")
     require_extra("serve", "httptools", "pydantic", "starlette", "uvicorn", "uvloop")

@@ -1,9 +1,12 @@
 """Installed distributions and their licence files, found without importing them."""
 
+import json
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from sgl_prebuilt.pack.files import is_plain_path
 from sgl_prebuilt.pack.wheel_file import canonical_name
@@ -50,3 +53,23 @@ def installed(name: str, version: str) -> Owner | None:
             if stem(found, release.partition("+")[0]) == wanted:
                 return Owner(dist_info)
     return None
+
+
+def owner_of(file: Path) -> Owner | None:
+    """Not by `packages_distributions`, which takes seconds and confuses those that share a name."""
+    for folder in file.parents:
+        entry = f"\n{file.relative_to(folder).as_posix()},".encode()
+        for record in folder.glob("*.dist-info/RECORD"):
+            if entry in b"\n" + record.read_bytes():
+                return Owner(record.parent)
+    parents = file.resolve().parents
+    projects = {project: info for project, info in _editable_projects() if project in parents}
+    return Owner(projects[max(projects)], editable=True) if projects else None
+
+
+def _editable_projects() -> Iterator[tuple[Path, Path]]:
+    for folder in sys.path:
+        for file in Path(folder).glob("*.dist-info/direct_url.json"):
+            fields = json.loads(file.read_bytes())
+            if fields.get("dir_info", {}).get("editable"):
+                yield Path(unquote(urlsplit(fields["url"]).path)).resolve(), file.parent

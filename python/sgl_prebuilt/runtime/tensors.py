@@ -64,7 +64,7 @@ def _teach_launcher() -> bool:
     dtypes = {code: dtype for dtype, code in codes.items()}
     _launcher.configure(Layout, TensorMapFields, codes, dtypes, _allocate, _current_stream)
     table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    if setting("TENSOR_ACCESS") == "attributes":
+    if setting("SGL_PREBUILT_TENSOR_ACCESS") == "attributes":
         table = None
     usable = [_launcher.register_tensor_type(cls, table) for cls in PLAIN_TYPES]
     return all(usable)

@@ -12,8 +12,8 @@ from sgl_prebuilt.build import pack_wheel
 from sgl_prebuilt.build.recorded_metadata import default_version, recorded_metadata
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.recording import lockfile
+from sgl_prebuilt.recording.distributions import owner_of
 from sgl_prebuilt.recording.licences import licence_bytes
-from sgl_prebuilt.recording.triton.licences import owner_of
 from support.recordings import add_kernel, add_owner, command, edit, new_section, save, write_files
 from support.triton_programs import Machine
 

@@ -1,15 +1,12 @@
 """The headers and libraries that a module was made from, and whether they are still the same."""
 
-import importlib.metadata
 import json
 import os
 import re
 import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
 
 from sgl_prebuilt.errors import UnsupportedError
@@ -92,18 +89,6 @@ def shared_libraries(request: Request) -> Iterator[Path]:
     """Those outside the toolkit that the commands link to."""
     for command in request.commands:
         yield from (path for path in _libraries(command, request) if path.suffix != ".a")
-
-
-def installed_version(distribution: str, request: Request) -> str | None:
-    """Looks beside the request's own folders first, since a program may change sys.path."""
-    near = dict.fromkeys(str(parent) for folder in request.folders for parent in folder.parents)
-    return _version(distribution, (*near, *sys.path))
-
-
-@cache
-def _version(distribution: str, path: tuple[str, ...]) -> str | None:
-    found = importlib.metadata.distributions(name=distribution, path=list(path))
-    return next((installed.version for installed in found), None)
 
 
 def _below(folder: str, path: str) -> str | None:

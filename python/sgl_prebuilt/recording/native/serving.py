@@ -9,7 +9,8 @@ from pathlib import Path
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.recording.context import Shipped
 from sgl_prebuilt.recording.native import dependencies
-from sgl_prebuilt.recording.native.dependencies import Dependencies, installed_version
+from sgl_prebuilt.recording.native.dependencies import Dependencies
+from sgl_prebuilt.recording.native.packages import installed_version
 from sgl_prebuilt.recording.native.request import Request
 
 _MAX_CHANGES = 3
@@ -72,7 +73,7 @@ def _closest(request: Request, shipped: Sequence[Shipped]) -> Shipped | None:
 def _changes(request: Request, found: Shipped) -> list[str]:
     artifact, changes = found.artifact, []
     for distribution, version in artifact.packages.items():
-        if (installed := installed_version(distribution, request)) != version:
+        if (installed := installed_version(distribution, request.folders)) != version:
             changes.append(f"{distribution} was {version}, and is {installed or 'not installed'}")
     if artifact.python not in ("", request.python):
         changes.append(f"Python was {artifact.python}, and is {request.python or 'not included'}")

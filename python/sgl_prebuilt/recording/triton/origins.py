@@ -10,8 +10,8 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import JITCallable
 
+from sgl_prebuilt.recording.distributions import owner_of
 from sgl_prebuilt.recording.triton.definitions import Dependencies
-from sgl_prebuilt.recording.triton.licences import owner_of
 from sgl_prebuilt.recording.triton.provenance import Origin, Provenance, licence_name
 from sgl_prebuilt.recording.triton.scopes import Modules, Unreadable
 from sgl_prebuilt.recording.triton.sources import Inexpressible, Sources
