@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from sgl_prebuilt.errors import UnsupportedError
-from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.errors import PackError, UnsupportedError
+from sgl_prebuilt.pack.manifest import digest, known_fields
 from sgl_prebuilt.recording.native.command import SOURCE, Command
 from sgl_prebuilt.recording.native.request import Request
 
@@ -33,7 +33,10 @@ class Dependencies:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Dependencies":
-        return cls(**json.loads(data))
+        try:
+            return cls(**known_fields(cls, json.loads(data)))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise PackError(f"a module's {FILE} is malformed: {error}") from None
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self), sort_keys=True).encode()

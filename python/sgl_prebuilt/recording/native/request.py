@@ -55,6 +55,7 @@ class Request:
     @cached_property
     def inputs(self) -> dict[str, str]:
         lines = [shlex.join([c.role, *self.words(c, self._label)]) for c in self.commands]
+        lines.append(shlex.join(["keep", *map(self._label, self.results)]))
         sources = {
             self._label(path): digest(self.content(path, self._label)) for path in self.sources
         }

@@ -1,0 +1,85 @@
+"""The programs that benchmarks/startup.py starts. They know nothing of sgl-prebuilt."""
+
+import argparse
+import hashlib
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+#: Each is (batch, prompt tokens).
+RECORDED = [(1, 128), (3, 37), (16, 512), (29, 2000)]
+NEW_TOKENS = 16
+SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 50}
+GREEDY = {"temperature": 0}
+
+
+def weights(args: argparse.Namespace) -> None:
+    """Gives a folder with a config.json seeded random weights, from which varied tokens come."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    # With tied embeddings or small weights, a random model only repeats its last token.
+    config = AutoConfig.from_pretrained(args.model, tie_word_embeddings=False)
+    config.initializer_range = 2 / config.hidden_size**0.5
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(args.model)
+
+
+def engine(args: argparse.Namespace) -> None:
+    """SGLang's. Its first result is a sampled token, which needs FlashInfer's sampling module."""
+    import sglang
+
+    options = {"skip_tokenizer_init": True, "random_seed": 0, "log_level": "warning"}
+    started = sglang.Engine(model_path=str(args.model), **options | args.options)
+    draw = random.Random(0)
+
+    def generate(lengths: list[int], sampling: dict[str, Any], count: int) -> list[list[int]]:
+        prompts = [[draw.randrange(1000) for _ in range(length)] for length in lengths]
+        params = {**sampling, "max_new_tokens": count, "ignore_eos": True}
+        return [out["output_ids"] for out in started.generate(None, params, prompts)]
+
+    print("result", generate([128], SAMPLED, 1), flush=True)
+    for batch, length in RECORDED:
+        for sampling in (GREEDY, SAMPLED):
+            tokens = generate([length] * batch, sampling, NEW_TOKENS)
+            distinct = len({token for row in tokens for token in row})
+            print("result", batch, length, f"{distinct} distinct", tokens, flush=True)
+    for _ in range(args.unrecorded):
+        lengths = [round(2048 ** draw.random()) for _ in range(draw.randint(1, 32))]
+        generate(lengths, draw.choice([GREEDY, SAMPLED]), NEW_TOKENS)
+    started.shutdown()
+
+
+def compiled(args: argparse.Namespace) -> None:
+    """Two transformer layers under torch.compile."""
+    import torch
+
+    torch.manual_seed(0)
+    layers = (torch.nn.TransformerEncoderLayer(1024, 16, 4096, activation="gelu") for _ in range(2))
+    model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16).eval()
+    forward = torch.compile(model, mode=args.mode, dynamic=True)
+    shapes = [(length, batch) for batch, length in RECORDED[1:3]]
+    draw = random.Random(0)
+    shapes += [(draw.randint(2, 2048), draw.randint(2, 32)) for _ in range(args.unrecorded)]
+    with torch.no_grad():
+        for shape in shapes:
+            output = forward(torch.randn(*shape, 1024, device="cuda", dtype=torch.bfloat16))
+            digest = hashlib.sha256(output.float().cpu().numpy().tobytes()).hexdigest()
+            print("result", shape, digest, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", choices=("weights", "engine", "compiled"))
+    parser.add_argument("--model", type=Path, help="a checkpoint's folder")
+    parser.add_argument("--options", type=json.loads, default={}, help="of sglang.Engine, as JSON")
+    parser.add_argument("--mode", default="default", help="of torch.compile")
+    parser.add_argument("--unrecorded", type=int, default=0, help="random shapes to run as well")
+    args = parser.parse_args()
+    {"weights": weights, "engine": engine, "compiled": compiled}[args.program](args)
+
+
+if __name__ == "__main__":
+    main()
