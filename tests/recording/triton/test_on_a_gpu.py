@@ -49,4 +49,4 @@ def test_unusual_launches_equal_the_jits(tmp_path):
     wheel = commands.build("kernels.lock", output=tmp_path, archs="", cwd=tmp_path)
     bare = {"PATH": "", "TRITON_CACHE_DIR": "/proc/unwritable"}
     served = commands.cli("run", "--strict", "--pack", wheel, *program, cwd=tmp_path, env=bare)
-    assert served.stdout == recorded.stdout
+    assert served.stdout == recorded.stdout == commands.python("app.py", cwd=tmp_path).stdout

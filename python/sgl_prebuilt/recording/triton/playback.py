@@ -2,18 +2,15 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
-from triton.compiler.compiler import ASTSource, IRSource
-from triton.runtime import Autotuner, Heuristics, JITFunction, build
+from triton.runtime import Autotuner, Heuristics, JITFunction
 
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.recording.journal import Journal
-from sgl_prebuilt.recording.misses import Policy, compilers_permitted
-from sgl_prebuilt.recording.triton.lazy_driver import defer_compilation
-from sgl_prebuilt.recording.triton.patching import wrap
+from sgl_prebuilt.recording.misses import Policy
+from sgl_prebuilt.recording.triton.patching import hide_from_dynamo
 from sgl_prebuilt.recording.triton.recorder import Recorder, watch
 from sgl_prebuilt.recording.triton.section import Specialisation
 from sgl_prebuilt.recording.triton.selection import RECORD_IT, Shelf, device_of
@@ -84,13 +81,9 @@ class _RecordedLauncher(GridLauncher):
 def serve(packs: list[Pack], policy: Policy, journal: Journal | None) -> None:
     with _installing:
         if not _playback.generation:
-            defer_compilation()
             _playback.recorder = watch(journal) if journal else None
             JITFunction.run = _serving(JITFunction.run, _playback.recorder)
             replay_tunings(_choose)
-            for source in (ASTSource, IRSource):  # every `triton.compile` starts with this call
-                wrap(source, "parse_options", _note_compilation)
-            wrap(build, "_build", _build_stub)
         _playback.packs = [*map(Devices, packs), *_playback.packs]
         _playback.policy = _playback.policy.joined(policy)
         _playback.generation += 1
@@ -130,20 +123,8 @@ def _serving(jit: Callable[..., Any], recorder: Recorder | None) -> Callable[...
             recorder.observe(function, args, kwargs)
         return selection.result
 
+    hide_from_dynamo(run.__code__)
     return run
-
-
-def _note_compilation(original: Callable[..., Any], source: Any) -> Any:
-    if _playback.policy.strict:
-        name = _name_of(source.fn) if isinstance(source, ASTSource) else source.name.lstrip("@")
-        _playback.policy.miss(name, "goes through triton.compile, as torch.compile's kernels do")
-    return original(source)
-
-
-def _build_stub(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A kernel that is allowed to compile also needs gcc, for Triton's launcher."""
-    with compilers_permitted() if _playback.policy.allow else nullcontext():
-        return original(*args, **kwargs)
 
 
 def _choose(tuning: Tuning) -> Any:
