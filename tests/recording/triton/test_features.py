@@ -146,5 +146,5 @@ def test_torch_compile_is_a_miss_unless_it_is_allowed(tmp_path, declared):
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     strict, command = ["run", "--strict", "--pack", declared], ["--", sys.executable, "-c", program]
     refused = commands.cli(*strict, *command, env=cache, status=1).stderr
-    assert "goes through triton.compile" in refused.rpartition("sgl-prebuilt: ")[2]
+    assert "torch.compile(<lambda>) is in no pack" in refused.rpartition("sgl-prebuilt: ")[2]
     assert "12." in commands.cli(*strict, "--allow", "triton_*", *command, env=cache).stdout

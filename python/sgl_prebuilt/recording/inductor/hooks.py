@@ -1,9 +1,88 @@
+"""Starts recording or serving Inductor's graphs, once a process has imported its compiler."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial, reduce
+from importlib import import_module
+from typing import Any
+
+from sgl_prebuilt.pack.artifacts import Artifact
+from sgl_prebuilt.recording.artifacts.library import Library, cache_variable, version_of
+from sgl_prebuilt.recording.compilers import once_imported
 from sgl_prebuilt.recording.context import Context
+from sgl_prebuilt.recording.triton.patching import wrap
+
+_COMPILE_FX = "torch._inductor.compile_fx"
+#: Each private name of torch that this folder replaces or relies on, by its module.
+_PRIVATE_NAMES = {
+    _COMPILE_FX: ["fx_codegen_and_compile"],
+    "torch._inductor.config": ["_cache_config_ignore_prefix", "compile_threads", "cpu_backend"],
+    "torch._inductor.triton_bundler": ["TritonBundler.is_enabled"],
+    "torch._inductor.codecache": [
+        "FxGraphCache.prepare_key",
+        "FxGraphCache._get_tmp_dir_for_key",
+        "FxGraphCache._lookup_graph",
+        "FxGraphCache._save_graph",
+        "FxGraphCache._write_to_local_cache",
+        "LocalCache.lookup",
+        "LocalCache.set_value",
+    ],
+    "torch._functorch._aot_autograd.autograd_cache": [
+        "AOTAutogradCache._get_tmp_dir_for_key",
+        "AOTAutogradCache._write_to_local_cache",
+    ],
+    "torch._inductor.runtime.triton_heuristics": [
+        "CachingAutotuner.bench",
+        "CachingAutotuner.precompile",
+        "CachingAutotuner.run",
+    ],
+}
+
+library = Library("inductor")
 
 
 def prepare(context: Context) -> dict[str, str]:
-    return {}
+    return cache_variable(context, library.kind, "TORCHINDUCTOR_CACHE_DIR", tempfile.gettempdir())
 
 
 def start(context: Context) -> None:
-    return
+    once_imported(_COMPILE_FX, partial(_start, context))
+
+
+def _missing_names() -> list[str]:
+    missing = []
+    for module, names in _PRIVATE_NAMES.items():
+        for name in names:
+            try:
+                reduce(getattr, name.split("."), import_module(module))
+            except (ImportError, AttributeError):
+                missing.append(f"{module}.{name}")
+    return missing
+
+
+def _start(context: Context) -> None:
+    was_in_use = library.recording or not library.is_empty
+    library.add(context)
+    is_first = len(library.contexts) == 1
+    if missing := _missing_names():
+        if is_first:  # many programs import Inductor and never use it
+            wrap(sys.modules[_COMPILE_FX], "compile_fx", partial(_refuse, missing[0]))
+        return
+    from sgl_prebuilt.recording.inductor import decisions, entries, graphs, tunings
+
+    if is_first:
+        graphs.watch(library)
+        tunings.watch(library)
+    # Until then, the program keeps Inductor's settings and its own cache.
+    if not was_in_use and (library.recording or not library.is_empty):
+        entries.install(library)
+        tunings.install(library)
+        decisions.install(library)
+
+
+def _refuse(missing: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    problem = f"this sgl-prebuilt needs {missing}, which torch {version_of('torch')} lacks"
+    library.miss("torch.compile", f"cannot be served: {problem}", ["triton_"])
+    library.note(Artifact("torch.compile", "", "Inductor", unsupported=problem))
+    return original(*args, **kwargs)

@@ -1,0 +1,92 @@
+"""Records the config that each of Inductor's kernels ended up with, and gives it only that one.
+
+That covers every way in which Inductor tunes a kernel at run time, coordinate descent included.
+"""
+
+import json
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch._inductor.runtime import triton_heuristics
+
+from sgl_prebuilt.pack.artifacts import Artifact
+from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.recording.artifacts.library import RECORD_IT, Library
+from sgl_prebuilt.recording.inductor.describing import gpus, machine, packages
+from sgl_prebuilt.recording.inductor.state import EVERYTHING, ORIGIN, state
+from sgl_prebuilt.recording.triton.patching import wrap
+from sgl_prebuilt.recording.triton_cache import candidates, hooks as triton_cache
+
+_FILE = "config.pickle"
+#: On a kernel: what has become of its tuning, if anything.
+_STATUS = "_sgl_prebuilt_tuning"
+_DEFERRED, _SETTLED = "deferred", "settled"
+
+
+def watch(library: Library) -> None:
+    def bench(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        # Otherwise there has been a warning for its graph, or there is one for its launch.
+        if library.policy.strict and not state.compiling:
+            library.miss(kernel.fn.__name__, f"would be tuned. {RECORD_IT}", [EVERYTHING])
+        return original(kernel, *args, **kwargs)
+
+    wrap(triton_heuristics.CachingAutotuner, "bench", bench)
+
+
+def install(library: Library) -> None:
+    def precompile(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if state.loading and not kernel.compile_results:
+            found = library.with_key(_request(kernel).key)
+            # A kernel that was never launched when it was recorded need not be launched now.
+            setattr(kernel, _STATUS, _SETTLED if found else _DEFERRED)
+            if not found:
+                return None  # its first launch calls this again
+            _impose(kernel, pickle.loads(found[0].read(_FILE)))
+        elif getattr(kernel, _STATUS, None) == _DEFERRED:
+            problem = f"was not launched when its graph was recorded. {RECORD_IT}"
+            library.miss(kernel.fn.__name__, problem, [EVERYTHING])
+        return original(kernel, *args, **kwargs)
+
+    def run(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(kernel, *args, **kwargs)
+        is_trial = state.compiling or kwargs.get("benchmark_run")
+        if getattr(kernel, _STATUS, None) != _SETTLED and not is_trial and kernel.launchers:
+            setattr(kernel, _STATUS, _SETTLED)
+            _note(library, kernel)
+        return result
+
+    wrap(triton_heuristics.CachingAutotuner, "precompile", precompile)
+    if library.recording:  # a served launch stays as fast as it was
+        wrap(triton_heuristics.CachingAutotuner, "run", run)
+
+
+def _request(kernel: Any) -> Artifact:
+    # Inductor names a kernel's file after a hash of its content.
+    inputs = {"the source": f"#{Path(kernel.filename or '').stem}", **machine()}
+    key = digest(json.dumps([inputs, packages()]).encode())[:24]
+    return Artifact(kernel.fn.__name__, key, ORIGIN, {}, inputs, packages(), gpus=gpus())
+
+
+def _impose(kernel: Any, fields: dict[str, Any]) -> None:
+    from triton import Config  # which a program with no GPU may lack
+
+    config = Config({})
+    vars(config).update(fields, found_by_coordesc=True, found_by_combo_autotune=True)
+    kernel.configs = [config]
+    # Or Inductor would add a config with a smaller block, and time the two.
+    kernel.inductor_meta["dynamic_scale_rblock"] = False
+
+
+def _note(library: Library, kernel: Any) -> None:
+    request = _request(kernel)
+    try:
+        (launcher,) = kernel.launchers
+        content = pickle.dumps(vars(launcher.config))
+        candidates.keep(triton_cache.library, launcher.cache_hash)
+    except Exception as error:  # a program is not to fail for being watched
+        library.note(replace(request, unsupported=f"its code could not be recorded: {error!r}"))
+    else:
+        library.note(replace(request, files={_FILE: digest(content)}), [content])

@@ -1,0 +1,250 @@
+"""Real Inductor and Triton, with kernels for sm_90 that are launched on a fake GPU."""
+
+import pytest
+import torch
+
+from support.triton_programs import Machine, report
+from support.triton_stubs import StubMachine, misses
+
+pytestmark = pytest.mark.toolchain
+PROGRAM = """
+import concurrent.futures, os, sys, tempfile
+from support import inductor_on_cpu
+import torch, triton, triton.language as tl
+from torch._dynamo.utils import counters
+
+def scale(x):
+    return x * 2 + 1
+
+def layer(x, w):
+    return (torch.relu(x @ w) * 2).sum(-1)
+
+def go(function=scale, size=4096, dynamic=False, **options):
+    torch.compile(function, dynamic=dynamic, options=options)(torch.ones(size))
+
+def tuned():
+    options = {"max_autotune": True, "coordinate_descent_tuning": True}
+    options["max_autotune_gemm_backends"] = "ATEN,TRITON"
+    torch.compile(layer, options=options)(torch.ones(32, 64), torch.ones(64, 2048))
+
+def train(dynamic=False):
+    x = torch.ones(512, requires_grad=True)
+    return torch.compile(lambda x: x.sin().sum(), dynamic=dynamic)(x)
+
+def padded(size=101):
+    from torch._inductor.fx_passes import pad_mm
+    pad_mm.check_device = pad_mm.is_mm_compute_bound = lambda *_: True
+    pad_mm.get_do_bench = lambda: lambda call: inductor_on_cpu.time_launches(None, call)
+    torch._functorch.config.enable_autograd_cache = False
+    torch.compile(layer, dynamic=False)(torch.ones(size, size), torch.ones(size, size))
+
+@triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], key=[])
+@triton.jit
+def double(x, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, 2 * tl.load(x + at))
+
+def own_kernel(x):
+    y = x + torch.tensor([float(n) for n in range(4096)])
+    double[lambda meta: (4096 // meta["BLOCK"],)](y)
+    return y
+
+def move_caches():
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(__file__))
+    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(__file__))
+
+def in_thread(function):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(function, cpu_backend="triton").result()
+
+for step in sys.argv[1:]:
+    try:
+        eval(step)
+    except Exception as error:
+        if "sgl-prebuilt record" not in str(error) and "cannot be served" not in str(error):
+            raise
+    torch._dynamo.reset()
+print("hits", counters["aot_autograd"]["autograd_cache_hit"])
+"""
+IN_WORKERS = """
+import sys
+if "compile_worker" in " ".join(sys.orig_argv):
+    from torch._inductor.runtime import triton_helpers
+    triton_helpers.set_driver_to_gpu = lambda: None
+"""
+#: The Triton that this torch brings. The quick test takes the oldest, which other tests fetch too.
+TRITON = {"2.13": "3.7.1", "2.14": "3.8.0"}.get(torch.__version__[:4], "3.6.0")
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    machine = StubMachine(tmp_path_factory, "3.6.0", PROGRAM)
+    machine.recorded = report(machine.record("go()"))
+    machine.install()
+    return machine
+
+
+@pytest.fixture
+def fresh(tmp_path_factory):
+    return StubMachine(tmp_path_factory, TRITON, PROGRAM)
+
+
+def served_as_recorded(machine, steps, recorded, folder):
+    run = machine.serve(steps, "--strict", **machine.elsewhere(folder))
+    assert recorded["launches"]
+    assert report(run) == {"launches": recorded["launches"], "tools": [], "timings": 0}
+    return run
+
+
+def test_a_graph_is_served_as_it_was_tuned_and_a_changed_one_is_a_miss(machine, tmp_path):
+    assert machine.recorded["timings"] > 1
+    assert len(machine.artifacts("triton_cache")) == 1  # the winner, and no stub
+    steps = "go() go(size=100) go(max_fusion_size=3) go(lambda*x:x[0]+1) "
+    steps += "setattr(scale,'__code__',(lambda*x:x[0]-1).__code__.replace(co_name='scale')) go() "
+    steps += "go(cpu_backend='cpp') go(fx_graph_cache=False)"
+    run = machine.serve(steps, "--strict", **machine.elsewhere(tmp_path), status=1)
+    assert report(run) == {"launches": machine.recorded["launches"], "tools": [], "timings": 0}
+    assert "hits 1" in run.stdout
+    causes = [
+        "torch.compile(scale) is not as recorded: input 0 is float32[100], not float32[4096]",
+        "config.max_fusion_size is 3, not 64",
+        "torch.compile(<lambda>) is in no pack",
+        "is not as recorded: the graph differs.",
+        "Inductor's C++ kernels cannot be served",
+        "Inductor does not cache this graph",
+    ]
+    for cause, line in zip(causes, misses(run), strict=True):
+        assert cause in line
+
+
+@pytest.mark.slow
+def test_max_autotune_is_served_with_only_its_winners(fresh, tmp_path):
+    recorded = report(fresh.record("tuned()"))
+    assert any("_tem_" in launch["symbol"] for launch in recorded["launches"])
+    kernels = [found for found in fresh.artifacts("triton_cache") if found.origin == "Inductor"]
+    assert len(kernels) == len(recorded["launches"]) < recorded["timings"]
+    fresh.install()
+    served_as_recorded(fresh, "tuned()", recorded, tmp_path)
+
+
+@pytest.mark.slow
+def test_workers_kernels_and_launcher_stubs_are_recorded(fresh, tmp_path):
+    steps = "torch._inductor.async_compile.AsyncCompile.wait_pool_ready() "
+    steps += "go(use_static_cuda_launcher=False)"
+    fresh.env["TORCHINDUCTOR_COMPILE_THREADS"] = "2"
+    (tmp_path / "startup").mkdir()
+    (tmp_path / "startup/sitecustomize.py").write_text(IN_WORKERS)
+    fresh.path.append(tmp_path / "startup")
+    recorded = report(fresh.record(f"__import__('torch._inductor.async_compile') {steps}"))
+    assert recorded["launches"][0]["launcher"] == "stub"
+    assert not any("ptxas" in tool for tool in recorded["tools"])  # the workers ran it
+    fresh.install()
+    served_as_recorded(fresh, "go(use_static_cuda_launcher=False)", recorded, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_warm_cache_hides_nothing_and_recording_again_keeps_the_tuning(fresh, tmp_path):
+    steps = "go(coordinate_descent_tuning=True) train().backward()"
+    plain = report(fresh.app(steps=steps))
+    assert report(fresh.record(steps))["launches"] == plain["launches"]
+    before = fresh.lock.read_bytes()
+    other = {"SMALLEST_WINS": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "empty")}
+    again = report(fresh.record(steps, env=other))
+    assert (again["launches"], again["timings"]) == (plain["launches"], 0)
+    assert fresh.lock.read_bytes() == before
+    fresh.install()
+    served_as_recorded(fresh, steps, plain, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_programs_own_kernel_constants_threads_and_cache_folders(fresh, tmp_path):
+    steps = "move_caches() go(own_kernel) move_caches() in_thread(go)"
+    recorded = report(fresh.record(steps))
+    assert any(launch["symbol"].startswith("double") for launch in recorded["launches"])
+    fresh.install()
+    served_as_recorded(fresh, steps, recorded, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_product_is_not_timed_again_to_decide_on_padding(fresh, tmp_path):
+    recorded = report(fresh.record("padded()"))
+    assert any("decision.json" in found.files for found in fresh.artifacts("inductor"))
+    fresh.install()
+    served_as_recorded(fresh, "padded()", recorded, tmp_path)
+    assert "to decide on padding" in misses(fresh.serve("padded(103)", "--strict", status=1))[0]
+
+
+@pytest.mark.slow
+def test_other_sizes_are_served_within_the_guards_and_an_unlaunched_kernel_is_a_miss(fresh):
+    # With dynamic sizes, the backward graph is compiled together with the forward one.
+    recorded = report(fresh.record("go(dynamic=True) train(True)"))
+    fresh.install()
+    run = fresh.serve("go(size=777,dynamic=True) train(True).backward()", "--strict", status=1)
+    assert [launch["cubin"] for launch in report(run)["launches"]] == [
+        launch["cubin"] for launch in recorded["launches"]
+    ]
+    (miss,) = misses(run)
+    assert "_cos_" in miss and "was not launched when its graph was recorded" in miss
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("allowed", ["torch.compile", "triton_*"])
+def test_an_allowed_graph_compiles_and_is_tuned(machine, allowed, tmp_path):
+    cold = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    run = machine.serve("go(size=9000)", "--strict", "--allow", allowed, env=cold)
+    assert report(run)["timings"] and "falling back" not in run.stderr
+
+
+@pytest.mark.slow
+def test_a_missed_graph_warns_once_and_is_recorded(machine, tmp_path):
+    lock = tmp_path / "misses.lock"
+    run = machine.serve("go() go(lambda*x:x[0].exp())", "--record-misses", lock)
+    assert run.stderr.count("falling back to the JIT: torch.compile(<lambda>)") == 1
+    assert run.stderr.count("sgl-prebuilt: falling back") == 1
+    names = {found.name for found in machine.artifacts("inductor", lock)}
+    assert names == {"torch.compile(<lambda>)", report(run)["launches"][1]["symbol"]}
+
+
+@pytest.mark.slow
+def test_cpu_kernels_are_named_when_they_are_recorded(fresh):
+    run = fresh.record("go(cpu_backend='cpp')")
+    assert "cannot serve torch.compile(scale): Inductor compiles its CPU kernels" in run.stderr
+    assert [bool(found.unsupported) for found in fresh.artifacts("inductor")] == [True]
+
+
+@pytest.mark.slow
+def test_a_torch_without_a_hooked_name_is_refused_only_when_it_compiles(machine, tmp_path):
+    edit = (
+        "import concurrent",
+        "import torch._inductor.codecache as c; del c.LocalCache.lookup\nimport concurrent",
+    )
+    options = machine.elsewhere(tmp_path, edit)
+    machine.serve("__import__('torch._inductor.compile_fx')", "--strict", **options)
+    (miss,) = misses(machine.serve("go()", "--strict", **options, status=1))
+    assert "needs torch._inductor.codecache.LocalCache.lookup, which torch" in miss
+
+
+@pytest.mark.slow
+def test_dynamo_compiles_the_same_frames_when_recording_and_serving(tmp_path, driver):
+    machine = Machine(tmp_path, driver, "3.6.0")
+    machine.write("""
+        import torch
+        from torch._dynamo.utils import counters
+
+        @triton.jit
+        def fill(out, BLOCK: tl.constexpr):
+            tl.store(out + tl.arange(0, BLOCK), 1)
+
+        @torch.compiler.disable(recursive=False)
+        def launch():
+            fill.run(out, 64, grid=(1,), warmup=False)
+
+        out = tensor()
+        torch.compile(lambda: launch(), backend="eager")()
+        print(counters["frames"]["total"])
+    """)
+    recorded = machine.record()
+    machine.build()
+    served = machine.serve("", "--strict")
+    assert len(report(served)["served"]) == 1
+    assert recorded.stdout.splitlines()[0] == served.stdout.splitlines()[0]
