@@ -2,13 +2,15 @@
 
 import os
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from sgl_prebuilt.build.options import BuildOptions
-from sgl_prebuilt.build.rebuild_inputs import find_packages, lay_out
+from sgl_prebuilt.build.rebuild_inputs import Recorded, find_packages, lay_out
 from sgl_prebuilt.build.rebuild_toolchain import Toolchain
 from sgl_prebuilt.build.toolchain import run_tool
 from sgl_prebuilt.build.workspace import workspace
@@ -22,53 +24,70 @@ from sgl_prebuilt.recording.lockfile import Recording
 def rebuild(recording: Recording, options: BuildOptions) -> Recording:
     """The same recording, with new files for each artifact that has a recipe."""
     sections = artifact_sections(recording)
-    listed = [(kind, a) for kind, section in sections.items() for a in section.artifacts.values()]
-    for _, artifact in listed:
+    listed = [(found, part) for part in sections.values() for found in part.artifacts.values()]
+    for artifact, _ in listed:
         if not artifact.recipe and any(name.endswith(".so") for name in artifact.files):
-            print(
-                f"kept as it was recorded, for lack of a recipe: {artifact.name}", file=sys.stderr
-            )
-    if not (jobs := [(kind, artifact) for kind, artifact in listed if artifact.recipe]):
-        raise BuildError(
-            "--rebuild is for native modules, and the recording has none with a recipe"
-        )
-    # Before anything is fetched or compiled, which takes minutes.
-    sites = find_packages([(artifact, sections[kind]) for kind, artifact in jobs])
-    cores = len(os.sched_getaffinity(0))
+            print(f"kept as recorded, for lack of a recipe: {artifact.name}", file=sys.stderr)
+    if not (modules := [module for module in listed if module[0].recipe]):
+        raise BuildError("--rebuild is for native modules, and the recording has no recipe for any")
+    sites = find_packages(modules)  # before anything is fetched or compiled, which takes minutes
     with workspace() as folder:
-        toolchain = Toolchain(options, [(a, sections[kind]) for kind, a in jobs], folder)
-
-        def compile_one(number: int) -> ArtifactSection:
-            kind, artifact = jobs[number]
-            start, root = time.monotonic(), folder / str(number)
-            lay_out(artifact, sections[kind], sites, root)
-            rebuilt = _compile(artifact, sections[kind], toolchain, root)
-            seconds = time.monotonic() - start
-            print(f"[{number + 1}/{len(jobs)}] {artifact.name}, {seconds:.1f} s", file=sys.stderr)
-            return rebuilt
-
-        pool = ThreadPoolExecutor(int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or cores))
-        try:
-            rebuilt = list(pool.map(compile_one, range(len(jobs))))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        new = _compile_all(modules, sites, Toolchain(options, modules, folder), folder)
     return recording | {
         kind: ArtifactSection.merged(
-            [section, *(new for (of, _), new in zip(jobs, rebuilt, strict=True) if of == kind)]
+            [part, *(_updated(found, part, new) for found in part.artifacts.values())]
         )
-        for kind, section in sections.items()
+        for kind, part in sections.items()
     }
 
 
-def _compile(
-    artifact: Artifact, section: ArtifactSection, toolchain: Toolchain, root: Path
+def _compile_all(
+    modules: list[Recorded], sites: list[Path], toolchain: Toolchain, folder: Path
+) -> dict[str, bytes]:
+    """Each new file, by the SHA-256 of the recorded one."""
+    new: dict[str, bytes] = {}
+    done, total = count(1), len(modules)
+
+    def compile_one(module: Recorded) -> None:
+        artifact, section = module
+        assert artifact.recipe
+        start, root = time.monotonic(), Path(tempfile.mkdtemp(dir=folder))
+        lay_out(artifact, section, sites, root, new)
+        for role, *words in artifact.recipe.steps:
+            command, doing = (
+                toolchain.command(artifact, role, words, root),
+                f"rebuilding {artifact.name}",
+            )
+            run_tool(command, doing, cwd=root / "build", env=toolchain.environment)
+        for name, path in artifact.recipe.outputs.items():
+            new[artifact.files[name]] = (root / path).read_bytes()
+        seconds = time.monotonic() - start
+        print(f"[{next(done)}/{total}] {artifact.name}, {seconds:.1f} s", file=sys.stderr)
+
+    cores = len(os.sched_getaffinity(0))
+    pool = ThreadPoolExecutor(int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or cores))
+    try:
+        while modules:  # a link waits for the object files that other calls compiled
+            awaited = {sha256 for artifact, _ in modules for sha256 in artifact.files.values()}
+            later = [
+                m for m in modules if m[0].recipe and awaited & {*m[0].recipe.sources.values()}
+            ]
+            later = later if len(later) < len(modules) else []
+            list(pool.map(compile_one, [module for module in modules if module not in later]))
+            modules = later
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return new
+
+
+def _updated(
+    artifact: Artifact, section: ArtifactSection, new: dict[str, bytes]
 ) -> ArtifactSection:
-    assert artifact.recipe
-    for role, *words in artifact.recipe.steps:
-        command = toolchain.command(artifact, role, words, root)
-        doing = f"rebuilding {artifact.name}"
-        run_tool(command, doing, cwd=root / "build", env=toolchain.environment)
-    made = {name: (root / path).read_bytes() for name, path in artifact.recipe.outputs.items()}
-    new = replace(artifact, files=artifact.files | {name: digest(made[name]) for name in made})
-    kept = map(section.read, new.contents() & artifact.contents())
-    return ArtifactSection.of(new, [*made.values(), *kept])
+    """Object files stay as they were, since the link that uses one is looked up by its digest."""
+    outputs = artifact.recipe.outputs if artifact.recipe else {}
+    made = {name: new[artifact.files[name]] for name in outputs if not name.endswith(".o")}
+    if not made:
+        return ArtifactSection()
+    updated = replace(artifact, files=artifact.files | {name: digest(made[name]) for name in made})
+    kept = map(section.read, updated.contents() & artifact.contents())
+    return ArtifactSection.of(updated, [*made.values(), *kept])

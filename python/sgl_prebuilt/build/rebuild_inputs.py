@@ -3,7 +3,7 @@
 import importlib.metadata
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sgl_prebuilt.errors import BuildError
@@ -49,8 +49,14 @@ def find_packages(modules: Sequence[Recorded]) -> list[Path]:
     return sites
 
 
-def lay_out(artifact: Artifact, section: ArtifactSection, sites: list[Path], root: Path) -> None:
-    """Makes `root` the folder that the recipe calls `{root}`."""
+def lay_out(
+    artifact: Artifact,
+    section: ArtifactSection,
+    sites: list[Path],
+    root: Path,
+    rebuilt: Mapping[str, bytes],
+) -> None:
+    """Makes `root` the folder that the recipe calls `{root}`. Sources in `rebuilt` are replaced."""
     assert artifact.recipe
     for name in ("build", "own", "site"):
         (root / name).mkdir(parents=True)
@@ -64,7 +70,7 @@ def lay_out(artifact: Artifact, section: ArtifactSection, sites: list[Path], roo
         if not path.startswith(("build/", "own/")):
             raise BuildError(f"the recipe of {artifact.name} would write to {path}")
         (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_bytes(section.read(sha256))
+        (root / path).write_bytes(rebuilt.get(sha256) or section.read(sha256))
     for path in named:  # an include folder must exist for "../x.h" to be found through it
         if path.startswith("own/") and is_plain_path(path) and not (root / path).exists():
             (root / path).mkdir(parents=True)

@@ -30,7 +30,6 @@ _PARTS = {
 }
 #: A module carries what it needs of libstdc++, and shows none of it to other libraries.
 _LINKER_FLAGS = ("--as-needed", "--gc-sections", "--exclude-libs=ALL", "--strip-all")
-_RECORDING_MACHINE = re.compile(r"-Wl,-rpath[,=]\{root\}.*")
 _WOULD_ADD_FLAGS = re.compile(r"NVCC_\w+|C\w*PATH|LIBRARY_PATH|LD_RUN_PATH")
 
 
@@ -69,9 +68,7 @@ class Toolchain:
         }
 
     def command(self, artifact: Artifact, role: str, words: list[str], root: Path) -> list[str]:
-        words = [
-            w.replace("{root}", str(root)) for w in words if not _RECORDING_MACHINE.fullmatch(w)
-        ]
+        words = [word.replace("{root}", str(root)) for word in words]
         cxx = self._cuda.cxx
         beside = {"c++": "g++", "cc": "gcc", "ld": "ld"}
         if role not in (*beside, "nvcc"):

@@ -1,7 +1,6 @@
 """Switches recording or playback on, in this process or in those that a command starts."""
 
 import atexit
-import importlib.metadata
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from sgl_prebuilt._shared.folders import cache_root
+from sgl_prebuilt._shared.folders import cache_root, is_noexec
 from sgl_prebuilt._shared.settings import respelled
 from sgl_prebuilt._shared.temporary import held_folder
 from sgl_prebuilt.errors import PackError, RecordingError
@@ -53,6 +52,8 @@ def use_recorded_kernels(
 
 def find_packs(paths: list[Path]) -> dict[str, Pack]:
     """By their absolute paths."""
+    import importlib.metadata  # slow, and each Python process of a command imports this module
+
     paths = paths or [
         Path(str(entry.dist.locate_file(entry.module)))
         for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)
@@ -75,7 +76,7 @@ def serving(paths: list[Path], policy: Policy, journal: Journal | None = None) -
         return
     wheels = [p for p, pack in packs.items() if pack.manifest.artifacts and p.endswith(".whl")]
     with _scratch(holds_code=bool(wheels) or not policy.strict) as scratch:
-        if wheels and _is_noexec(scratch):
+        if wheels and is_noexec(scratch):
             raise RecordingError(
                 f"{wheels[0]} cannot be loaded from {scratch.parent}, which is mounted noexec. "
                 "Install the wheel with pip, and leave out --pack."
@@ -124,7 +125,7 @@ def _scratch(holds_code: bool) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             parent = Path(tempfile.gettempdir())
-            if holds_code and _is_noexec(parent):  # an installed pack's code is loaded in place
+            if holds_code and is_noexec(parent):  # an installed pack's code is loaded in place
                 home = next(p for p in (cache_root(), *cache_root().parents) if p.exists())
                 parent = cache_root() if os.access(home, os.W_OK) else parent
                 parent.mkdir(parents=True, exist_ok=True)
@@ -132,7 +133,3 @@ def _scratch(holds_code: bool) -> Iterator[Path]:
         except OSError as error:
             raise RecordingError(f"set TMPDIR to a folder that can be written: {error}") from None
         yield folder
-
-
-def _is_noexec(folder: Path) -> bool:
-    return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)

@@ -27,7 +27,6 @@ def pack(recorded):
 def test_a_module_is_served_from_another_path_with_no_compiler(pack, project, tmp_path):
     result = native.serve(pack, project / "app.py", env={"BUILD": str(tmp_path)})
     assert (result.stdout, result.stderr) == ("321\n", "")
-    assert (tmp_path / "answer.so").resolve().is_relative_to(pack)
     assert "other\\ place/project/answer.c" in (tmp_path / "main.o.d").read_text()
 
 

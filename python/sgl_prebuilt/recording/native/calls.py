@@ -31,6 +31,8 @@ def read_call(role: str, words: list[str], toolkits: Sequence[Path]) -> Call | N
 
 def _of_a_compiler(words: list[str], toolkits: Sequence[Path]) -> Call | None:
     inputs = [w for w in words[1:] if INPUT.fullmatch(w) or w == "-" or w.startswith("@")]
+    if {"-x", "-o"} <= {*words}:  # then a source may have any name
+        inputs = inputs or words[words.index("-o") + 1 :][:1]
     if not inputs or _ONLY_READS.intersection(words):
         return None
     name = Path(inputs[0]).stem

@@ -10,8 +10,10 @@ from typing import Literal, NamedTuple
 
 from sgl_prebuilt.errors import UnsupportedError
 
-SOURCE = re.compile(r".*\.(c|cc|cpp|cxx|cu|S)")
-INPUT = re.compile(r"[^-].*\.(c|cc|cpp|cxx|cu|S|s|o|a|so|ptx|cubin|fatbin)")
+SOURCE = re.compile(r".*\.(c|cc|cp|cpp|cxx|c\+\+|C|CPP|cu|S|sx)")
+SHARED_LIBRARY = re.compile(r".*\.so(\.\d+)*")
+_OTHER_INPUT = r".*\.(s|i|ii|o|a|ptx|cubin|fatbin)"
+INPUT = re.compile(f"(?!-)({SOURCE.pattern}|{SHARED_LIBRARY.pattern}|{_OTHER_INPUT})")
 #: The roles that are programs of a toolchain. The only other one is EMBEDDER.
 _ROLES = {
     "nvcc": re.compile(r"nvcc"),
@@ -31,7 +33,7 @@ _DEPFILE_FLAGS = ("-MF", "--dependency-output")
 _HOST_FLAGS = ("-ccbin", "--compiler-bindir")
 #: These change neither the code nor which files are read.
 _IDLE = re.compile(r"-MM?D|-MP|--generate-(nonsystem-)?dependencies-with-compile")
-_IDLE_WITH_VALUE = ("-MT", "-MQ", "--threads")
+_NATIVE = re.compile(r"-m(arch|cpu|tune)=native|^native$|(-arch|--gpu-architecture)=native")
 _QUOTED_LITERALLY = re.compile(r"""'[^']*'|\\.|"((?:\\.|[^"\\])*)\"""", re.DOTALL)
 
 
@@ -42,6 +44,8 @@ class Argument(NamedTuple):
     path: Path = Path()
     #: Whether the flag and the path are one word.
     joined: bool = True
+    #: The path as the command has it.
+    spelled: str = ""
 
     def words(self, path: object) -> list[str]:
         """As a command has it, with this in the path's place."""
@@ -57,7 +61,9 @@ class Command:
     arguments: list[Argument] = field(default_factory=list)
     #: The host compiler that nvcc was told to use.
     host: str = ""
+    #: Where it would list the files that it has read, and for which of make's targets.
     depfile: Path | None = None
+    target: str = ""
 
     def paths(self, kind: str) -> list[Path]:
         return [argument.path for argument in self.arguments if argument.kind == kind]
@@ -94,7 +100,12 @@ def parse_command(words: Sequence[str], folder: Path) -> Command:
     for word in remaining:
         _take(command, word, remaining, folder)
     if len(command.paths("output")) != 1:
-        raise UnsupportedError(f"it runs {command.role} without naming one output file")
+        raise UnsupportedError(f"it runs {command.role} without naming one output file with -o")
+    has_source = any(SOURCE.fullmatch(path.name) for path in command.paths("file"))
+    if not has_source and any(re.fullmatch("-x(c|c\\+\\+|cu)?", flag) for flag in command.flags):
+        raise UnsupportedError("its source's name does not end as a source's does")
+    if not command.depfile and {"-MD", "-MMD"}.intersection(rest):
+        command.depfile = command.output.with_suffix(".d")
     return command
 
 
@@ -115,21 +126,27 @@ def _take(command: Command, word: str, remaining: Iterator[str], folder: Path) -
     add = command.arguments.append
     if word == "-" or word.startswith("@") or flag in ("-optf", "--options-file"):
         raise UnsupportedError(f"it gives {command.role} input or flags through {word:.40}")
-    if re.fullmatch(r"-m(arch|cpu|tune)=native|native|(-arch|--gpu-architecture)=native", word):
+    if _NATIVE.search(word):
         raise UnsupportedError(f"{word} makes its code depend on the machine that compiles it")
     if flag in _OUTPUT_FLAGS:
-        add(Argument("output", flag, folder / value(), joined=False))
+        output = value()
+        add(Argument("output", flag, folder / output, joined=False))
+        command.target = command.target or output
+    elif word in ("-MT", "-MQ"):
+        command.target = value()
     elif flag in _DEPFILE_FLAGS:
         command.depfile = folder / value()
     elif flag in _HOST_FLAGS:
         command.host = value()
-    elif flag in _IDLE_WITH_VALUE:
+    elif flag == "--threads":
         value()
-    elif word in ("-D", "-U"):
+    elif word in ("-D", "-U", "-l"):
         add(Argument("flag", word + value()))
     elif found := _FOLDER_FLAG.fullmatch(word):
         path = found[2] or next(remaining, "")
-        add(Argument("folder", found[1], folder / path, joined=bool(found[2])))
+        add(Argument("folder", found[1], folder / path, bool(found[2]), path))
+    elif command.arguments[-1:] == [Argument("flag", "-Xlinker")] and Path(word).is_absolute():
+        add(Argument("file", "", Path(word)) if INPUT.fullmatch(word) else Argument("flag", word))
     elif word.startswith("/") or INPUT.fullmatch(word):
         add(Argument("file", "", folder / word))
     elif not _IDLE.fullmatch(word):

@@ -19,12 +19,13 @@ _CACHES = (
 )
 #: In the scratch folder. Libraries swallow what their compilers print, so warnings go through it.
 WARNINGS = "warnings"
-TOOLKIT = "toolkit"
 
 
 def prepare(context: Context) -> dict[str, str]:
     scratch = Path(context.scratch)
-    variables = toolkit.install(scratch / TOOLKIT, answers.recorded(context))
+    variables = toolkit.install(
+        scratch / toolkit.FOLDER, answers.recorded(context), context.to_environment()
+    )
     variables |= {name: str(scratch / "caches" / name.lower()) for name in _CACHES}
     home = os.path.expanduser("~")  # noqa: PTH111 (which raises for a user with no home)
     if "SGLANG_CACHE_DIR" not in os.environ and not os.access(home, os.W_OK):

@@ -26,11 +26,16 @@ def installed_version(distribution: str, folders: Iterable[Path]) -> str | None:
     return next((installed.version for installed in found), None)
 
 
-def installed_path(path: Path) -> Path | None:
-    """Of a distribution's file or folder, relative to the folder that it is installed in."""
+def installed_path(file: Path) -> Path | None:
+    """Of a distribution's file, relative to the folder that it is installed in."""
+    return path_in_site(file) if _owner(file) else None
+
+
+def path_in_site(path: Path) -> Path | None:
+    """Relative to the folder of installed packages that it is or lies in, if any."""
     plain = Path(os.path.normpath(path))
-    site = _site_of(plain)
-    return plain.relative_to(site) if site and (plain.is_dir() or _owner(plain)) else None
+    site = _site_of(plain / "child")
+    return plain.relative_to(site) if site else None
 
 
 @cache

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.pack.artifacts import Artifact
+from sgl_prebuilt.pack.elf import Elf
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording.native import answers, dependencies, packages
 from sgl_prebuilt.recording.native.command import EMBEDDER
 from sgl_prebuilt.recording.native.recipes import recipe_of
 from sgl_prebuilt.recording.native.request import Request
+from sgl_prebuilt.recording.native.scanning import scan
 from sgl_prebuilt.recording.native.serving import file_name
 
 #: By the package that a searched folder lies in. The first that fits is taken.
@@ -36,7 +38,7 @@ class Recorder:
         if scratch in request.inputs["commands"]:
             raise UnsupportedError("a flag holds the path of a cache, which differs for each run")
         self._request, self._scratch, self._environment = request, scratch, environment
-        self._found, self._uses_python = dependencies.scan(request, environment)
+        self._found, self._uses_python = scan(request, environment)
 
     def finish(
         self, tool: str, programs: Mapping[str, Sequence[str]]
@@ -46,9 +48,13 @@ class Recorder:
         if found.changes(request) or replace(request).key != request.key:
             raise UnsupportedError("a source or header changed while it was being compiled")
         read = [*request.sources, *map(request.path_of, found.files)]
+        read += [path for command in request.commands for path in request.libraries(command)]
         used = {command.role: command.program for command in request.commands}
         given = answers.ask({**programs, **used}, self._environment)
         files = {file_name(request, result): result.read_bytes() for result in request.results}
+        for data in (data for data in files.values() if data.startswith(b"\x7fELF")):
+            if by_path := [library for library in Elf(data).needed() if "/" in library]:
+                raise UnsupportedError(f"it loads {by_path[0]} by its path, for lack of a soname")
         files |= {dependencies.FILE: found.to_bytes(), answers.FILE: answers.to_bytes(given)}
         inputs = request.inputs | {"dependencies": digest(files[dependencies.FILE])}
         if "nvcc" in used and (version := re.search(r"\bV([\d.]+)", str(given.get("nvcc")))):
@@ -60,7 +66,7 @@ class Recorder:
             origin_of(request.folders, tool),
             {name: digest(data) for name, data in files.items()},
             inputs,
-            packages.versions([*read, *dependencies.shared_libraries(request)]),
+            packages.versions(read),
             request.python if self._uses_python else "",
             sorted({*map(int, re.findall(r"\b(?:sm|compute)_(\d+)", inputs["commands"]))}),
             None if EMBEDDER in used else recipe,

@@ -15,10 +15,12 @@ from pathlib import Path
 
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.pack.manifest import digest
-from sgl_prebuilt.recording.native.command import SOURCE, Argument, Command
+from sgl_prebuilt.recording.native.command import SHARED_LIBRARY, SOURCE, Argument, Command
 
 _ABSOLUTE_INCLUDE = re.compile(rb'^([ \t]*#[ \t]*include[ \t]*")(/[^"\n]+)"', re.MULTILINE)
 _IN_TOOLKIT = r"/(targets/[^/]+/)?(include(/cccl)?|lib(64)?(/stubs)?)"
+#: Variables that add folders to a compiler's search.
+SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 _PYTHON_HEADERS = re.compile(r".*/include/python(\d)\.(\d+t?)\w*")
 _NOT_A_PROGRAM = {"-shared", "--shared", "-c", "--compile", "-dc", "-r", "-cubin", "--cubin"}
 _NOT_A_PROGRAM |= {"-ptx", "--ptx", "-fatbin", "--fatbin", "-dlink", "--device-link", "--name"}
@@ -54,23 +56,25 @@ class Request:
 
     @cached_property
     def inputs(self) -> dict[str, str]:
-        lines = [shlex.join([c.role, *self.words(c, self._label)]) for c in self.commands]
+        lines = [shlex.join([command.role, *self._words(command)]) for command in self.commands]
         lines.append(shlex.join(["keep", *map(self._label, self.results)]))
         sources = {
-            self._label(path): digest(self.content(path, self._label)) for path in self.sources
+            f"source {number}": digest(self.content(path, self._by_name))
+            for number, path in enumerate(self.sources)
         }
         return {"commands": "\n".join(lines), "cpu": platform.machine(), **sources}
 
     @cached_property
     def sources(self) -> list[Path]:
-        """The files that the commands name, and that none of them makes."""
+        """The files that the commands name and that go into the module, but for those they make."""
         named = (path for command in self.commands for path in command.paths("file"))
-        return list(dict.fromkeys(p for p in named if _plain(p) not in self.made and p.is_file()))
+        given = (p for p in named if _plain(p) not in self.made and p.is_file())
+        return list(dict.fromkeys(p for p in given if not SHARED_LIBRARY.fullmatch(p.name)))
 
     @cached_property
     def folders(self) -> list[Path]:
-        """All in which a compiler may find a file, but for the toolkit's and Python's."""
-        found = [self.folder]
+        """The working folder, and then all that are named but the toolkit's and Python's."""
+        found = []
         for argument in (a for command in self.commands for a in self.portable(command)):
             if argument.kind == "folder":
                 found.append(argument.path)
@@ -79,7 +83,7 @@ class Request:
         for source in filter(lambda path: SOURCE.fullmatch(path.name), self.sources):
             included = _ABSOLUTE_INCLUDE.findall(source.read_bytes())
             found += [Path(os.fsdecode(path)).parent for _, path in included]
-        return list(dict.fromkeys(found))
+        return [self.folder, *dict.fromkeys(found)]
 
     @cached_property
     def python(self) -> str:
@@ -90,26 +94,39 @@ class Request:
     @cached_property
     def installed_folders(self) -> list[Path]:
         """Those of the toolkit and of Python, which a machine without compilers need not have."""
-        compilers = [Path(c.program[0]) for c in self.commands if c.role == "nvcc"]
-        homes = {*self.toolkits, *(nvcc.parent.parent for nvcc in compilers if nvcc.is_absolute())}
-        pattern = "|".join(
-            [_PYTHON_HEADERS.pattern, *(re.escape(str(h)) + _IN_TOOLKIT for h in homes)]
-        )
         named = (folder for command in self.commands for folder in command.paths("folder"))
-        return [folder for folder in dict.fromkeys(named) if re.fullmatch(pattern, str(folder))]
+        folders = dict.fromkeys([*named, *_on_search_path()])
+        return [folder for folder in folders if self._installed.fullmatch(str(folder))]
+
+    @cached_property
+    def search_path(self) -> list[Path]:
+        """The other folders that the environment adds.
+
+        They are not in the key, since most have nothing to do with the module.
+        """
+        return [folder for folder in _on_search_path() if folder not in self.installed_folders]
+
+    def libraries(self, command: Command) -> Iterator[Path]:
+        """All that it may link to outside the system, but for those among `sources`."""
+        own = (a.path for a in self.portable(command) if a.text.startswith(("-L", "--library-p")))
+        folders = [*own, *self.search_path]
+        for name in (flag[2:] for flag in command.flags if flag.startswith("-l")):
+            files = [name[1:]] if name.startswith(":") else [f"lib{name}.so", f"lib{name}.a"]
+            yield from (at / file for at in folders for file in files if (at / file).is_file())
+        named = (path for path in command.paths("file") if SHARED_LIBRARY.fullmatch(path.name))
+        yield from (path for path in named if _plain(path) not in self.made and path.is_file())
 
     def portable(self, command: Command) -> Iterator[Argument]:
         for argument in command.arguments:
-            if argument.kind != "folder" or argument.path not in self.installed_folders:
+            if argument.kind == "folder" and argument.path in self.installed_folders:
+                continue
+            if argument.kind == "folder" and "rpath" in argument.text:  # it stays in the module
+                yield from (Argument("flag", word) for word in argument.words(argument.spelled))
+            else:
                 yield argument
 
-    def words(self, command: Command, place: Callable[[Path], str]) -> list[str]:
-        """A command's arguments, with each path replaced by what `place` makes of it."""
-        arguments = self.portable(command)
-        return [w for a in arguments for w in a.words(a.kind == "flag" or place(a.path))]
-
     def content(self, source: Path, place: Callable[[Path], str]) -> bytes:
-        """The same for the absolute paths that a generated source includes."""
+        """With each absolute path that it includes replaced by what `place` makes of it."""
 
         def placed(include: re.Match[bytes]) -> bytes:
             return include[1] + os.fsencode(place(Path(os.fsdecode(include[2])))) + b'"'
@@ -125,12 +142,34 @@ class Request:
         folder, _, name = label.partition("/")
         return self.folders[int(folder.strip("{}"))] / name if folder else Path(label)
 
+    @cached_property
+    def _installed(self) -> re.Pattern[str]:
+        compilers = [Path(c.program[0]) for c in self.commands if c.role == "nvcc"]
+        homes = {*self.toolkits, *(nvcc.parent.parent for nvcc in compilers if nvcc.is_absolute())}
+        in_toolkits = (re.escape(str(home)) + _IN_TOOLKIT for home in homes)
+        return re.compile("|".join([_PYTHON_HEADERS.pattern, *in_toolkits]))
+
+    def _words(self, command: Command) -> Iterator[str]:
+        for argument in self.portable(command):
+            yield from argument.words(argument.kind == "flag" or self._label(argument.path))
+
     def _label(self, path: Path) -> str:
+        """Outputs and sources are numbered, since their names may be random."""
         if (step := self.step_that_makes(path)) is not None:
             return f"output{step}{path.suffix}"
-        if path in self.folders:
-            return f"{{{self.folders.index(path)}}}"
-        return f"{{{self.folders.index(path.parent)}}}/{path.name}"
+        if path in self.folders[1:]:
+            return f"{{{self.folders.index(path, 1)}}}"
+        if path in self.sources:
+            return self._by_name(path.with_stem(f"source{self.sources.index(path)}"))
+        return self._by_name(path)
+
+    def _by_name(self, file: Path) -> str:
+        return f"{{{self.folders.index(file.parent, 1)}}}/{file.name}"
+
+
+def _on_search_path() -> list[Path]:
+    listed = (part for name in SEARCH_PATHS for part in os.environ.get(name, "").split(":"))
+    return list(dict.fromkeys(Path(part).absolute() for part in listed if part))
 
 
 def _plain(path: Path) -> str:

@@ -6,9 +6,11 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from sgl_prebuilt._shared.folders import is_noexec
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.recording.context import Shipped
 from sgl_prebuilt.recording.native import dependencies
+from sgl_prebuilt.recording.native.command import SHARED_LIBRARY
 from sgl_prebuilt.recording.native.dependencies import Dependencies
 from sgl_prebuilt.recording.native.packages import installed_version
 from sgl_prebuilt.recording.native.request import Request
@@ -22,19 +24,24 @@ def find(request: Request, shipped: Sequence[Shipped]) -> Shipped | None:
 
 
 def serve(request: Request, found: Shipped) -> None:
-    """Each result becomes a link into the pack, so the build's folder may be noexec."""
     for result in request.results:
-        link = result.with_name(f".{result.name}.{os.getpid()}")
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(found.path(file_name(request, result, found.artifact)))
-        link.replace(result)
-    if depfiles := [command for command in request.commands if command.depfile]:
+        name = file_name(request, result, found.artifact)
+        unfinished = result.with_name(f".{result.name}.{os.getpid()}")
+        result.parent.mkdir(parents=True, exist_ok=True)
+        is_library = SHARED_LIBRARY.fullmatch(result.name)
+        if is_library and is_noexec(result.parent):  # where a copy could not be loaded
+            unfinished.symlink_to(found.path(name))
+        else:
+            unfinished.write_bytes(found.read(name))
+            unfinished.chmod(0o755 if is_library else 0o644)
+        unfinished.replace(result)
+    if depfiles := {c.depfile: c.target for c in request.commands if c.depfile}:
         labels = Dependencies.from_bytes(found.read(dependencies.FILE)).files
         read = [*request.sources, *(request.path_of(label) for label in labels)]
         rule = " ".join(str(path).replace(" ", "\\ ") for path in read)
-        for command in depfiles:  # SGLang reads them, to check its own cache
-            assert command.depfile
-            command.depfile.write_bytes(os.fsencode(f"{command.output.name}: {rule}\n"))
+        for depfile, target in depfiles.items():  # SGLang reads them, to check its own cache
+            depfile.parent.mkdir(parents=True, exist_ok=True)
+            depfile.write_bytes(os.fsencode(f"{target}: {rule}\n"))
 
 
 def file_name(request: Request, result: Path, artifact: Artifact | None = None) -> str:
@@ -81,9 +88,9 @@ def _changes(request: Request, found: Shipped) -> list[str]:
         changes.append(f"the CPU was {artifact.inputs['cpu']}, and is {request.inputs['cpu']}")
     if artifact.inputs["commands"] != request.inputs["commands"]:
         return changes + _changed_words(artifact.inputs["commands"], request.inputs["commands"])
-    for label in request.inputs.keys() - {"commands", "cpu"}:
-        if artifact.inputs.get(label) != request.inputs[label]:
-            changes.append(f"{request.path_of(label)} has changed")
+    for number, source in enumerate(request.sources):
+        if artifact.inputs.get(f"source {number}") != request.inputs[f"source {number}"]:
+            changes.append(f"{source} has changed")
     if artifact.key != request.key:  # so its folders may not have the same numbers
         return changes or ["one of its sources is missing"]
     return changes + Dependencies.from_bytes(found.read(dependencies.FILE)).changes(request)

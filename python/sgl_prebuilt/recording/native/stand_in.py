@@ -20,9 +20,9 @@ from sgl_prebuilt.recording.misses import compilers_permitted
 from sgl_prebuilt.recording.native import answers, serving
 from sgl_prebuilt.recording.native.answers import KIND
 from sgl_prebuilt.recording.native.calls import Call, read_call
-from sgl_prebuilt.recording.native.hooks import TOOLKIT, WARNINGS
+from sgl_prebuilt.recording.native.hooks import WARNINGS
 from sgl_prebuilt.recording.native.request import Request
-from sgl_prebuilt.recording.native.toolkit import ROLES, RealTools
+from sgl_prebuilt.recording.native.toolkit import ROLES, RealTools, path_for_real_tools
 
 #: Set for a real tool, so that the tools which it starts in turn are the real ones too.
 _INNER = "SGLPREBUILT_REAL_TOOLS"
@@ -44,14 +44,15 @@ class _StandIn:
         self._name, self._role, self._arguments = Path(path).name, ROLES[path], arguments
         self._tools = RealTools.of_this_machine()
         self._real = self._tools.commands.get(path)
-        self._environment = {**os.environ, _INNER: "1"}
+        self._environment = {**os.environ, _INNER: "1", "PATH": path_for_real_tools()}
         self._context = Context.inherited() or Context()
+        self._toolkit = Path(sys.argv[0]).absolute().parent.parent
 
     def run(self) -> int:
         context = self._context
         if _INNER in os.environ or not context.scratch:
             self._become_real()
-        toolkits = Path(context.scratch, TOOLKIT), Path(self._tools.cuda_home)
+        toolkits = self._toolkit, Path(self._tools.cuda_home), Path("/usr/local/cuda")
         call = read_call(self._role, [sys.argv[0], *self._arguments], toolkits)
         if call is None:
             return self._answer()
@@ -63,6 +64,8 @@ class _StandIn:
         built = map(str, Path(context.scratch, _BUILT).glob("*/pack"))
         shipped = replace(context, pack_paths=[*context.pack_paths, *built]).shipped(KIND)
         if found := serving.find(call.request, shipped):
+            if self._role == "ninja":  # or a later ninja would take the result for its own
+                (call.request.folder / ".ninja_log").unlink(missing_ok=True)
             serving.serve(call.request, found)
             context.note_reuse()
             return 0
@@ -82,7 +85,9 @@ class _StandIn:
         return 0
 
     def _miss(self, name: str, problem: str) -> None:
-        if self._context.policy.allows(self._name.removeprefix("sgl-prebuilt-")):
+        if any(
+            map(self._context.policy.allows, (self._role, self._name.removeprefix("sgl-prebuilt-")))
+        ):
             return
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -114,7 +119,7 @@ class _StandIn:
                 return status
             artifact, contents = recorder.finish(self._role, self._tools.by_role())
             self._share(artifact, contents)
-        except (Error, OSError) as error:
+        except (Error, OSError, ValueError) as error:
             if status is None and (status := self._run_real()):
                 return status
             origin = origin_of(request.folders, self._role)
@@ -133,7 +138,9 @@ class _StandIn:
         if not self._real:
             print(f"sgl-prebuilt: this machine has no {self._name}", file=sys.stderr)
             sys.exit(127)
-        return [*self._real, *self._arguments]
+        # So that no RPATH or depfile leads into the temporary folder.
+        old, new = f"{self._toolkit}/", f"{self._tools.cuda_home}/"
+        return [*self._real, *(word.replace(old, new) for word in self._arguments)]
 
     def _run_real(self) -> int:
         status = subprocess.call(self._real_command(), env=self._environment, close_fds=False)

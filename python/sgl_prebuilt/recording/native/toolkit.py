@@ -5,25 +5,28 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from sgl_prebuilt.errors import RecordingError
 
 STAND_IN = Path(__file__).parent / "bin" / "stand-in"
+#: Its name in the scratch folder.
+FOLDER = "toolkit"
 #: The Python that runs the stand-in.
 PYTHON = "SGLPREBUILT_PYTHON"
 _VARIABLE = "SGLPREBUILT_TOOLS"
 #: CC and CXX get bare names, since libraries put their values into cache keys.
-_CC, _CXX = "sgl-prebuilt-gcc", "sgl-prebuilt-g++"
-#: The role of each stand-in, by its path in the toolkit. The folder `tools` goes on PATH.
+_CC, _CXX = "chosen/sgl-prebuilt-gcc", "chosen/sgl-prebuilt-g++"
+#: The role of each stand-in, by its path in the toolkit. `tools` and `chosen` go on PATH.
 ROLES = {
     "bin/nvcc": "nvcc",
     "tools/nvcc": "nvcc",
     "tools/ninja": "ninja",
-    **{f"tools/{name}": "cc" for name in ("cc", "gcc", _CC)},
-    **{f"tools/{name}": "c++" for name in ("c++", "g++", _CXX)},
+    **{"tools/cc": "cc", "tools/gcc": "cc", _CC: "cc"},
+    **{"tools/c++": "c++", "tools/g++": "c++", _CXX: "c++"},
 }
 
 
@@ -45,8 +48,8 @@ class RealTools:
         home = home or (str(Path(on_path).parent.parent) if on_path else "/usr/local/cuda")
         wanted = {path: [Path(path).name] for path in ROLES} | {
             "bin/nvcc": [f"{home}/bin/nvcc"],
-            f"tools/{_CC}": shlex.split(os.environ.get("CC", "")) or _first_of("gcc", "cc"),
-            f"tools/{_CXX}": shlex.split(os.environ.get("CXX", "")) or _first_of("c++", "g++"),
+            _CC: _program_and_flags("CC")[0] or _first_of("gcc", "cc"),
+            _CXX: _program_and_flags("CXX")[0] or _first_of("c++", "g++"),
         }
         found = {path: (shutil.which(words[0]), words[1:]) for path, words in wanted.items()}
         commands = {p: [str(Path(at).absolute()), *rest] for p, (at, rest) in found.items() if at}
@@ -54,14 +57,15 @@ class RealTools:
 
     def by_role(self) -> dict[str, list[str]]:
         """Where a role has several, the one that libraries prefer."""
-        preferred = "tools/ninja", "bin/nvcc", f"tools/{_CC}", f"tools/{_CXX}"
+        preferred = "tools/ninja", "bin/nvcc", _CC, _CXX
         return {ROLES[path]: self.commands[path] for path in preferred if path in self.commands}
 
 
-def install(folder: Path, answered: Collection[str]) -> dict[str, str]:
+def install(folder: Path, answered: Collection[str], needed: Mapping[str, str]) -> dict[str, str]:
     """Stands in for each tool that this machine has, or whose role is in `answered`.
 
     Returns the variables that lead a program to them. They are links, so the folder may be noexec.
+    `needed` has the variables that a stand-in cannot do without.
     """
     if not os.access(STAND_IN, os.X_OK):
         raise RecordingError(
@@ -69,16 +73,21 @@ def install(folder: Path, answered: Collection[str]) -> dict[str, str]:
         )
     real = RealTools.of_this_machine()
     paths = [path for path, role in ROLES.items() if path in real.commands or role in answered]
-    for name in ("bin", "tools"):
+    for name in ("bin", "tools", "chosen"):
         (folder / name).mkdir(parents=True)
     for path in paths:
         (folder / path).symlink_to(STAND_IN)
-    variables = {
-        _VARIABLE: json.dumps(asdict(real)),
-        PYTHON: sys.executable,
-        "PATH": os.pathsep.join([str(folder / "tools"), *os.get_exec_path()]),
-    }
-    variables |= {v: name for v, name in (("CC", _CC), ("CXX", _CXX)) if f"tools/{name}" in paths}
+    variables = {**needed, _VARIABLE: json.dumps(asdict(real)), PYTHON: sys.executable}
+    # For a program that runs a tool with little more than PATH.
+    restored = variables | {"PYTHONPATH": str(Path(__file__).parents[3])}
+    exports = (f"export {name}={shlex.quote(value)}\n" for name, value in restored.items())
+    (folder / "environment").write_bytes(os.fsencode("".join(exports)))
+
+    on_path = str(folder / "tools"), str(folder / "chosen")
+    variables["PATH"] = os.pathsep.join([*on_path, *os.get_exec_path()])
+    for variable, path in (("CC", _CC), ("CXX", _CXX)):
+        if path in paths:  # its flags stay in sight, as part of each command
+            variables[variable] = shlex.join([Path(path).name, *_program_and_flags(variable)[1]])
     if "bin/nvcc" in paths:
         variables["CUDA_HOME"] = str(folder)
     home = Path(real.cuda_home)
@@ -86,6 +95,19 @@ def install(folder: Path, answered: Collection[str]) -> dict[str, str]:
         if not os.path.lexists(link := folder / entry.relative_to(home)):
             link.symlink_to(entry)
     return variables
+
+
+def path_for_real_tools() -> str:
+    """ccache, for one, looks for its own name on PATH, and would find the stand-in again."""
+    ordinary = (entry for entry in os.get_exec_path() if not entry.endswith(f"/{FOLDER}/tools"))
+    return os.pathsep.join(ordinary)
+
+
+def _program_and_flags(variable: str) -> tuple[list[str], list[str]]:
+    """Of a value such as "ccache gcc -pthread"."""
+    words = shlex.split(os.environ.get(variable, ""))
+    program = list(takewhile(lambda word: not word.startswith("-"), words))
+    return program, words[len(program) :]
 
 
 def _first_of(*names: str) -> list[str]:
