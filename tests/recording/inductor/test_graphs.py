@@ -9,6 +9,7 @@ from support.triton_stubs import StubMachine, misses
 pytestmark = pytest.mark.toolchain
 PROGRAM = """
 import concurrent.futures, os, sys, tempfile
+from types import SimpleNamespace
 from support import inductor_on_cpu
 import torch, triton, triton.language as tl
 from torch._dynamo.utils import counters
@@ -52,6 +53,15 @@ def own_kernel(x):
 def move_caches():
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(__file__))
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(__file__))
+
+def on_gpu(name):
+    # Inductor's key and ours each ask for its name.
+    import torch._inductor.compile_fx
+    from sgl_prebuilt.recording.inductor import describing
+    torch._inductor.codecache.CacheBase.get_system = lambda: {"device": name, "hash": name}
+    cuda = SimpleNamespace(is_available=lambda: True, get_device_name=lambda: name)
+    cuda.get_device_capability = lambda: (9, 0)
+    describing.torch = SimpleNamespace(**vars(torch) | {"cuda": cuda})
 
 def in_thread(function):
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -163,6 +173,20 @@ def test_a_programs_own_kernel_constants_threads_and_cache_folders(fresh, tmp_pa
     assert any(launch["symbol"].startswith("double") for launch in recorded["launches"])
     fresh.install()
     served_as_recorded(fresh, steps, recorded, tmp_path)
+
+
+@pytest.mark.slow
+def test_each_gpu_has_its_own_tuning_and_another_is_a_miss(fresh):
+    first = report(fresh.record("on_gpu('H100') go()"))
+    smallest = {"SMALLEST_WINS": "1", "TORCHINDUCTOR_CACHE_DIR": str(fresh.folder / "other")}
+    second = report(fresh.record("on_gpu('H200') go()", env=smallest))
+    assert first["launches"] != second["launches"]
+    fresh.install()
+    for name, recorded in (("H100", first), ("H200", second)):
+        served = report(fresh.serve(f"on_gpu('{name}') go()", "--strict"))
+        assert served["launches"] == recorded["launches"]
+    (miss,) = misses(fresh.serve("on_gpu('GH200') go()", "--strict", status=1))
+    assert "the GPU is GH200, not H" in miss
 
 
 @pytest.mark.slow

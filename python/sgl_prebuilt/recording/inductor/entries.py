@@ -93,11 +93,10 @@ class _Entries:
 
 
 def install(library: Library) -> None:
+    """Changes none of Inductor's settings, since each thread has its own in newer releases."""
     # A bundle would hold every candidate of a tuning, and the paths of this machine.
-    # Its setting will not do: that holds for one thread only in newer releases.
     wrap(TritonBundler, "is_enabled", lambda original: False)
-    # $CXX matters only to the CPU's kernels, which have a cache of their own.
-    config._cache_config_ignore_prefix.append("cpp.cxx")
+    wrap(type(config), "save_config_portable", _settings_in_key)
     entries = _Entries(library)
     for cache in (FxGraphCache, AOTAutogradCache):
         wrap(cache, "_get_tmp_dir_for_key", entries.folder_of)
@@ -105,6 +104,11 @@ def install(library: Library) -> None:
     wrap(FxGraphCache, "_save_graph", entries.save_graph)
     wrap(FxGraphCache, "_write_to_local_cache", entries.write_graph)
     wrap(AOTAutogradCache, "_write_to_local_cache", entries.write_autograd)
+
+
+def _settings_in_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Leaves out $CXX. That matters only to the CPU's kernels, which have a cache of their own."""
+    return {name: value for name, value in original(*args, **kwargs).items() if name != "cpp.cxx"}
 
 
 def _obstacle(code: str) -> str:

@@ -17,7 +17,7 @@ _COMPILE_FX = "torch._inductor.compile_fx"
 #: Each private name of torch that this folder replaces or relies on, by its module.
 _PRIVATE_NAMES = {
     _COMPILE_FX: ["fx_codegen_and_compile"],
-    "torch._inductor.config": ["_cache_config_ignore_prefix", "compile_threads", "cpu_backend"],
+    "torch._inductor.config": ["compile_threads", "cpu_backend", "save_config_portable"],
     "torch._inductor.triton_bundler": ["TritonBundler.is_enabled"],
     "torch._inductor.codecache": [
         "FxGraphCache.prepare_key",
