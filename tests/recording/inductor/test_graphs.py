@@ -17,6 +17,9 @@ from torch._dynamo.utils import counters
 def scale(x):
     return x * 2 + 1
 
+def guarded(x):
+    return x * 3 if len(x) > 100 else x * 3
+
 def layer(x, w):
     return (torch.relu(x @ w) * 2).sum(-1)
 
@@ -26,7 +29,7 @@ def go(function=scale, size=4096, dynamic=False, **options):
 def tuned():
     options = {"max_autotune": True, "coordinate_descent_tuning": True}
     options["max_autotune_gemm_backends"] = "ATEN,TRITON"
-    torch.compile(layer, options=options)(torch.ones(32, 64), torch.ones(64, 2048))
+    torch.compile(layer, options=options)(torch.ones(256, 64), torch.ones(64, 2048))
 
 def train(dynamic=False):
     x = torch.ones(512, requires_grad=True)
@@ -201,13 +204,15 @@ def test_a_product_is_not_timed_again_to_decide_on_padding(fresh, tmp_path):
 @pytest.mark.slow
 def test_other_sizes_are_served_within_the_guards_and_an_unlaunched_kernel_is_a_miss(fresh):
     # With dynamic sizes, the backward graph is compiled together with the forward one.
-    recorded = report(fresh.record("go(dynamic=True) train(True)"))
+    recorded = report(fresh.record("go(guarded,dynamic=True) train(True)"))
     fresh.install()
-    run = fresh.serve("go(size=777,dynamic=True) train(True).backward()", "--strict", status=1)
+    steps = "go(guarded,777,True) go(guarded,50,True) train(True).backward()"
+    run = fresh.serve(steps, "--strict", status=1)
     assert [launch["cubin"] for launch in report(run)["launches"]] == [
         launch["cubin"] for launch in recorded["launches"]
     ]
-    (miss,) = misses(run)
+    other_size, miss = misses(run)
+    assert "was recorded only for other sizes, where " in other_size
     assert "_cos_" in miss and "was not launched when its graph was recorded" in miss
 
 

@@ -40,7 +40,7 @@ compiled = torch.compile(model, mode=mode)
 with torch.no_grad():
     for _ in range(3):  # max-autotune captures a CUDA graph at the second call, then replays it
         out = compiled(x).clone()
-    torch.testing.assert_close(out, model(x), atol=2e-3, rtol=2e-2)
+    torch.testing.assert_close(out, model(x), atol=1e-4, rtol=2e-2)
 print(json.dumps({
     "result": hashlib.sha256(out.cpu().numpy().tobytes()).hexdigest(),
     "timings": len(timings),
