@@ -66,6 +66,22 @@ def test_a_cuda_module_needs_no_libstdcxx_and_no_new_glibc(tmp_path):
     assert native.serve(wheel, project / "app.py").stdout == f"caught{major}\n"
 
 
+def test_a_link_gets_the_rebuilt_objects_and_the_projects_own_library(tmp_path):
+    files = {
+        "a.c": "#include <v.h>\nint g(void);\nint f(void) { return g() + V; }\n",
+        "include/v.h": "#define V __GNUC__\n",
+        "lib/g.c": "int g(void) { return 1000; }\n",
+    }
+    project = native.write(tmp_path / "project", files)
+    commands.run("cc", "-shared", "-fPIC", "g.c", "-o", "libg.so", cwd=project / "lib")
+    program = native.calling("cc -fPIC -c a.c -o a.o && cc -shared a.o -Llib -lg -o m.so")
+    options = {"cwd": project, "env": {"CPATH": "include", "LD_LIBRARY_PATH": "lib"}}
+    native.record(tmp_path / "k.lock", *program, **options)
+    wheel = rebuild(tmp_path / "k.lock", tmp_path).stdout.strip()
+    major = int(load_matrix().gxx.partition(".")[0])
+    assert native.serve(wheel, *program, **options).stdout == f"{1000 + major}\n"
+
+
 def test_the_packages_that_it_needs_for_their_headers_are_named(recorded, tmp_path):
     assert "--target headers vendor==1.0" in rebuild(recorded[1], tmp_path, status=1).stderr
     site = native.write_vendor(tmp_path / "site", "2.0")

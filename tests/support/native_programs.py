@@ -85,6 +85,12 @@ def write_project(folder):
     return folder / "project"
 
 
+def calling(command):
+    """Python's arguments for a program that runs a shell command, and calls `f` of its m.so."""
+    run = f"subprocess.run({command!r}, shell=True, check=True)"
+    return "-c", f"import ctypes, subprocess; {run}; print(ctypes.CDLL('./m.so').f())"
+
+
 def record(lock, *program, env=None, **options):
     env = WITH_COMPILERS | (env or {})
     return commands.cli("record", "-o", lock, "--", sys.executable, *program, env=env, **options)

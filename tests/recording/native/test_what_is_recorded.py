@@ -69,12 +69,16 @@ def test_a_compilation_that_fails_shows_its_error_and_records_nothing(tmp_path, 
         ("cc m.c -o out", "it is a program"),
         ("cc -shared m.c @flags -o out", "it gives cc input or flags through @flags"),
         ("cc -shared m.c -DAT=$TVM_FFI_CACHE_DIR -o out", "a flag holds the path of a cache"),
+        ("cp m.c m.txt; cc -shared -x c m.txt -o out", "its source's name does not end as"),
+        ("cc -shared embeds.c -o out", "embeds.c has the assembler read a file"),
+        ("cc -shared m.c -o $PWD/a.so; cc -shared -Wl,--no-as-needed $PWD/a.so -o out", "soname"),
         ("ninja", "it runs 'cp', which is no compiler"),
     ],
 )
 def test_what_cannot_be_served_still_runs_and_is_named(tmp_path, lock, command, reason):
     rules = "rule copy\n command = cp $in $out\nbuild out: copy m.c\n"
     native.write(tmp_path, {"m.c": "int main(void) {}\n", "flags": "-O1", "build.ninja": rules})
+    (tmp_path / "embeds.c").write_text('__asm__(".incbin \\"flags\\"");\n')
     result = native.record(lock, "-c", f"import os; os.system({command!r})", cwd=tmp_path)
     assert reason in result.stderr.partition("cannot serve")[2]
     assert (tmp_path / "out").is_file()

@@ -78,6 +78,14 @@ def test_without_strict_a_miss_warns_and_compiles_and_spares_the_pack(pack, proj
     assert native.serve(pack, project / "app.py", **options).stdout == "321\n"
 
 
+def test_ninja_does_not_later_take_a_served_module_for_its_own(pack, project, tmp_path):
+    plain = native.WITH_COMPILERS | {"BUILD": str(tmp_path)}
+    native.commands.python(project / "app.py", env=plain)
+    assert (tmp_path / ".ninja_log").exists()
+    native.serve(pack, project / "app.py", env={"BUILD": str(tmp_path)})
+    assert not (tmp_path / ".ninja_log").exists()
+
+
 @pytest.mark.parametrize("allowed", ["answer", "ninja"])
 def test_a_module_or_a_tool_can_be_allowed(pack, project, allowed):
     (project / "tens.h").write_text("#define TENS 50\n")
