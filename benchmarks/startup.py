@@ -20,13 +20,15 @@ import time
 _CACHE_VARIABLE = re.compile(r".*_CACHE_(DIR|HOME|PATH)|TORCH_EXTENSIONS_DIR|FLASHINFER_WORK.*")
 
 
-def start(command: list[str], home: str) -> tuple[float, list[str]]:
+def start(command: list[str], home: str, hide: str = "") -> tuple[float, list[str]]:
     """The seconds to the first result, and all results. Every cache is under `home`."""
     env = {name: v for name, v in os.environ.items() if not _CACHE_VARIABLE.fullmatch(name)}
     env |= {"HOME": home, "TORCHINDUCTOR_CACHE_DIR": f"{home}/inductor", "PYTHONUNBUFFERED": "1"}
-    began, times, results = time.perf_counter(), [], []
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as program:
+    announced = [*shlex.split(hide), "sh", "-c", 'echo; exec "$@"', "sh", *command]
+    with subprocess.Popen(announced, env=env, stdout=subprocess.PIPE, text=True) as program:
         assert program.stdout
+        program.stdout.readline()  # hiding the compilers is no part of the start
+        began, times, results = time.perf_counter(), [], []
         for line in (line for line in program.stdout if line.startswith("result")):
             times.append(time.perf_counter() - began)
             results.append(line)
@@ -41,12 +43,12 @@ def main() -> None:
     parser.add_argument("--hide", default="", help="a command that runs another without compilers")
     parser.add_argument("command", nargs="+")
     args = parser.parse_args()
-    run = [*shlex.split(args.hide), sys.executable, "-m", "sgl_prebuilt", "run", "--strict", "--"]
+    run = [sys.executable, "-m", "sgl_prebuilt", "run", "--strict", "--"]
     with tempfile.TemporaryDirectory() as cached, tempfile.TemporaryDirectory() as empty:
         starts = {"cold": [start(args.command, cached)], "warm": [], "served": []}
         for _ in range(args.repeats):
             starts["warm"].append(start(args.command, cached))
-            starts["served"].append(start([*run, *args.command], empty))
+            starts["served"].append(start([*run, *args.command], empty, args.hide))
     expected = starts["cold"][0][1]
     for name, runs in starts.items():
         seconds = [took for took, _ in runs]

@@ -3,9 +3,11 @@
 import argparse
 import hashlib
 import json
+import os
 import random
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 #: Each is (batch, prompt tokens).
 RECORDED = [(1, 128), (3, 37), (16, 512), (29, 2000)]
@@ -52,6 +54,21 @@ def engine(args: argparse.Namespace) -> None:
     started.shutdown()
 
 
+def loaders(args: argparse.Namespace) -> None:
+    """Loads a module of SGLang 1.0 and one of FlashInfer, both for an H100. Needs no GPU."""
+    os.environ["FLASHINFER_CUDA_ARCH_LIST"] = "9.0a"
+    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
+        import torch
+        from flashinfer.jit.page import gen_page_module
+        from sglang.kernels.ops.layernorm import norm
+
+        functions = (
+            norm._jit_qknorm_module(128, torch.bfloat16).qknorm,
+            gen_page_module().build_and_load().append_paged_kv_cache,
+        )
+    print("result", *map(callable, functions), flush=True)
+
+
 def compiled(args: argparse.Namespace) -> None:
     """Two transformer layers under torch.compile."""
     import torch
@@ -71,14 +88,15 @@ def compiled(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    programs = {program.__name__: program for program in (weights, engine, loaders, compiled)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("program", choices=("weights", "engine", "compiled"))
+    parser.add_argument("program", choices=programs)
     parser.add_argument("--model", type=Path, help="a checkpoint's folder")
     parser.add_argument("--options", type=json.loads, default={}, help="of sglang.Engine, as JSON")
     parser.add_argument("--mode", default="default", help="of torch.compile")
     parser.add_argument("--unrecorded", type=int, default=0, help="random shapes to run as well")
     args = parser.parse_args()
-    {"weights": weights, "engine": engine, "compiled": compiled}[args.program](args)
+    programs[args.program](args)
 
 
 if __name__ == "__main__":

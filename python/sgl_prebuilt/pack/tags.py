@@ -1,6 +1,8 @@
 """The tag and the requirements that a pack's artifacts call for, and whether a wheel has them."""
 
 import re
+import sys
+import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
@@ -82,3 +84,9 @@ def _unmet(tag: str, artifact: Artifact, needs: Needs, plain: bool) -> Iterator[
             )
             reason = f" (for {text})" if (text := ", ".join(lacking)) else ""
             yield f"{needs.platform}{reason}"
+
+
+def running_python() -> str:
+    """As `Artifact.python` would name it."""
+    threading = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
+    return f"cp{sys.version_info.major}{sys.version_info.minor}{threading}"

@@ -6,12 +6,11 @@ from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.artifacts import Artifact, is_named
 from sgl_prebuilt.recording.artifacts.section import artifact_sections
 from sgl_prebuilt.recording.artifacts.tools import is_tied_to
-from sgl_prebuilt.recording.compilers import Section, Unwanted, tools_for
+from sgl_prebuilt.recording.compilers import Unwanted, tools_for
 from sgl_prebuilt.recording.lockfile import Recording, without_empty_sections
+from sgl_prebuilt.recording.triton import pruning as triton_pruning
 from sgl_prebuilt.recording.triton.section import TritonSection
-from sgl_prebuilt.recording.triton.summary import labels, matching
-
-_NO_KERNEL = "that would leave no kernel"
+from sgl_prebuilt.recording.triton.summary import matching
 
 
 def prune(recording: Recording, unwanted: Unwanted, folder: Path) -> tuple[Recording, list[str]]:
@@ -26,28 +25,25 @@ def prune(recording: Recording, unwanted: Unwanted, folder: Path) -> tuple[Recor
     removed: list[str] = []
     if triton.kernels:
         pruned, removed = _prune_kernels(triton, unwanted, folder)
-        left |= {"triton": pruned} if pruned else {}
+        left |= {"triton": pruned} if pruned.kernels else {}
     for kind, section in sections.items():
         left[kind], lines = tools_for(kind).prune(section, unwanted, folder)
         removed += lines
     if not (left := without_empty_sections(left)):
-        raise RecordingError(f"{_NO_KERNEL} or artifact. To start afresh, delete the recording")
+        raise RecordingError(
+            "that would leave no kernel or artifact. To start afresh, delete the recording"
+        )
     return left, removed
 
 
 def _prune_kernels(
     section: TritonSection, unwanted: Unwanted, folder: Path
-) -> tuple[Section | None, list[str]]:
+) -> tuple[TritonSection, list[str]]:
     own = unwanted._replace(
         kernels=[name for name in unwanted.kernels if matching(section, name)],
         gpus=[gpu for gpu in unwanted.gpus if gpu in _gpus(section)],
     )
-    try:
-        return tools_for("triton").prune(section, own, folder)
-    except RecordingError as error:
-        if not str(error).startswith(_NO_KERNEL):
-            raise
-    return None, [f"{label}, with all its variants" for label in labels(section).values()]
+    return triton_pruning.prune(section, own, folder)
 
 
 def _require_matches(unwanted: Unwanted, triton: TritonSection, artifacts: list[Artifact]) -> None:

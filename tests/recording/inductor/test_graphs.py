@@ -53,6 +53,13 @@ def own_kernel(x):
     double[lambda meta: (4096 // meta["BLOCK"],)](y)
     return y
 
+def native_module():
+    import ctypes, subprocess
+    folder = os.environ["TVM_FFI_CACHE_DIR"]
+    script = f"/bin/mkdir -p {folder}; cd {folder}; echo 'int f() {{ return 7; }}' > m.c"
+    subprocess.run(f"{script}; gcc -shared m.c -o m.so", shell=True, check=True)
+    print("native", ctypes.CDLL(f"{folder}/m.so").f())
+
 def move_caches():
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(__file__))
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(__file__))
@@ -128,6 +135,15 @@ def test_a_graph_is_served_as_it_was_tuned_and_a_changed_one_is_a_miss(machine, 
     ]
     for cause, line in zip(causes, misses(run), strict=True):
         assert cause in line
+
+
+@pytest.mark.slow
+def test_a_graph_and_a_native_module_are_served_from_one_rebuilt_wheel(fresh, tmp_path):
+    steps = "native_module() go()"
+    recorded = report(fresh.record(steps))
+    assert [module.name for module in fresh.artifacts("native")] == ["m"]
+    fresh.build("--rebuild", path=fresh.path)
+    assert "native 7" in served_as_recorded(fresh, steps, recorded, tmp_path).stdout
 
 
 @pytest.mark.slow

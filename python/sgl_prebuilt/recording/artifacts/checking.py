@@ -4,7 +4,6 @@ import importlib.metadata
 import importlib.util
 import json
 import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +14,7 @@ from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.artifacts import Artifact, listed
 from sgl_prebuilt.pack.files import is_plain_path
 from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.pack.tags import running_python
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection
 from sgl_prebuilt.recording.compilers import Finding
 
@@ -54,9 +54,7 @@ def _check_package(subject: str, name: str, version: str) -> Finding:
 
 
 def _check_python(subject: str, python: str) -> Finding:
-    threading = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
-    running = f"cp{sys.version_info.major}{sys.version_info.minor}{threading}"
-    if running != python:
+    if (running := running_python()) != python:
         return Finding(subject, "changed", f"this Python is {running}")
     return Finding(subject, "unchanged")
 

@@ -21,7 +21,7 @@ class Call(NamedTuple):
     #: None if it cannot be served, and then `problem` says why.
     request: Request | None = None
     problem: str = ""
-    owner: str = ""
+    of_another_kind: bool = False
 
 
 def read_call(role: str, words: list[str], toolkits: Sequence[Path]) -> Call | None:
@@ -38,7 +38,7 @@ def _of_a_compiler(words: list[str], toolkits: Sequence[Path]) -> Call | None:
     name = Path(inputs[0]).stem
     for sign, owner in _OWNERS.items():
         if any(sign in word for word in words):
-            return Call(name, problem=f"it is {owner}'s code for the CPU", owner=owner)
+            return Call(name, problem=f"it is {owner}'s code for the CPU", of_another_kind=True)
     try:
         command = parse_command(words, Path.cwd())
         request = Request(Path.cwd(), [command], [command.output], toolkits)

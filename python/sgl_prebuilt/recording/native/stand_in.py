@@ -56,8 +56,8 @@ class _StandIn:
         call = read_call(self._role, [sys.argv[0], *self._arguments], toolkits)
         if call is None:
             return self._answer()
-        if call.owner == "Triton" and (context.policy.allow or not context.policy.strict):
-            self._become_real()
+        if call.of_another_kind and (context.policy.allow or not context.policy.strict):
+            self._become_real()  # which has already judged it, and named it in the recording
         if call.request is None:
             return self._compile_unservable(call)
 
@@ -101,7 +101,7 @@ class _StandIn:
 
     def _compile_unservable(self, call: Call) -> int:
         self._miss(call.name, f"cannot be served: {call.problem}")
-        if not self._context.journal or call.owner:  # which names its own
+        if not self._context.journal:
             self._become_real()
         if (status := self._run_real()) == 0:
             self._context.note(KIND, Artifact(call.name, "", self._role, unsupported=call.problem))

@@ -43,8 +43,6 @@ def prune(
         else:
             kernels[source] = left
             removed += [f"{what} of {label}" for what in _losses(kernel, left)]
-    if not kernels:
-        raise RecordingError("that would leave no kernel. To start afresh, delete the recording")
     pruned = _only_what_is_needed(replace(section, kernels=kernels))
     return pruned, [*removed, *_unneeded(section, pruned)]
 

@@ -3,7 +3,6 @@
 import importlib.util
 import inspect
 import json
-import sys
 import sysconfig
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -18,6 +17,7 @@ from triton.runtime import build
 
 from sgl_prebuilt.pack.artifacts import Artifact, Recipe
 from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.pack.tags import running_python
 from sgl_prebuilt.recording.artifacts.library import Library, version_of
 from sgl_prebuilt.recording.misses import compilers_permitted
 from sgl_prebuilt.recording.triton.patching import wrap
@@ -66,7 +66,7 @@ class _Stub:
             "Python": sysconfig.get_config_var("SOABI"),
         }
         key = digest(json.dumps([self.name, inputs, packages, self.unsupported]).encode())[:24]
-        python = f"cp{sys.version_info.major}{sys.version_info.minor}"
+        python = running_python()
         return Artifact(self.name, key, "Triton", inputs=inputs, packages=packages, python=python)
 
     def recorded(self, module: ModuleType) -> tuple[Artifact, list[bytes]]:
