@@ -13,6 +13,7 @@ FROM ${BASE}
 # SGLang's own kernel library links to libnuma.
 RUN apt-get update && apt-get install -y --no-install-recommends libnuma1 && rm -r /var/lib/apt/lists
 COPY --from=install /opt/venv /opt/venv
+# torch needs USER to be set if the UID has no passwd entry.
 ENV PATH=/opt/venv/bin:$PATH \
     HOME=/tmp \
     USER=sglang \

@@ -65,9 +65,9 @@ def run(args: argparse.Namespace) -> int:
         recorded = session.collect(journal)
         if recorded.notes:
             where = f"are in {args.record_misses}; build it together with the first recording"
-            print(f"sgl-prebuilt: the missed launches {where}", file=sys.stderr)
+            print(f"sgl-prebuilt: the misses {where}", file=sys.stderr)
         if recorded.damaged:
-            raise RecordingError(f"{recorded.damaged} missed launches could not be saved")
+            raise RecordingError(f"{recorded.damaged} misses could not be saved")
     return status or int(bool(misses))
 
 

@@ -62,5 +62,6 @@ def recorded(context: Context) -> Answers:
     answers: Answers = {}
     for sha256, _ in uses.most_common():
         for role, given in json.loads(sets[sha256].read(FILE)).items():
-            answers.setdefault(role, {question: Answer(*a) for question, a in given.items()})
+            asked = (question for question in _QUESTIONS.get(role, ()) if question in given)
+            answers.setdefault(role, {question: Answer(*given[question]) for question in asked})
     return answers

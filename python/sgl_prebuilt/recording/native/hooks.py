@@ -23,9 +23,11 @@ WARNINGS = "warnings"
 
 def prepare(context: Context) -> dict[str, str]:
     scratch = Path(context.scratch)
-    variables = toolkit.install(
-        scratch / toolkit.FOLDER, answers.recorded(context), context.to_environment()
-    )
+    known = answers.recorded(context)
+    if not context.serving:  # what `record` compiles gets the flags for this machine's compilers
+        present = toolkit.RealTools.of_this_machine().by_role()
+        known = {role: given for role, given in known.items() if role not in present}
+    variables = toolkit.install(scratch / toolkit.FOLDER, known, context.to_environment())
     variables |= {name: str(scratch / "caches" / name.lower()) for name in _CACHES}
     home = os.path.expanduser("~")  # noqa: PTH111 (which raises for a user with no home)
     if "SGLANG_CACHE_DIR" not in os.environ and not os.access(home, os.W_OK):

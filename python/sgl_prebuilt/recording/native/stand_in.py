@@ -17,7 +17,7 @@ from sgl_prebuilt.recording.artifacts.section import ArtifactSection
 from sgl_prebuilt.recording.artifacts.unpacking import unpack_recording
 from sgl_prebuilt.recording.context import Context
 from sgl_prebuilt.recording.misses import compilers_permitted
-from sgl_prebuilt.recording.native import answers, serving
+from sgl_prebuilt.recording.native import serving
 from sgl_prebuilt.recording.native.answers import KIND
 from sgl_prebuilt.recording.native.calls import Call, read_call
 from sgl_prebuilt.recording.native.hooks import WARNINGS
@@ -55,7 +55,7 @@ class _StandIn:
         toolkits = self._toolkit, Path(self._tools.cuda_home), Path("/usr/local/cuda")
         call = read_call(self._role, [sys.argv[0], *self._arguments], toolkits)
         if call is None:
-            return self._answer()
+            self._become_real()
         if call.of_another_kind and (context.policy.allow or not context.policy.strict):
             self._become_real()  # which has already judged it, and named it in the recording
         if call.request is None:
@@ -74,15 +74,6 @@ class _StandIn:
             if result.is_symlink():  # into a pack, from an earlier run
                 result.unlink()
         return self._compile_and_record(call.request) if context.journal else self._become_real()
-
-    def _answer(self) -> int:
-        """A program that is served gets the recorded answer, so that it picks the same flags."""
-        known = answers.recorded(self._context) if self._context.serving or not self._real else {}
-        if not (answer := known.get(self._role, {}).get(" ".join(self._arguments))):
-            self._become_real()
-        sys.stdout.buffer.write(os.fsencode(answer.stdout))
-        sys.stderr.buffer.write(os.fsencode(answer.stderr))
-        return 0
 
     def _miss(self, name: str, problem: str) -> None:
         if any(

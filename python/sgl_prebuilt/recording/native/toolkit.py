@@ -5,12 +5,13 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from itertools import takewhile
 from pathlib import Path
 
 from sgl_prebuilt.errors import RecordingError
+from sgl_prebuilt.recording.native.answers import Answers
 
 STAND_IN = Path(__file__).parent / "bin" / "stand-in"
 #: Its name in the scratch folder.
@@ -61,8 +62,8 @@ class RealTools:
         return {ROLES[path]: self.commands[path] for path in preferred if path in self.commands}
 
 
-def install(folder: Path, answered: Collection[str], needed: Mapping[str, str]) -> dict[str, str]:
-    """Stands in for each tool that this machine has, or whose role is in `answered`.
+def install(folder: Path, answers: Answers, needed: Mapping[str, str]) -> dict[str, str]:
+    """Stands in for each tool that this machine has, or that there are answers for.
 
     Returns the variables that lead a program to them. They are links, so the folder may be noexec.
     `needed` has the variables that a stand-in cannot do without.
@@ -72,11 +73,16 @@ def install(folder: Path, answered: Collection[str], needed: Mapping[str, str]) 
             f"{STAND_IN} is not executable. Reinstall sgl-prebuilt with pip or uv."
         )
     real = RealTools.of_this_machine()
-    paths = [path for path, role in ROLES.items() if path in real.commands or role in answered]
-    for name in ("bin", "tools", "chosen"):
+    paths = [path for path, role in ROLES.items() if path in real.commands or role in answers]
+    for name in ("bin", "tools", "chosen", "answers"):
         (folder / name).mkdir(parents=True)
     for path in paths:
         (folder / path).symlink_to(STAND_IN)
+        for question, answer in answers.get(ROLES[path], {}).items():
+            # As a shell script, since libraries ask often and Python is slow to start.
+            out, err = map(shlex.quote, answer)
+            script = os.fsencode(f"printf %s {out}; printf %s {err} >&2\n")
+            (folder / "answers" / f"{Path(path).name} {question}").write_bytes(script)
     variables = {**needed, _VARIABLE: json.dumps(asdict(real)), PYTHON: sys.executable}
     # For a program that runs a tool with little more than PATH.
     restored = variables | {"PYTHONPATH": str(Path(__file__).parents[3])}
