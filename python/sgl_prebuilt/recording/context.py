@@ -69,10 +69,10 @@ class Context:
     def shipped(self, kind: str) -> list[Shipped]:
         return [Shipped(pack, found) for pack in self.packs for found in pack.artifacts(kind)]
 
-    def miss(self, subject: str, problem: str) -> None:
+    def miss(self, subject: str, problem: str, aliases: Sequence[str] = ()) -> None:
         """Returns if the program may go on to compile."""
         if self.serving:
-            self.policy.miss(subject, problem)
+            self.policy.miss(subject, problem, aliases)
 
     def note(self, kind: str, artifact: Artifact, contents: Iterable[bytes] = ()) -> None:
         """Records an artifact at once, if there is a journal. The program goes on either way."""

@@ -43,9 +43,10 @@ class Policy:
         names = subject, subject.rpartition(".")[2]
         return any(fnmatch.fnmatchcase(n, pattern) for n in names for pattern in self.allow)
 
-    def miss(self, subject: str, problem: str) -> None:
-        """Returns if the program may go on to compile."""
-        if self.allows(subject):
+    def miss(self, subject: str, problem: str, aliases: Sequence[str] = ()) -> None:
+        """Returns if the program may go on to compile. `allow` also accepts the aliases."""
+        if any(map(self.allows, (subject, *aliases))):
+            allowed.add(subject)
             return
         message = f"{subject} {problem}."
         if self.strict:
@@ -64,6 +65,8 @@ class Policy:
                 report.write(json.dumps(message).encode() + b"\n")
 
 
+#: What this process has been allowed to compile.
+allowed: set[str] = set()
 _warned: set[str] = set()
 _reported: set[str] = set()
 

@@ -53,6 +53,28 @@ def own_kernel(x):
     double[lambda meta: (4096 // meta["BLOCK"],)](y)
     return y
 
+def composite(body=torch.sin):
+    library = torch.library.Library("own", "DEF")
+    library.define("act(Tensor x) -> Tensor")
+    library.impl("act", lambda x: body(x), "CompositeImplicitAutograd")
+    go(lambda x: torch.ops.own.act(x))
+
+def with_default_dtype(dtype):
+    x = torch.ones(4096)
+    torch.set_default_dtype(dtype)
+    try:
+        torch.compile(scale, dynamic=False)(x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+def unpacked():
+    x, folder = torch.ones(8, 8), tempfile.mkdtemp(dir=os.path.dirname(__file__)) + "/graph"
+    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x: (x @ x,))(x)
+    compiled = torch._inductor.standalone_compile(graph, [x], dynamic_shapes="from_example_inputs")
+    compiled.save(path=folder, format="unpacked")
+    loaded = torch._inductor.CompiledArtifact.load(path=folder, format="unpacked")
+    print("sum", loaded(x)[0].sum().item())
+
 def native_module():
     import ctypes, subprocess
     folder = os.environ["TVM_FFI_CACHE_DIR"]
@@ -119,7 +141,8 @@ def served_as_recorded(machine, steps, recorded, folder):
 def test_a_graph_is_served_as_it_was_tuned_and_a_changed_one_is_a_miss(machine, tmp_path):
     assert machine.recorded["timings"] > 1
     assert len(machine.artifacts("triton_cache")) == 1  # the winner, and no stub
-    steps = "go() go(size=100) go(max_fusion_size=3) go(lambda*x:x[0]+1) "
+    steps = "torch.set_num_threads(3) go() go(size=100) go(max_fusion_size=3) "
+    steps += "with_default_dtype(torch.bfloat16) go(lambda*x:x[0]+1) "
     steps += "setattr(scale,'__code__',(lambda*x:x[0]-1).__code__.replace(co_name='scale')) go() "
     steps += "go(cpu_backend='cpp') go(fx_graph_cache=False)"
     run = machine.serve(steps, "--strict", **machine.elsewhere(tmp_path), status=1)
@@ -128,6 +151,7 @@ def test_a_graph_is_served_as_it_was_tuned_and_a_changed_one_is_a_miss(machine, 
     causes = [
         "torch.compile(scale) is not as recorded: input 0 is float32[100], not float32[4096]",
         "config.max_fusion_size is 3, not 64",
+        "default_dtype is torch.bfloat16, not torch.float32",
         "torch.compile(<lambda>) is in no pack",
         "is not as recorded: the graph differs.",
         "Inductor's C++ kernels cannot be served",
@@ -135,6 +159,20 @@ def test_a_graph_is_served_as_it_was_tuned_and_a_changed_one_is_a_miss(machine, 
     ]
     for cause, line in zip(causes, misses(run), strict=True):
         assert cause in line
+
+
+@pytest.mark.slow
+def test_an_edited_custom_op_is_a_miss(fresh, tmp_path):
+    recorded = report(fresh.record("composite()"))
+    fresh.install()
+    served_as_recorded(fresh, "composite()", recorded, tmp_path)
+    (miss,) = misses(fresh.serve("composite(torch.cos)", "--strict", status=1))
+    assert "the graph differs" in miss
+
+
+@pytest.mark.slow
+def test_a_program_can_still_save_a_graph_to_its_own_folder(fresh):
+    assert "sum 512.0" in fresh.record("unpacked()").stdout
 
 
 @pytest.mark.slow

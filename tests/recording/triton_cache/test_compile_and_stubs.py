@@ -29,6 +29,19 @@ def direct(block=64, value="i32", **options):
     kernel[(3, 1, 1)](4096, 7, block)
     print("ptx", hashlib.sha256(kernel.asm["ptx"].encode()).hexdigest())
 
+settings = type(sys)("settings")
+settings.VALUE = tl.constexpr(111)
+
+@triton.jit
+def constant(out):
+    tl.store(out, settings.VALUE)
+
+def read_setting(value):
+    settings.VALUE = tl.constexpr(value)
+    kernel = triton.compile(triton.compiler.ASTSource(constant, {"out": "*i32"}))
+    print("has", value, f"constant {value}" in kernel.asm["ttir"])
+    return kernel
+
 def jit():
     print(active.utils.get_device_properties(0))
     out = torch.zeros(128, dtype=torch.int32)
@@ -127,6 +140,19 @@ def test_a_miss_names_what_changed(machine, tmp_path):
     ]
     for cause, line in zip(causes, misses(run), strict=True):
         assert cause in line
+
+
+def test_a_modules_constant_counts_and_allowing_one_thing_allows_no_stub(tmp_path_factory):
+    machine = StubMachine(tmp_path_factory, "3.6.0", PROGRAM)
+    recorded = machine.record("read_setting(111) read_setting(222)")
+    assert "has 222 True" in recorded.stdout  # although Triton's own key is the same
+    machine.install()
+    steps = "read_setting(333) read_setting(222)[(1,1,1)](4096)"
+    run = machine.serve(steps, "--strict", "--allow", "unrelated", status=1)
+    assert "has 222 True" in run.stdout
+    changed, stub = misses(run)
+    assert "what the source reads differs" in changed
+    assert "(a C stub of Triton)" in stub
 
 
 @pytest.mark.slow

@@ -57,8 +57,8 @@ class Library:
 
     def miss(self, subject: str, problem: str, aliases: Sequence[str] = ()) -> None:
         """Returns if the program may go on to compile. `--allow` also accepts the aliases."""
-        if self.serving and not any(map(self.policy.allows, aliases)):
-            self.policy.miss(subject, problem)
+        if self.serving:
+            self.policy.miss(subject, problem, aliases)
 
     def note(self, artifact: Artifact, contents: Iterable[bytes] = ()) -> None:
         contents = list(contents)

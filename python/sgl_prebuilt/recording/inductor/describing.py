@@ -27,14 +27,19 @@ def packages() -> dict[str, str]:
 
 
 def machine() -> dict[str, str]:
-    return {"the GPU": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
+    return {"the GPU": torch.cuda.get_device_name()} if _has_gpu() else {}
 
 
 def gpus() -> list[int]:
-    if not torch.cuda.is_available():
+    if not _has_gpu():
         return []
     major, minor = torch.cuda.get_device_capability()
     return [10 * major + minor]
+
+
+def _has_gpu() -> bool:
+    """A process that was forked after CUDA had started cannot ask about it."""
+    return torch.cuda.is_available() and not torch.cuda._is_in_bad_fork()
 
 
 def key_parts(debug_lines: Iterable[str], with_builds: bool = False) -> dict[str, str]:

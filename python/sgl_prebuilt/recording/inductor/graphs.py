@@ -1,6 +1,7 @@
 """Makes it a miss for Inductor to compile a graph, and says why no pack has it."""
 
 import pickle
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -75,4 +76,7 @@ def _why_not(library: Library, name: str, key: str, debug_lines: list[str]) -> s
     found = differences(key_parts(debug_lines, True), key_parts(recorded, True))
     # A tensor of another shape has other strides, and is in the graph's text, too.
     found.sort(key=lambda text: text.endswith(" differs"))
+    if symbolic := [text for text in found if re.match(r"input \d+ is .*\bs\d+\b", text)]:
+        hint = "Dynamo has made other sizes dynamic, which depends on the first sizes that it met"
+        found = [hint, *(text for text in found if text not in symbolic)]
     return has_changed(found or ["Inductor's key differs"])

@@ -25,13 +25,16 @@ _PRIVATE_NAMES = {
         "FxGraphCache._lookup_graph",
         "FxGraphCache._save_graph",
         "FxGraphCache._write_to_local_cache",
+        "FxGraphHashDetails",
         "LocalCache.lookup",
         "LocalCache.set_value",
     ],
     "torch._functorch._aot_autograd.autograd_cache": [
         "AOTAutogradCache._get_tmp_dir_for_key",
         "AOTAutogradCache._write_to_local_cache",
+        "autograd_cache_key",
     ],
+    "torch._inductor.standalone_compile": ["temporary_cache_dir"],
     "torch._inductor.runtime.triton_heuristics": [
         "CachingAutotuner.bench",
         "CachingAutotuner.precompile",

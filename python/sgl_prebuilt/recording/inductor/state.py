@@ -15,6 +15,8 @@ class _State(threading.local):
     compiling = False
     #: A compiled graph is being looked up and loaded.
     loading = False
+    #: The program is saving a compiled graph to a folder of its own, or loading it from there.
+    in_own_folder = False
     #: What `FxGraphCache.prepare_key` last returned, until that graph is loaded or compiled.
     lookup: Any = None
 

@@ -76,13 +76,10 @@ class _StandIn:
         return self._compile_and_record(call.request) if context.journal else self._become_real()
 
     def _miss(self, name: str, problem: str) -> None:
-        if any(
-            map(self._context.policy.allows, (self._role, self._name.removeprefix("sgl-prebuilt-")))
-        ):
-            return
+        tool = self._role, self._name.removeprefix("sgl-prebuilt-")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            self._context.miss(name, problem)
+            self._context.miss(name, problem, tool)
         for warning in caught:
             with suppress(OSError):  # `run` is gone
                 pipe = os.open(Path(self._context.scratch, WARNINGS), os.O_WRONLY | os.O_NONBLOCK)

@@ -55,7 +55,9 @@ class _Kernels:
         if library.recording and not request.unsupported:
             request.inputs[PTXAS] = ptxas_in_use(request.gpus[0])
         setattr(source, _PENDING, request)
-        return original(source, backend, options, env_vars)
+        key = original(source, backend, options, env_vars)
+        # Ours covers more, so nothing stale in the user's cache gets into a recording.
+        return f"{key}-{request.key}" if library.recording and request.origin != INDUCTOR else key
 
     def compiled(
         self, original: Callable[..., None], kernel: Any, src: Any, *args: Any, **kwargs: Any

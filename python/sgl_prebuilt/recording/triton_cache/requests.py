@@ -14,6 +14,7 @@ from triton.compiler.compiler import ASTSource
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording.artifacts.library import version_of
+from sgl_prebuilt.recording.triton.sources import Inexpressible, Sources
 
 INDUCTOR = "Inductor"
 PTXAS = "ptxas"
@@ -22,6 +23,7 @@ PTXAS = "ptxas"
 def describe(source: Any, backend: Any, options: Any, variables: Mapping[str, str]) -> Artifact:
     """An artifact with no files yet. Its key covers all of its inputs but ptxas."""
     origin, inputs = "triton.compile", {"the GPU": f"sm_{backend.target.arch}"}
+    unsupported = _obstacle(backend, options)
     if not isinstance(source, ASTSource):
         name = source.name.lstrip("@")
         inputs["the source"] = _opaque(source.ext + source.hash())
@@ -30,6 +32,10 @@ def describe(source: Any, backend: Any, options: Any, variables: Mapping[str, st
         if name.startswith("torch._inductor."):  # the module is named after a hash
             name, origin = source.name, INDUCTOR
         inputs |= _specialisation(source)
+        try:  # Inductor's own sources are whole, and read nothing of the program's
+            inputs |= {} if origin == INDUCTOR else {"what the source reads": _all_read(source)}
+        except Inexpressible as error:
+            unsupported = f"it uses {error}"
     for option, value in vars(options).items():
         if option == "extern_libs":
             inputs |= {f"the library {n}": _file_digest(path) for n, path in value or ()}
@@ -45,7 +51,7 @@ def describe(source: Any, backend: Any, options: Any, variables: Mapping[str, st
         inputs=inputs,
         packages=packages,
         gpus=[backend.target.arch] if backend.target.backend == "cuda" else [],
-        unsupported=_obstacle(backend, options),
+        unsupported=unsupported,
     )
 
 
@@ -79,6 +85,15 @@ def _specialisation(source: Any) -> dict[str, str]:
         text = _opaque(value.cache_key) if hasattr(value, "cache_key") else repr(value)
         facts[f"the constant {parameter(path)}"] = text
     return facts | {"the alignment of the arguments": _opaque(str(source.attrs))}
+
+
+def _all_read(source: Any) -> str:
+    """Triton's own key leaves out some, such as a constant that is read as `module.NAME`."""
+    sources = Sources()
+    for value in (source.fn, *source.constants.values()):
+        if hasattr(value, "cache_key"):
+            sources.add(value)
+    return _opaque(repr(sorted(sources.files)))
 
 
 def _obstacle(backend: Any, options: Any) -> str:

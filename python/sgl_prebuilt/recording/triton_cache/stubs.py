@@ -19,7 +19,7 @@ from sgl_prebuilt.pack.artifacts import Artifact, Recipe
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.tags import running_python
 from sgl_prebuilt.recording.artifacts.library import Library, version_of
-from sgl_prebuilt.recording.misses import compilers_permitted
+from sgl_prebuilt.recording.misses import allowed, compilers_permitted
 from sgl_prebuilt.recording.triton.patching import wrap
 from sgl_prebuilt.recording.triton_cache.callers import is_for_the_jit
 from sgl_prebuilt.recording.triton_cache.lazy_driver import defer_compilation
@@ -114,9 +114,10 @@ class _Stubs:
                 library.note_reuse()
                 return module
         # A kernel that is allowed to compile needs its stubs, and the JIT has told of its own miss.
-        if not library.policy.allow and (library.policy.strict or not for_the_jit):
-            library.miss(stub.name, f"(a C stub of Triton) {problem or library.why_not(request)}")
-        with compilers_permitted() if library.policy.allow else nullcontext():
+        if not allowed and (library.policy.strict or not for_the_jit):
+            problem = f"(a C stub of Triton) {problem or library.why_not(request)}"
+            library.miss(stub.name, problem, ["cc", "gcc"])
+        with compilers_permitted() if allowed else nullcontext():
             module = original(*args, **kwargs)
         if stub.name == "cuda_utils":
             self._unnoted_utils = stub, module
