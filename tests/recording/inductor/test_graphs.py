@@ -92,7 +92,7 @@ def on_gpu(name):
     from sgl_prebuilt.recording.inductor import describing
     torch._inductor.codecache.CacheBase.get_system = lambda: {"device": name, "hash": name}
     cuda = SimpleNamespace(is_available=lambda: True, get_device_name=lambda: name)
-    cuda.get_device_capability = lambda: (9, 0)
+    cuda.get_device_capability, cuda._is_in_bad_fork = lambda: (9, 0), lambda: False
     describing.torch = SimpleNamespace(**vars(torch) | {"cuda": cuda})
 
 def in_thread(function):
