@@ -16,6 +16,7 @@ from typing import Any
 
 from sgl_prebuilt.errors import UnsupportedError
 
+_CLOSE_ON_EXEC = 1
 _COMPILER = re.compile(r"(.*-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|nvcc)(-[\d.]+)?")
 _SOURCE = re.compile(r".*\.(c|cc|cpp|cxx|cu)")
 
@@ -74,9 +75,15 @@ _reported: set[str] = set()
 @contextmanager
 def collected_misses() -> Iterator[tuple[str, list[str]]]:
     """A path for Policy.report, and a list that has the misses once the block ends."""
+    import ctypes
+
+    # In memory, since a served program may have no writable folder at all. Through libc, since
+    # conda's Python has no os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"misses", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     misses: list[str] = []
-    # In memory, since a served program may have no writable folder at all.
-    with os.fdopen(os.memfd_create("misses"), "rb") as report:
+    with os.fdopen(descriptor, "rb") as report:
         yield f"/proc/{os.getpid()}/fd/{report.fileno()}", misses
         misses += dict.fromkeys(map(json.loads, report))
 

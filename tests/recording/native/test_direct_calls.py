@@ -96,6 +96,15 @@ def test_a_tool_may_be_run_with_nothing_but_path(pack, tmp_path):
     assert native.serve(pack, *program, cwd=tmp_path).stdout == "1\n"
 
 
+def test_misses_are_listed_by_a_python_without_memfd_create_as_condas_is(pack, tmp_path):
+    native.write(tmp_path, {"a.c": TWO + USES_V})
+    start = (
+        "import os, sgl_prebuilt.cli as cli; vars(os).pop('memfd_create', None); exit(cli.main())"
+    )
+    run = "run", "--strict", "--pack", pack, "--", *f"{CC} a.c -o m.so".split()
+    assert "1 miss:" in commands.python("-c", start, *run, cwd=tmp_path, status=1).stderr
+
+
 def test_the_temporary_folder_and_the_builds_may_be_noexec(pack, tmp_path):
     mounted = 'mount -t tmpfs -o noexec none "$0" && cd "$0" && TMPDIR=$0 exec "$@"'
     noexec = "unshare", "--map-root-user", "--mount", "sh", "-c", mounted, tmp_path
