@@ -13,8 +13,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "pytest"])
 
 
-def build_fake_libcuda(folder):
-    source, library = Path(__file__).with_name("fake_libcuda.cpp"), folder / "libcuda.so.1"
+def build_fake_libcuda(folder, name="fake_libcuda.cpp"):
+    source, library = Path(__file__).with_name(name), folder / "libcuda.so.1"
     subprocess.run(
         ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True
     )

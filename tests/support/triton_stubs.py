@@ -1,22 +1,17 @@
 """Runs programs that use Triton's own driver: recorded, and then served with no compiler."""
 
-import subprocess
 import textwrap
 from functools import cache
-from pathlib import Path
 
 from sgl_prebuilt.recording import lockfile
 from support import commands
+from support.isolation import build_fake_libcuda
 from support.triton_programs import Machine
 
 
 @cache
 def _libcuda(base):
-    source, library = Path(__file__).with_name("triton_libcuda.cpp"), base / "libcuda.so.1"
-    subprocess.run(
-        ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True
-    )
-    return library
+    return build_fake_libcuda(base, "triton_libcuda.cpp")
 
 
 class StubMachine(Machine):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 from sgl_prebuilt.errors import Error
@@ -28,3 +29,10 @@ def write_whole(path: Path, data: bytes, mode: int | None = None) -> None:
     finally:
         partial.unlink(missing_ok=True)
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def write_shared(path: Path, data: bytes, staging: Path) -> None:
+    """For a temporary file that several may write at once. `staging` is on the same disk."""
+    partial = staging / f"{PARTIAL}-{os.getpid()}-{threading.get_native_id()}"
+    partial.write_bytes(data)
+    partial.replace(path)

@@ -1,12 +1,11 @@
 """Builds a pack: compiles what is out of date, in parallel, then assembles and audits it."""
 
-import os
 import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +16,7 @@ from sgl_prebuilt.build.declarations import CudaKernel, RecordedKernel, TritonKe
 from sgl_prebuilt.build.jobs import Declared, Job, collect_jobs
 from sgl_prebuilt.build.nvcc import compile_cuda
 from sgl_prebuilt.build.options import BuildOptions
+from sgl_prebuilt.build.parallel import compiler_pool
 from sgl_prebuilt.build.toolchain import CudaToolchain, cuda_toolchain, triton_toolchain
 from sgl_prebuilt.build.triton_lowering import compile_triton
 from sgl_prebuilt.build.unit_cache import UnitCache
@@ -95,15 +95,11 @@ class Builder:
         return compilers | ({"triton": self._options.triton} if triton_jobs else {})
 
     def _compile_all(self, jobs: list[Job], cache: UnitCache) -> None:
-        cores = len(os.sched_getaffinity(0))
-        pool = ThreadPoolExecutor(int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or cores))
-        try:
+        with compiler_pool() as pool:
             running = {pool.submit(self._compile_into, job, cache): job for job in jobs}
             for done, future in enumerate(as_completed(running), 1):
                 progress = f"[{done}/{len(jobs)}] {running[future]}, {future.result():.1f} s"
                 print(progress, file=sys.stderr, flush=True)
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def _compile_into(self, job: Job, cache: UnitCache) -> float:
         start = time.monotonic()

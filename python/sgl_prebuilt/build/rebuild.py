@@ -1,15 +1,14 @@
 """Compiles a recording's native modules again, so that they load on any manylinux_2_28 system."""
 
-import os
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from sgl_prebuilt.build.options import BuildOptions
+from sgl_prebuilt.build.parallel import compiler_pool
 from sgl_prebuilt.build.rebuild_inputs import Recorded, find_packages, lay_out
 from sgl_prebuilt.build.rebuild_toolchain import Toolchain
 from sgl_prebuilt.build.toolchain import run_tool
@@ -54,29 +53,24 @@ def _compile_all(
         start, root = time.monotonic(), Path(tempfile.mkdtemp(dir=folder))
         lay_out(artifact, section, sites, root, new)
         for role, *words in artifact.recipe.steps:
-            command, doing = (
-                toolchain.command(artifact, role, words, root),
-                f"rebuilding {artifact.name}",
-            )
+            command = toolchain.command(artifact, role, words, root)
+            doing = f"rebuilding {artifact.name}"
             run_tool(command, doing, cwd=root / "build", env=toolchain.environment)
         for name, path in artifact.recipe.outputs.items():
             new[artifact.files[name]] = (root / path).read_bytes()
         seconds = time.monotonic() - start
         print(f"[{next(done)}/{total}] {artifact.name}, {seconds:.1f} s", file=sys.stderr)
 
-    cores = len(os.sched_getaffinity(0))
-    pool = ThreadPoolExecutor(int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or cores))
-    try:
+    with compiler_pool() as pool:
         while modules:  # a link waits for the object files that other calls compiled
             awaited = {sha256 for artifact, _ in modules for sha256 in artifact.files.values()}
-            later = [
-                m for m in modules if m[0].recipe and awaited & {*m[0].recipe.sources.values()}
-            ]
-            later = later if len(later) < len(modules) else []
-            list(pool.map(compile_one, [module for module in modules if module not in later]))
-            modules = later
-    finally:
-        pool.shutdown(cancel_futures=True)
+            ready: list[Recorded] = []
+            later: list[Recorded] = []
+            for module in modules:
+                sources = module[0].recipe.sources.values() if module[0].recipe else ()
+                (ready if awaited.isdisjoint(sources) else later).append(module)
+            list(pool.map(compile_one, ready or later))
+            modules = later if ready else []
     return new
 
 

@@ -1,7 +1,6 @@
 """Gathers what a recipe reads: its own sources, and the headers of installed packages."""
 
 import importlib.metadata
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.files import is_plain_path
 from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.pack.wheel_file import public_version
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection
 
 Recorded = tuple[Artifact, ArtifactSection]
@@ -21,7 +21,7 @@ def find_packages(modules: Sequence[Recorded]) -> list[Path]:
     sites, lacking = [], {}
     for name, version in sorted(needed.items()):
         installed = next(iter(importlib.metadata.distributions(name=name)), None)
-        if installed and _public(installed.version) == _public(version):
+        if installed and public_version(installed.version) == public_version(version):
             sites.append(Path(str(installed.locate_file(""))).absolute())
         else:
             lacking[name] = f"is {installed.version}" if installed else "is not installed"
@@ -37,7 +37,7 @@ def find_packages(modules: Sequence[Recorded]) -> list[Path]:
         )
     checked: set[tuple[str, str]] = set()
     for artifact, section in modules:
-        for path, sha256 in sorted(_headers(artifact, section).items() - checked):
+        for path, sha256 in sorted(section.headers_of(artifact).items() - checked):
             file = _installed(path, sites)
             if not file or not file.is_file() or digest(file.read_bytes()) != sha256:
                 versions = ", ".join(f"{n} {v}" for n, v in artifact.packages.items())
@@ -63,7 +63,7 @@ def lay_out(
     words = [word for step in artifact.recipe.steps for word in step]
     named = [match[1] for word in words if (match := re.search(r"\{root\}/(.*)", word))]
     in_site = [path.removeprefix("site/") for path in named if path.startswith("site/")]
-    for package in {path.partition("/")[0] for path in (*in_site, *_headers(artifact, section))}:
+    for package in {path.partition("/")[0] for path in (*in_site, *section.headers_of(artifact))}:
         if installed := _installed(package, sites):
             (root / "site" / package).symlink_to(installed)
     for path, sha256 in artifact.recipe.sources.items():
@@ -76,16 +76,7 @@ def lay_out(
             (root / path).mkdir(parents=True)
 
 
-def _headers(artifact: Artifact, section: ArtifactSection) -> dict[str, str]:
-    listing = artifact.recipe and artifact.recipe.headers
-    return json.loads(section.read(listing)) if listing else {}
-
-
 def _installed(path: str, sites: list[Path]) -> Path | None:
     package = path.partition("/")[0]
     found = (site / path for site in sites if is_plain_path(path) and (site / package).exists())
     return next(found, None)
-
-
-def _public(version: str) -> str:
-    return version.partition("+")[0]

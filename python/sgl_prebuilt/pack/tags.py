@@ -9,7 +9,7 @@ from itertools import product
 from sgl_prebuilt.pack.artifacts import Artifact, listed
 from sgl_prebuilt.pack.manylinux import OLDEST, first_platform
 from sgl_prebuilt.pack.needs import Needs, joined
-from sgl_prebuilt.pack.wheel_file import canonical_name
+from sgl_prebuilt.pack.wheel_file import canonical_name, public_version
 
 Contents = Sequence[tuple[Artifact, Needs]]
 
@@ -29,7 +29,7 @@ def wheel_tag(contents: Contents) -> str:
 
 def pin(name: str, version: str) -> str:
     """Without the local version, which no index but its maker's has. Serving checks that part."""
-    return f"{canonical_name(name)}=={version.partition('+')[0]}"
+    return f"{canonical_name(name)}=={public_version(version)}"
 
 
 def pins(artifact: Artifact) -> list[str]:

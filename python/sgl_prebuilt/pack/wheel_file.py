@@ -77,6 +77,11 @@ def open_wheel(path: Path) -> Iterator[Wheel]:
         raise PackError(f"cannot read {path}: {error}") from error
 
 
+def public_version(version: str) -> str:
+    """Without a local part such as +cu129."""
+    return version.partition("+")[0]
+
+
 def canonical_name(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 

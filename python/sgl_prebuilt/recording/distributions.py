@@ -9,7 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from sgl_prebuilt.pack.files import is_plain_path
-from sgl_prebuilt.pack.wheel_file import canonical_name
+from sgl_prebuilt.pack.wheel_file import canonical_name, public_version
 from sgl_prebuilt.recording.licences import licence_text
 
 _CUSTOMARY = re.compile(r"licen[cs]e|copying|notice|authors", re.IGNORECASE)
@@ -46,11 +46,11 @@ def stem(name: str, version: str) -> str:
 
 def installed(name: str, version: str) -> Owner | None:
     """Any build of that release will do, since they have the same licence."""
-    wanted = stem(name, version.partition("+")[0])
+    wanted = stem(name, public_version(version))
     for folder in sys.path:
         for dist_info in Path(folder).glob("*.dist-info"):
             found, _, release = dist_info.stem.rpartition("-")
-            if stem(found, release.partition("+")[0]) == wanted:
+            if stem(found, public_version(release)) == wanted:
                 return Owner(dist_info)
     return None
 

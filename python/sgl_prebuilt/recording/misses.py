@@ -16,6 +16,7 @@ from typing import Any
 
 from sgl_prebuilt.errors import UnsupportedError
 
+RECORD_IT = "Record it with `sgl-prebuilt record`, and build again"
 _CLOSE_ON_EXEC = 1
 _COMPILER = re.compile(r"(.*-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|nvcc)(-[\d.]+)?")
 _SOURCE = re.compile(r".*\.(c|cc|cpp|cxx|cu)")

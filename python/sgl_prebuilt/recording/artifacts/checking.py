@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import importlib.util
-import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,9 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.artifacts import Artifact, listed
-from sgl_prebuilt.pack.files import is_plain_path
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.tags import running_python
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection
@@ -34,7 +31,7 @@ def findings(section: ArtifactSection) -> Iterator[tuple[Finding, list[Artifact]
         yield _check_python(f"Python {python}, for {_names(users)}", python), users
     headers = _Headers()
     for artifact in artifacts:
-        if recorded := _recorded_headers(section, artifact):
+        if recorded := section.headers_of(artifact):
             subject = f"the headers of {artifact.name} [{artifact.label}]"
             yield headers.check(subject, recorded), [artifact]
 
@@ -57,16 +54,6 @@ def _check_python(subject: str, python: str) -> Finding:
     if (running := running_python()) != python:
         return Finding(subject, "changed", f"this Python is {running}")
     return Finding(subject, "unchanged")
-
-
-def _recorded_headers(section: ArtifactSection, artifact: Artifact) -> dict[str, str]:
-    if not artifact.recipe or not artifact.recipe.headers:
-        return {}
-    with suppress(ValueError, RecursionError):
-        headers = json.loads(section.read(artifact.recipe.headers))
-        if isinstance(headers, dict) and all(map(is_plain_path, headers)):
-            return headers
-    raise RecordingError(f"the list of the headers of {artifact.name} is malformed")
 
 
 class _Headers:

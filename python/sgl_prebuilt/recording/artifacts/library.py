@@ -10,9 +10,8 @@ from pathlib import Path
 
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.recording.context import Context, Shipped
-from sgl_prebuilt.recording.misses import Policy
+from sgl_prebuilt.recording.misses import RECORD_IT, Policy
 
-RECORD_IT = "Record it with `sgl-prebuilt record`, and build again"
 _MAX_DIFFERENCES = 3
 _MAX_QUOTED = 200
 

@@ -1,15 +1,17 @@
 """A recording's section for one kind of compiler: its artifacts, and their files' content."""
 
 import base64
+import json
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.artifacts import Artifact
-from sgl_prebuilt.pack.files import MAX_BINARY_BYTES
+from sgl_prebuilt.pack.files import MAX_BINARY_BYTES, is_plain_path
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.needs import needs_of
 from sgl_prebuilt.recording.conflicts import AFTER_A_MERGE
@@ -83,6 +85,16 @@ class ArtifactSection:
         if data is None or digest(data) != sha256:
             raise RecordingError(f"the content of its file {sha256[:12]} is damaged")
         return data
+
+    def headers_of(self, artifact: Artifact) -> dict[str, str]:
+        """The SHA-256 of each installed file that its recipe reads."""
+        if not artifact.recipe or not artifact.recipe.headers:
+            return {}
+        with suppress(ValueError, RecursionError):
+            headers = json.loads(self.read(artifact.recipe.headers))
+            if isinstance(headers, dict) and all(map(is_plain_path, headers)):
+                return headers
+        raise RecordingError(f"the list of the headers of {artifact.name} is malformed")
 
     def to_json(self) -> dict[str, Any]:
         artifacts = {identity: found.to_json() for identity, found in self.artifacts.items()}

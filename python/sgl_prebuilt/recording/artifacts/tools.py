@@ -13,7 +13,7 @@ from sgl_prebuilt.pack.artifact_summary import (
     summarise_artifact,
 )
 from sgl_prebuilt.pack.artifacts import Artifact, is_named, listed
-from sgl_prebuilt.pack.wheel_file import canonical_name
+from sgl_prebuilt.pack.wheel_file import canonical_name, public_version
 from sgl_prebuilt.recording.artifacts.checking import findings
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection
 from sgl_prebuilt.recording.compilers import Finding, Unwanted
@@ -61,7 +61,7 @@ def is_tied_to(artifact: Artifact, package: str) -> bool:
     wanted, _, release = package.partition("==")
     return any(
         canonical_name(name) == canonical_name(wanted)
-        and release in ("", version, version.partition("+")[0])
+        and release in ("", version, public_version(version))
         for name, version in artifact.packages.items()
     )
 

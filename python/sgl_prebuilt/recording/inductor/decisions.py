@@ -12,9 +12,10 @@ from torch._inductor.codecache import LocalCache
 
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.manifest import digest
-from sgl_prebuilt.recording.artifacts.library import RECORD_IT, Library
+from sgl_prebuilt.recording.artifacts.library import Library
 from sgl_prebuilt.recording.inductor.describing import gpus, graph_name, machine, packages
 from sgl_prebuilt.recording.inductor.state import EVERYTHING, ORIGIN
+from sgl_prebuilt.recording.misses import RECORD_IT
 from sgl_prebuilt.recording.triton.patching import wrap
 
 _FILE = "decision.json"

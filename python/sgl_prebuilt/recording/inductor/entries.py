@@ -4,10 +4,8 @@ Both caches are moved to the scratch folder, wherever the program has put Induct
 So only a pack's entries are served, and a graph is recorded even if the user's cache has it.
 """
 
-import os
 import pickle
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -19,6 +17,7 @@ from torch._inductor import config
 from torch._inductor.codecache import FxGraphCache, FxGraphHashDetails
 from torch._inductor.triton_bundler import TritonBundler
 
+from sgl_prebuilt._shared.publishing import write_shared
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording.artifacts.library import Library
@@ -52,9 +51,7 @@ class _Entries:
             self._library.note_reuse()
             for name, sha256 in found.artifact.files.items():
                 if not (folder / sha256).exists():
-                    partial = folder.with_suffix(f".{os.getpid()}-{threading.get_native_id()}")
-                    partial.write_bytes(found.read(name))
-                    partial.replace(folder / sha256)
+                    write_shared(folder / sha256, found.read(name), folder.parent)
         return str(folder)
 
     def load_graph(self, original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:

@@ -9,11 +9,12 @@ import torch
 from torch._inductor import codecache, compile_fx, config
 
 from sgl_prebuilt.pack.artifacts import Artifact
-from sgl_prebuilt.recording.artifacts.library import RECORD_IT, Library, differences, has_changed
+from sgl_prebuilt.recording.artifacts.library import Library, differences, has_changed
 from sgl_prebuilt.recording.context import Shipped
 from sgl_prebuilt.recording.inductor.describing import graph_name, key_parts, packages, summary
 from sgl_prebuilt.recording.inductor.entries import GRAPH, GUARDS
 from sgl_prebuilt.recording.inductor.state import EVERYTHING, ORIGIN, during, state
+from sgl_prebuilt.recording.misses import RECORD_IT
 from sgl_prebuilt.recording.triton.patching import wrap
 
 

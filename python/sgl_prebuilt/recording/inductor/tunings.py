@@ -14,9 +14,10 @@ from torch._inductor.runtime import triton_heuristics
 
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.manifest import digest
-from sgl_prebuilt.recording.artifacts.library import RECORD_IT, Library
+from sgl_prebuilt.recording.artifacts.library import Library
 from sgl_prebuilt.recording.inductor.describing import gpus, machine, packages
 from sgl_prebuilt.recording.inductor.state import EVERYTHING, ORIGIN, state
+from sgl_prebuilt.recording.misses import RECORD_IT
 from sgl_prebuilt.recording.triton.patching import wrap
 from sgl_prebuilt.recording.triton_cache import candidates, hooks as triton_cache
 

@@ -9,11 +9,11 @@ from triton.runtime import Autotuner, Heuristics, JITFunction
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.recording.journal import Journal
-from sgl_prebuilt.recording.misses import Policy
+from sgl_prebuilt.recording.misses import RECORD_IT, Policy
 from sgl_prebuilt.recording.triton.patching import hide_from_dynamo
 from sgl_prebuilt.recording.triton.recorder import Recorder, watch
 from sgl_prebuilt.recording.triton.section import Specialisation
-from sgl_prebuilt.recording.triton.selection import RECORD_IT, Shelf, device_of
+from sgl_prebuilt.recording.triton.selection import Shelf, device_of
 from sgl_prebuilt.recording.triton.served_kernel import ServedKernel
 from sgl_prebuilt.recording.triton.specialiser import Specialiser
 from sgl_prebuilt.recording.triton.tuning import Tuning, replay_tunings

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import triton
 
 from sgl_prebuilt.errors import UnsupportedError
+from sgl_prebuilt.recording.misses import RECORD_IT
 from sgl_prebuilt.recording.triton.fit import Candidate, best_fit, nearest
 from sgl_prebuilt.recording.triton.section import Specialisation
 from sgl_prebuilt.runtime.device import Device, Devices
 from sgl_prebuilt.runtime.nested import tensors_in
 
-RECORD_IT = "Record it with `sgl-prebuilt record`, and build again"
 _MAX_DIFFERENCES = 3
 
 

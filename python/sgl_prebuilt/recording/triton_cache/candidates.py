@@ -4,12 +4,11 @@ Tuning compiles many that lose, often in worker processes, so they wait in the s
 """
 
 import json
-import os
-import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from sgl_prebuilt._shared.publishing import write_shared
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording.artifacts.library import Library
@@ -20,9 +19,7 @@ def set_aside(library: Library, request: Artifact, group: Mapping[str, str]) -> 
     paths = {name: path for name, path in group.items() if name.endswith((".json", ".cubin"))}
     file = _file(library, Path(next(iter(paths.values()))).parent.name)
     file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_suffix(f".{os.getpid()}-{threading.get_native_id()}")
-    partial.write_text(json.dumps([request.to_json(), paths]))
-    partial.replace(file)
+    write_shared(file, json.dumps([request.to_json(), paths]).encode(), file.parent)
 
 
 def keep(library: Library, cache_folder: str) -> None:
