@@ -31,6 +31,21 @@ def tuned():
     options["max_autotune_gemm_backends"] = "ATEN,TRITON"
     torch.compile(layer, options=options)(torch.ones(256, 64), torch.ones(64, 2048))
 
+def two_templates():
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.virtualized import V
+
+    class OnePerProduct(InductorChoices):
+        def get_template_configs(self, inputs, *args, **kwargs):
+            warps = inputs.mnk_hinted()[2] // 32
+            found = super().get_template_configs(inputs, *args, **kwargs)
+            return [choice for choice in found if choice.log_info["num_warps"] == warps][:1]
+
+    V.set_choices_handler(OnePerProduct())
+    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
+    products = torch.compile(lambda x, a, b: x @ a @ b, options=options)
+    products(torch.ones(256, 64), torch.ones(64, 128), torch.ones(128, 256))
+
 def train(dynamic=False):
     x = torch.ones(512, requires_grad=True)
     return torch.compile(lambda x: x.sin().sum(), dynamic=dynamic)(x)
@@ -192,6 +207,13 @@ def test_max_autotune_is_served_with_only_its_winners(fresh, tmp_path):
     assert len(kernels) == len(recorded["launches"]) < recorded["timings"]
     fresh.install()
     served_as_recorded(fresh, "tuned()", recorded, tmp_path)
+
+
+def test_each_template_of_a_graph_keeps_its_own_config(fresh, tmp_path):
+    recorded = report(fresh.record("two_templates()"))
+    assert [launch["threads"] for launch in recorded["launches"]] == [64, 128]
+    fresh.install()
+    served_as_recorded(fresh, "two_templates()", recorded, tmp_path)
 
 
 @pytest.mark.slow

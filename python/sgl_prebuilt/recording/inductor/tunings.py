@@ -1,6 +1,7 @@
 """Records the config that each of Inductor's kernels ended up with, and gives it only that one.
 
 That covers every way in which Inductor tunes a kernel at run time, coordinate descent included.
+A template, such as a matrix product of max-autotune, has its one config written in its source.
 """
 
 import json
@@ -40,6 +41,11 @@ def watch(library: Library) -> None:
 def install(library: Library) -> None:
     def precompile(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if state.loading and not kernel.compile_results:
+            if _is_template(kernel):
+                # Its first launch asks triton.compile, which tells it from others of its name.
+                known = triton_cache.library.named(kernel.fn.__name__)
+                setattr(kernel, _STATUS, None if known else _DEFERRED)
+                return None
             found = library.with_key(_request(kernel).key)
             # A kernel that was never launched when it was recorded need not be launched now.
             setattr(kernel, _STATUS, _SETTLED if found else _DEFERRED)
@@ -62,6 +68,11 @@ def install(library: Library) -> None:
     wrap(triton_heuristics.CachingAutotuner, "precompile", precompile)
     if library.recording:  # a served launch stays as fast as it was
         wrap(triton_heuristics.CachingAutotuner, "run", run)
+
+
+def _is_template(kernel: Any) -> bool:
+    """Inductor gives each other kind its file's name."""
+    return not kernel.filename
 
 
 def _request(kernel: Any) -> Artifact:
@@ -90,4 +101,5 @@ def _note(library: Library, kernel: Any) -> None:
     except Exception as error:  # a program is not to fail for being watched
         library.note(replace(request, unsupported=f"its code could not be recorded: {error!r}"))
     else:
-        library.note(replace(request, files={_FILE: digest(content)}), [content])
+        if not _is_template(kernel):
+            library.note(replace(request, files={_FILE: digest(content)}), [content])
