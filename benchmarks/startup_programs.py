@@ -43,8 +43,10 @@ def engine(args: argparse.Namespace) -> None:
         return [out["output_ids"] for out in started.generate(None, params, prompts)]
 
     print("result", generate([128], SAMPLED, 1), flush=True)
-    for batch, length in RECORDED:
-        for sampling in (GREEDY, SAMPLED):
+    # Sampled requests go first. Depending on timing, SGLang can merge a greedy batch with the end
+    # of a sampled one, and it then draws random numbers for it, which shifts all later ones.
+    for sampling in (SAMPLED, GREEDY):
+        for batch, length in RECORDED:
             tokens = generate([length] * batch, sampling, NEW_TOKENS)
             distinct = len({token for row in tokens for token in row})
             print("result", batch, length, f"{distinct} distinct", tokens, flush=True)

@@ -1,10 +1,12 @@
 """fla-core's and SGLang's Triton kernels at sizes that were never recorded, beside the JIT.
 
-sgl-prebuilt record -- python -m benchmarks.unrecorded_sizes record
+sgl-prebuilt record -- python -m benchmarks.unrecorded_sizes record recorded
 sgl-prebuilt build kernels.lock OPTIONS_THAT_RECORD_SUGGESTS     # and install the wheel
 python -m benchmarks.unrecorded_sizes measure jit
 sgl-prebuilt run --strict -- python -m benchmarks.unrecorded_sizes measure served
-python -m benchmarks.unrecorded_sizes compare jit served
+python -m benchmarks.unrecorded_sizes compare recorded jit served
+
+Bits are compared with both runs of the JIT, since its autotuner may choose anew in the second.
 """
 
 import argparse
@@ -68,12 +70,15 @@ def measure(name: str, batch: int, length: int, timed: bool) -> dict[str, Any]:
     return row | ({"us": device_us(call)} if timed else {})
 
 
-def compare(jit: dict[Any, Any], served: dict[Any, Any]) -> None:
-    print("call: same bits at recorded shapes; largest relative error; time ratio median, worst")
+def compare(recorded: dict[Any, Any], jit: dict[Any, Any], served: dict[Any, Any]) -> None:
+    print("call: bits as recorded, as the JIT's; largest relative error; time ratio median, worst")
     everything: list[float] = []
     for name in CALLS:
         cases = [case for case in jit if case[0] == name]
-        same = [jit[c]["sha256"] == served[c]["sha256"] for c in cases if c[1:] in RECORDED]
+        as_recorded, as_jit = (
+            sum(run[c]["sha256"] == served[c]["sha256"] for c in cases if c[1:] in RECORDED)
+            for run in (recorded, jit)
+        )
         pairs = [
             p for c in cases for p in zip(jit[c]["samples"], served[c]["samples"], strict=True)
         ]
@@ -82,7 +87,8 @@ def compare(jit: dict[Any, Any], served: dict[Any, Any]) -> None:
         worst = max(ratios, key=ratios.__getitem__)
         everything += ratios.values()
         print(
-            f"{name:22}{sum(same)}/{len(same)} {torch.stack(errors).max():9.1e} "
+            f"{name:22}{as_recorded}/{len(RECORDED)} {as_jit}/{len(RECORDED)} "
+            f"{torch.stack(errors).max():9.1e} "
             f"{statistics.median(ratios.values()):6.3f} {ratios[worst]:6.2f} at {worst[1:]}"
         )
     median = statistics.median(everything)
