@@ -103,6 +103,8 @@ def main() -> None:
     args = parser.parse_args()
     cases = [(name, *shape) for name in args.calls for shape in RECORDED]
     if args.action == "compare":
+        if len(args.files) != 3:
+            parser.error("compare takes three files: the recording run's, the JIT's and the served")
         compare(*map(torch.load, args.files))
         return
     if args.action != "record":
