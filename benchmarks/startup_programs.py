@@ -43,8 +43,8 @@ def engine(args: argparse.Namespace) -> None:
         return [out["output_ids"] for out in started.generate(None, params, prompts)]
 
     print("result", generate([128], SAMPLED, 1), flush=True)
-    # Sampled requests go first, in case timing merges a greedy batch with the end of a sampled
-    # one. SGLang would then draw random numbers for it, and shift the later sampled tokens.
+    # Sampled requests go first, because timing may merge a greedy batch with the end of a sampled
+    # one. SGLang then draws random numbers for it, which shifts the later sampled tokens.
     for sampling in (SAMPLED, GREEDY):
         for batch, length in RECORDED:
             tokens = generate([length] * batch, sampling, NEW_TOKENS)
