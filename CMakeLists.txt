@@ -1,17 +1,20 @@
 cmake_minimum_required(VERSION 3.26...4.1)
 
-if(NOT SKBUILD_PROJECT_VERSION_FULL MATCHES "\\+(cu[0-9]+)$")
+if(NOT SKBUILD_PROJECT_VERSION_FULL MATCHES "\\+cu[0-9]+$")
   message(FATAL_ERROR "Build with `make wheel` or `pip install .`, which choose the flavour.")
 endif()
-set(flavour "${CMAKE_MATCH_1}")
 
-set(builder
+# Other projects get the builder and its CMake package from sgl-prebuilt-build. This one is their
+# source, so it names them.
+set(sgl_prebuilt_DIR "${CMAKE_SOURCE_DIR}/builder/sgl_prebuilt_build/cmake")
+set(SGL_PREBUILT_BUILDER
     "${CMAKE_COMMAND}" -E env --modify "PYTHONPATH=path_list_prepend:${CMAKE_SOURCE_DIR}/python"
     "${Python_EXECUTABLE}" -B -m sgl_prebuilt.build
-    --matrix "${CMAKE_SOURCE_DIR}/wheels/flavours.json" --flavour "${flavour}")
+    --matrix "${CMAKE_SOURCE_DIR}/wheels/flavours.json")
 
 # The toolchain comes before project(), because it brings the C++ compiler.
-execute_process(COMMAND ${builder} toolchain OUTPUT_VARIABLE toolchain COMMAND_ERROR_IS_FATAL ANY)
+execute_process(COMMAND ${SGL_PREBUILT_BUILDER} toolchain OUTPUT_VARIABLE toolchain
+                COMMAND_ERROR_IS_FATAL ANY)
 string(JSON CMAKE_CXX_COMPILER GET "${toolchain}" cxx)
 string(JSON cuda_include GET "${toolchain}" include)
 
@@ -38,17 +41,13 @@ target_link_options(_launcher PRIVATE "-specs=${builtin_specs}" -static-libstdc+
                     LINKER:--gc-sections "LINKER:--version-script=${CMAKE_SOURCE_DIR}/launcher/exports.map")
 set_target_properties(_launcher PROPERTIES CXX_VISIBILITY_PRESET hidden SKIP_BUILD_RPATH ON)
 
-# Always runs: the builder tracks its own inputs by content, and compiles in parallel.
-add_custom_target(pack ALL USES_TERMINAL VERBATIM
-    COMMAND ${builder} pack --name sgl-prebuilt --version "${SKBUILD_PROJECT_VERSION_FULL}"
-            --launcher-limits ${launcher_limits}
-            --work "${CMAKE_BINARY_DIR}/units" --output "${CMAKE_BINARY_DIR}/_pack"
-            "${CMAKE_SOURCE_DIR}/cuda" "${CMAKE_SOURCE_DIR}/triton_aot")
+find_package(sgl_prebuilt CONFIG REQUIRED)
+sgl_prebuilt_add_kernels(pack PACKAGE sgl_prebuilt KERNELS cuda triton_aot STRICT
+    WORK_DIR "${CMAKE_BINARY_DIR}/units" LAUNCHER_LIMITS ${launcher_limits})
 
 file(CONFIGURE OUTPUT _version.py CONTENT "__version__ = \"${SKBUILD_PROJECT_VERSION_FULL}\"\n")
 
 set(CMAKE_INSTALL_MESSAGE NEVER)
 install(TARGETS _launcher LIBRARY DESTINATION sgl_prebuilt)
-install(DIRECTORY "${CMAKE_BINARY_DIR}/_pack" DESTINATION sgl_prebuilt)
 install(FILES "${CMAKE_BINARY_DIR}/_version.py" DESTINATION sgl_prebuilt)
 install(FILES wheels/flavours.json DESTINATION sgl_prebuilt/pack)

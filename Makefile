@@ -10,6 +10,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 PYTEST_ARGS ?=
 CONTAINER_BUILD ?= docker build
+# cibuildwheel's toolchains are kept apart, because a toolchain only works at the path that it was made for.
+CONTAINER_CACHE ?= $(HOME)/.cache/sgl-prebuilt-container
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export PROMPT MODEL
@@ -21,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := .venv/bin/python -m pip install --quiet --no-compile
 WHEEL := dist/sgl_prebuilt-*+$(CUDA)-*.whl
 
-.PHONY: run test test-gpu lint lint-workflows format wheel wheels cibuildwheel sdist image install clean check-python
+.PHONY: run test test-gpu lint lint-workflows format wheel builder wheels cibuildwheel rehearsal sdist image install clean check-python
 
 run: install
 	.venv/bin/sgl-prebuilt generate --model "$$MODEL" --prompt "$$PROMPT" --temperature 0
@@ -43,8 +45,8 @@ lint: install .venv/.lint
 	PYTHONPATH=python .venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
 
-lint-workflows: .venv/.wheel .venv/.workflows
-	PYTHONPATH=python .venv/bin/python wheels/check_workflows.py
+lint-workflows: install .venv/.workflows
+	.venv/bin/python wheels/check_workflows.py
 
 format: .venv/.lint
 	.venv/bin/ruff check --quiet --select I,RUF022 --fix .
@@ -57,11 +59,21 @@ wheel: .venv/.wheel
 	  .venv/bin/python -m build --wheel --no-isolation -Cbuild-dir=build/$(CUDA) -o build/$(CUDA)/unaudited
 	PYTHONPATH=python .venv/bin/python wheels/audit.py build/$(CUDA)/unaudited/*.whl dist
 
-wheels:
+builder: .venv/.wheel
+	rm -f dist/sgl_prebuilt_build-*.whl
+	.venv/bin/python -m build --wheel --no-isolation -o dist builder
+
+wheels: builder
 	for flavour in $$($(PYTHON) wheels/matrix.py flavours); do $(MAKE) wheel CUDA=$$flavour || exit; done
 
 cibuildwheel: .venv/.workflows
-	SGL_PREBUILT_CUDA="$(CUDA)" .venv/bin/cibuildwheel --platform linux --output-dir dist
+	mkdir -p "$(CONTAINER_CACHE)"
+	SGL_PREBUILT_CUDA="$(CUDA)" \
+	  CIBW_CONTAINER_ENGINE="docker; disable_host_mount: true; create_args: '--volume=$(CONTAINER_CACHE):/root/.cache/sgl-prebuilt'" \
+	  .venv/bin/cibuildwheel --platform linux --output-dir dist
+
+rehearsal: .venv/.wheel
+	wheels/rehearse.sh cu126 cu129
 
 sdist: .venv/.wheel
 	.venv/bin/python -m build --sdist --no-isolation -o dist

@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 from support import isolation, process_state
+from support.frontends import Frontends, build_builder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -92,3 +93,14 @@ def wheel():
     if not os.environ.get("SGL_PREBUILT_WHEEL"):
         pytest.skip("SGL_PREBUILT_WHEEL names no wheel")
     return Path(os.environ["SGL_PREBUILT_WHEEL"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def builder(tmp_path_factory):
+    """The wheel of sgl-prebuilt-build."""
+    return build_builder(tmp_path_factory.mktemp("builder"))
+
+
+@pytest.fixture
+def frontends(builder, tmp_path):
+    return Frontends(builder, tmp_path / "built")

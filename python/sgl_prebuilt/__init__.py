@@ -33,6 +33,7 @@ if _typing.TYPE_CHECKING:
     )
     from sgl_prebuilt.ops import *  # noqa: F403
     from sgl_prebuilt.recording.activation import use_recorded_kernels as use_recorded_kernels
+    from sgl_prebuilt.recording.triton.bundled import use_bundled_kernels as use_bundled_kernels
     from sgl_prebuilt.runtime.kernels import load_kernels as load_kernels
     from sgl_prebuilt.runtime.tensor_map import tensor_map as tensor_map
 
@@ -50,6 +51,7 @@ _HOMES = {
     "load_kernels": "runtime.kernels",
     "tensor_map": "runtime.tensor_map",
     "use_recorded_kernels": "recording.activation",
+    "use_bundled_kernels": "recording.triton.bundled",
 }
 
 

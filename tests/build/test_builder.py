@@ -306,23 +306,10 @@ def test_concurrent_builds_and_a_killed_one_share_a_cache(workspace, tmp_path_fa
 
     def start(output):
         command = [
-            *(sys.executable, "-m", "sgl_prebuilt.build", "--matrix", INSTALLED_MATRIX),
-            *(
-                "--flavour",
-                FLAVOUR.name,
-                "pack",
-                "--name",
-                "demo",
-                "--version",
-                f"1.0+{FLAVOUR.name}",
-            ),
-            *(
-                "--work",
-                workspace.root / "work",
-                "--output",
-                workspace.root / output,
-                workspace.sources,
-            ),
+            *(sys.executable, "-m", "sgl_prebuilt.build", "pack", "--name=demo", "--strict"),
+            *(f"--version=1.0+{FLAVOUR.name}", f"--project={workspace.root}"),
+            *(f"--work={workspace.root / 'work'}", f"--output={workspace.root / output}"),
+            f"--kernels={workspace.sources}",
         ]
         environment = {
             **os.environ,
@@ -338,7 +325,7 @@ def test_concurrent_builds_and_a_killed_one_share_a_cache(workspace, tmp_path_fa
     for survivor, output in zip(survivors, ("first", "second"), strict=True):
         _, log = survivor.communicate()
         assert survivor.returncode == 0, log
-        assert pack_files(workspace.root / output) == pack_files(elsewhere.output)
+        assert pack_files(workspace.root / output / "_pack") == pack_files(elsewhere.output)
     assert not (workspace.root / "killed").exists()
 
 

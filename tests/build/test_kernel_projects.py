@@ -1,6 +1,7 @@
 """`new`, `build` and `verify`, and the wheels that they make."""
 
 import importlib.metadata
+import re
 import sys
 import zipfile
 
@@ -9,7 +10,9 @@ import torch
 
 import sgl_prebuilt as sp
 from benchmarks.launch import triton_source
-from sgl_prebuilt.build.kernel_project import read_project, write_project
+from sgl_prebuilt.build.kernel_project import read_project
+from sgl_prebuilt.build.new_project import write_project
+from sgl_prebuilt.cli import main
 from sgl_prebuilt.pack.locate import open_pack
 from support import commands
 from support.fake_tensors import on_gpu
@@ -144,10 +147,10 @@ def test_a_launch_under_torch_compile_and_in_a_graph(example):
     ("old", "new", "complaint"),
     [
         ('version = "0.1.0"', 'version = "1+mine"', "write the version as 1;"),
-        ('version = "0.1.0"', 'dynamic = ["version"]', "dynamic is not supported"),
+        ('version = "0.1.0"', 'dynamic = ["version"]', "only a build backend can fill in"),
         ('version = "0.1.0"', 'version = "one"', "pyproject.toml: .*version"),
-        ("[project]", "[project", "pyproject.toml: .*line 1"),
-        ("kernels =", "kernel =", "the settings are kernels and triton"),
+        ("[project]", "[project", "pyproject.toml: .*line 5"),
+        ("kernels =", "kernel =", "the settings are package, kernels, "),
         ('= "kernels"', '= "other"', r"no \*_variants\.py declares a kernel in .*other"),
         ("tool.sgl-prebuilt", "tool.sgl_prebuilt", r"\[tool.sgl_prebuilt\] would be ignored"),
         ("tool.sgl-prebuilt", "tool.SGL-Prebuild", "would be ignored"),
@@ -157,23 +160,29 @@ def test_a_launch_under_torch_compile_and_in_a_graph(example):
         ("[tool.sgl-prebuilt]", "[[tool.sgl-prebuilt]]", "must be a table"),
         ("[tool.sgl-prebuilt]", "", "project.kernels is no key"),
         ("requires-python", "requires_python", "project.requires_python is no key"),
-        ("[tool", '[project.scripts]\n"a\\n[b]" = "c:d"\n[tool', "is no entry point"),
+        ("[tool.s", '[project.scripts]\n"a\\n[b]" = "c:d"\n[tool.s', "is no entry point"),
+        ("kernels =", "package = 'a-b'\nkernels =", "'a-b' is no import name"),
+        ("kernels =", "package = '..'\nkernels =", "is no import name"),
+        ("kernels =", "label = 'no'\nkernels =", "must be true or false"),
+        ("kernels =", "archs = [90]\nkernels =", "a list of strings"),
+        ("kernels =", "rebuild = true\nkernels =", "are for recordings"),
+        ("kernels =", "recordings = 'no.lock'\nkernels =", "no.lock"),
         ('name = "demo"', 'name = "renamed"', r"renamed/__init__\.py is missing"),
     ],
 )
-def test_a_wrong_project(tmp_path, old, new, complaint):
+def test_a_wrong_project(tmp_path, capsys, old, new, complaint):
     write_project(tmp_path, "demo", "triton")
     file = tmp_path / "pyproject.toml"
     file.write_text(file.read_text().replace(old, new))
-    with pytest.raises(sp.BuildError, match=complaint):
-        read_project(tmp_path)
+    assert main(["build", str(tmp_path), "-o", str(tmp_path / "dist")]) == 1
+    assert re.search(complaint, capsys.readouterr().err)
 
 
 def test_other_tools_settings_are_left_alone(tmp_path):
     write_project(tmp_path, "demo", "triton")
     with (tmp_path / "pyproject.toml").open("a") as file:
         file.write('[tool.uv.sources]\nsgl-prebuilt = { index = "a" }\n[tool.scikit-build]\n')
-    assert read_project(tmp_path).triton is None
+    assert read_project(tmp_path)[1].kernels == [tmp_path / "kernels"]
 
 
 @pytest.mark.parametrize("name", ['a"b', "1st", "class", "json", "x\ny", "größe", ""])
@@ -191,4 +200,4 @@ def test_new_leaves_a_folder_with_files_alone(tmp_path):
 
 def test_importing_the_source_instead_of_the_wheel():
     result = commands.python("-c", "import example_kernels", cwd=EXAMPLE, status=1)
-    assert "holds no pack. If it is a project's source, run `sgl-prebuilt build`" in result.stderr
+    assert "holds no pack. If it is a project's source, run `pip install -e`" in result.stderr

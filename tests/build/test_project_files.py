@@ -7,7 +7,9 @@ import zipfile
 import pytest
 
 import sgl_prebuilt as sp
-from sgl_prebuilt.build.kernel_project import read_project, write_project
+from sgl_prebuilt.build.jobs import read_variant_lists
+from sgl_prebuilt.build.kernel_project import read_project
+from sgl_prebuilt.build.new_project import write_project
 from support import commands
 
 
@@ -24,7 +26,7 @@ def write(path, text=""):
 
 
 def kernel_names(project):
-    return [declared.kernel.name for declared in read_project(project).kernels]
+    return [declared.kernel.name for declared in read_variant_lists([project / "kernels"])]
 
 
 @pytest.mark.toolchain
@@ -72,7 +74,7 @@ def test_what_is_shipped_is_the_same_under_every_umask(project, tmp_path):
 )
 def test_clutter_is_left_out_by_name(project, name, capsys):
     write(project / "demo" / name)
-    assert list(read_project(project).package) == ["__init__.py"]
+    assert list(read_project(project)[0].package) == ["__init__.py"]
     assert f"left out {project / 'demo' / name.partition('/')[0]}: " in capsys.readouterr().err
 
 
@@ -82,7 +84,8 @@ def test_what_else_cannot_be_shipped_is_named(project, capsys):
     (project / "kernels/absent").symlink_to("nowhere")
     write(project / "kernels/other_variant.py", "KERNELS = []")
     write(project / "src/second/__init__.py")
-    assert list(read_project(project).package) == ["__init__.py"]
+    assert list(read_project(project)[0].package) == ["__init__.py"]
+    assert kernel_names(project) == ["scale"]
     reported = capsys.readouterr().err
     for name in (
         "demo/empty",
@@ -115,6 +118,7 @@ def test_what_is_refused(project, name, make, complaint):
     make(name)
     with pytest.raises(sp.BuildError, match=complaint):
         read_project(project)
+        kernel_names(project)
 
 
 def test_a_linked_folder_of_kernels_is_built_once(project, tmp_path):
@@ -136,7 +140,7 @@ def test_editors_files_beside_a_variant_list(project):
 def test_a_variant_list_that_exits(project):
     write(project / "kernels/quits_variants.py", "raise SystemExit(0)")
     with pytest.raises(sp.BuildError, match=r"quits_variants\.py: line 1: SystemExit"):
-        read_project(project)
+        kernel_names(project)
 
 
 def test_new_takes_a_fresh_repository(tmp_path):

@@ -198,3 +198,15 @@ def test_the_release_script_keeps_earlier_releases(small, tmp_path):
         FLAVOUR,
         "cu999",
     ]
+
+
+def test_the_builder_goes_into_every_flavours_index(small, builder, tmp_path, capsys):
+    index = tmp_path / "index"
+    assert publish(index, builder) == 1 and "has no flavour yet" in capsys.readouterr().err
+    assert publish(index, small) == publish(index, another_flavour(small, tmp_path), builder) == 0
+    for flavour in (FLAVOUR, "cu999"):
+        assert builder.name in (index / flavour / "sgl-prebuilt-build/index.html").read_text()
+    damaged = WheelCopy(builder)
+    damaged.replace("/hatch_hook.py", b"import", b"export")
+    assert publish(index, damaged.save(tmp_path, update_record=False)) == 1
+    assert "hatch_hook.py" in capsys.readouterr().err

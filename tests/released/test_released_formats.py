@@ -83,3 +83,12 @@ def test_index_format_1_keeps_its_wheels_when_it_grows(tmp_path, wheel):
     for path in (released / "cu129/demo").iterdir():
         assert (index / path.relative_to(released)).read_bytes() == path.read_bytes()
     assert "demo/" in (index / "cu129/index.html").read_text()
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(("language", "variants"), [("triton", 6), ("cuda", 3)])
+def test_a_project_that_0_2_wrote_still_builds(tmp_path, language, variants):
+    project = commands.unpack(HERE / "projects-0.2.0.zip", tmp_path) / language
+    wheel = commands.build(project, "--cuda", commands.FLAVOUR, output=tmp_path)
+    assert wheel.name == f"released-0.1.0+{commands.FLAVOUR}-py3-none-any.whl"
+    assert f"ok; {variants} compiled variants" in commands.cli("verify", wheel).stdout

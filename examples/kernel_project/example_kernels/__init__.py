@@ -1,4 +1,4 @@
-"""Build with `sgl-prebuilt build examples/kernel_project`, and install the wheel."""
+"""Build it with pip, uv or `sgl-prebuilt build`."""
 
 from typing import Any
 

@@ -5,89 +5,68 @@ import sys
 import tempfile
 import zipfile
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.version import Version
-from pyproject_metadata import StandardMetadata
+from pyproject_metadata import License, StandardMetadata
 from wheel.wheelfile import WheelFile
 
 from sgl_prebuilt._shared.folders import cache_root
 from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt._shared.publishing import write_whole
-from sgl_prebuilt.build.builder import Builder, Project
-from sgl_prebuilt.build.jobs import Declared
-from sgl_prebuilt.build.options import BuildOptions
+from sgl_prebuilt.build.pack_inputs import PackInputs
+from sgl_prebuilt.build.project_settings import import_name
+from sgl_prebuilt.build.source_tree import write_files
 from sgl_prebuilt.build.workspace import workspace
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.manifest import FIRST_READER
 from sgl_prebuilt.pack.needs import needs_in
-from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
+from sgl_prebuilt.pack.reader import PACK_FOLDER
 from sgl_prebuilt.pack.tags import Contents, wheel_tag
-from sgl_prebuilt.pack.targets import TARGETS
 from sgl_prebuilt.pack.verify import verify_wheel
-from sgl_prebuilt.pack.wheel_file import canonical_name
-from sgl_prebuilt.recording.artifacts.section import ArtifactSection
 
 
 @dataclass(frozen=True)
 class Distribution:
     metadata: StandardMetadata
-    kernels: Sequence[Declared]
     #: The Python package's files, by their paths within it.
     package: Mapping[str, bytes]
     #: For the .dist-info folder, beside those that every wheel has.
     dist_info: Mapping[str, bytes]
-    triton: str | None
     #: Those of the package's files that are programs.
     executables: Collection[str] = ()
-    #: By the kind of compiler.
-    artifacts: Mapping[str, ArtifactSection] = field(default_factory=dict)
 
 
-def import_name(name: str) -> str:
-    return canonical_name(name).replace("-", "_")
-
-
-def build_wheel(distribution: Distribution, options: BuildOptions, output: Path) -> Path:
+def build_wheel(distribution: Distribution, inputs: PackInputs, label: bool, output: Path) -> Path:
     """Builds and verifies the wheel, which appears in `output` whole or not at all."""
-    cuda = options.flavour.name
-    metadata = distribution.metadata
-    metadata = replace(
-        metadata,
-        version=Version(f"{metadata.version}+{cuda}"),
-        dependencies=[Requirement(f"sgl-prebuilt>={FIRST_READER}"), *metadata.dependencies],
-    )
-    project = Project(
-        metadata.name, str(metadata.version), distribution.kernels, artifacts=distribution.artifacts
-    )
-    package = import_name(metadata.name)
+    metadata = _completed(distribution.metadata, inputs, label)
     output.mkdir(parents=True, exist_ok=True)
     if not os.access(output, os.W_OK):
         raise BuildError(f"cannot write to {output}")
-    stem = f"{package}-{metadata.version}"
+    stem = f"{import_name(metadata.name)}-{metadata.version}"
     published = output / stem  # the rest of its name depends on the pack
     try:
         with workspace() as staging:
             root = staging / "root"
-            pack = root / package / PACK_FOLDER
-            pack.parent.mkdir(parents=True)
-            Builder(options).build(project, cache_root() / "units" / f"{package}-{cuda}", pack)
-            _report_exclusions(Pack(pack))
-            contents = needs_in(Pack(pack))
+            package = root.joinpath(*inputs.package.split("."))
+            package.mkdir(parents=True)
+            project = inputs.project(metadata.name, str(metadata.version))
+            contents = needs_in(inputs.build(project, package / PACK_FOLDER))
             _report_needs(contents)
 
             tag = wheel_tag(contents)
             published = output / f"{stem}-{tag}.whl"
             wheel = staging / published.name
-            _write_files(root / package, distribution.package)
-            dist_info = {**distribution.dist_info, **_standard(metadata, tag)}
-            _write_files(root / f"{stem}.dist-info", dist_info)
-            _archive(root, wheel, {root / package / name for name in distribution.executables})
+            write_files(package, distribution.package)
+            dist_info = root / f"{stem}.dist-info"
+            write_files(dist_info, {**distribution.dist_info, **_standard(metadata, tag)})
+            write_files(dist_info / "licenses", inputs.licences)
+            _archive(root, wheel, {package / name for name in distribution.executables})
             if problems := verify_wheel(wheel).problems:
                 raise BuildError("\n".join([f"{wheel.name} failed verification:", *problems]))
             with locked(output):
@@ -98,6 +77,23 @@ def build_wheel(distribution: Distribution, options: BuildOptions, output: Path)
             f"cannot build {published}: {error}. Builds write to {folders}."
         ) from error
     return published
+
+
+def _completed(metadata: StandardMetadata, inputs: PackInputs, label: bool) -> StandardMetadata:
+    version = metadata.version
+    assert version
+    if label and version.local:
+        raise BuildError(f"write the version as {version.public}; the flavour is appended")
+    needed = map(Requirement, (f"sgl-prebuilt>={FIRST_READER}", *inputs.requirements))
+    licences = [*(metadata.license_files or ()), *map(Path, inputs.licences)]
+    # License-File needs a version of the metadata that forbids the older form of `license`.
+    lists_licences = licences and not isinstance(metadata.license, License)
+    return replace(
+        metadata,
+        version=Version(f"{version}+{inputs.options.flavour.name}") if label else version,
+        dependencies=list(dict.fromkeys([*needed, *metadata.dependencies])),
+        license_files=licences if lists_licences else metadata.license_files,
+    )
 
 
 def _archive(root: Path, wheel: Path, executables: Collection[Path]) -> None:
@@ -124,12 +120,6 @@ def _standard(metadata: StandardMetadata, tag: str) -> dict[str, bytes]:
     return {"METADATA": bytes(metadata.as_rfc822()), "WHEEL": wheel.encode()}
 
 
-def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    for name, data in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
-
-
 def _report_needs(contents: Contents) -> None:
     """Of what the wheel's tag cannot express."""
     warnings, searching = set(), defaultdict(set)
@@ -150,17 +140,3 @@ def _report_needs(contents: Contents) -> None:
     }
     for warning in sorted(warnings):
         print(shorten(f"warning: {warning}"), file=sys.stderr)
-
-
-def _report_exclusions(pack: Pack) -> None:
-    for kernel, target, unit in pack.units():
-        for variant, reason in unit.excluded.items():
-            print(f"not for {target}: {kernel}/{variant}: {reason}", file=sys.stderr)
-        for variant, entry in unit.variants.items():
-            if entry.shared > TARGETS[target].max_shared:
-                print(
-                    f"not for every GPU that {target} serves: {kernel}/{variant} needs "
-                    f"{entry.shared} bytes of shared memory, and some have "
-                    f"{TARGETS[target].max_shared}",
-                    file=sys.stderr,
-                )

@@ -9,6 +9,11 @@ from sgl_prebuilt.pack.manifest import MANIFEST_FILE
 from sgl_prebuilt.pack.reader import PACK_FOLDER
 from sgl_prebuilt.pack.wheel_file import MAX_MEMBERS, MAX_UNPACKED_BYTES
 
+USE_A_BACKEND = (
+    "Let the project's own backend build the wheel, with a hook of sgl-prebuilt-build or after "
+    "`sgl-prebuilt build --pack-only`"
+)
+_PACKAGE_HOMES = ("src", "", "python")
 #: Installers read RECORD as lines of UTF-8.
 _UNRECORDABLE = re.compile(r"[\x00-\x1f\x85\u2028\u2029\ud800-\udfff]")
 _LICENCE = re.compile(r"(LICEN[CS]ES?|COPYING|NOTICE|AUTHORS)([-._].*)?", re.I)
@@ -16,7 +21,8 @@ _LICENCE = re.compile(r"(LICEN[CS]ES?|COPYING|NOTICE|AUTHORS)([-._].*)?", re.I)
 
 def package_files(project: Path, name: str) -> dict[str, Path]:
     """The package's files, by their paths within it."""
-    root, files, size = _find_package(project, name), {}, 0
+    root, files, size = find_package(project, name), {}, 0
+    _report_other_packages(project, root, name)
     for count, path in enumerate(walk(root), 1):
         if count > MAX_MEMBERS:
             raise BuildError(f"{root} has more than the {MAX_MEMBERS} files that a wheel may hold")
@@ -29,7 +35,7 @@ def package_files(project: Path, name: str) -> dict[str, Path]:
         else:
             _check_file(path)
             if ".so" in path.suffixes:
-                raise BuildError(f"{path} is native code, and the wheel holds only data and Python")
+                raise BuildError(f"{path} is native code. {USE_A_BACKEND}")
             files[_member_name(path, root)] = path
             size += path.stat().st_size
             if size > MAX_UNPACKED_BYTES:
@@ -56,19 +62,26 @@ def licence_files(project: Path, declared: list[Path] | None) -> dict[str, Path]
     return {_member_name(path, project): path for path in chosen}
 
 
-def _find_package(project: Path, name: str) -> Path:
-    source = project / "src"
-    root = source / name if (source / name).is_dir() else project / name
-    if not (root / "__init__.py").is_file():
-        raise BuildError(
-            f"{root}/__init__.py is missing. It is named after the project, and holds at least "
-            "`kernels = sgl_prebuilt.load_kernels(__file__)`"
-        )
-    for other in (project / name, *sorted(source.glob("*"))):
+def find_package(project: Path, name: str) -> Path:
+    """`name` is the one that imports it."""
+    places = [project.joinpath(home, *name.split(".")) for home in _PACKAGE_HOMES]
+    for root in places:
+        if (root / "__init__.py").is_file():
+            return root
+    raise BuildError(
+        f"{places[1]}/__init__.py is missing, also under src/ and python/. It holds at least "
+        "`kernels = sgl_prebuilt.load_kernels(__file__)`. If the package has another name than "
+        "the project, set tool.sgl-prebuilt.package"
+    )
+
+
+def _report_other_packages(project: Path, root: Path, name: str) -> None:
+    parents = root.parents[: name.count(".")]
+    around = (path for parent in parents for path in sorted(parent.iterdir()))
+    for other in (project / name, *sorted(project.glob("src/*")), *around):
         importable = other.suffix == ".py" or (other / "__init__.py").is_file()
-        if importable and other != root and not clutter(other.name):
+        if importable and other not in (root, *parents) and not clutter(other.name):
             report_left_out(other, f"the wheel holds one package, {root}")
-    return root
 
 
 def _leave_out_old_pack(path: Path) -> None:

@@ -1,18 +1,11 @@
-"""What the wheel of a recording says of itself: its version, its requirements and its licences."""
+"""What a recording adds to a wheel's metadata: requirements and licences."""
 
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from datetime import datetime, timezone
-from pathlib import Path
-
-from pyproject_metadata import StandardMetadata
 
 from sgl_prebuilt._shared.messages import shorten
-from sgl_prebuilt.build.kernel_project import read_metadata
 from sgl_prebuilt.build.recorded_artifacts import servable, triton_section
-from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.tags import pin, pins
 from sgl_prebuilt.recording.artifacts.section import artifact_sections, distributions_of
 from sgl_prebuilt.recording.licences import Licences
@@ -21,36 +14,16 @@ from sgl_prebuilt.recording.triton.references import named_by
 from sgl_prebuilt.recording.triton.section import TritonSection
 
 
-def recorded_metadata(
-    recording: Recording, name: str, version: str | None, leave_out: Collection[str]
-) -> tuple[StandardMetadata, dict[str, bytes]]:
-    """Also returns the licence files, by their paths in the .dist-info folder."""
+def requirements(recording: Recording) -> list[str]:
     section = triton_section(recording)
     required = {wanted for artifact in servable(recording) for wanted in pins(artifact)}
-    required |= {pin("triton", section.version)} if section else set()
-    project = {
-        "name": name,
-        "version": version or default_version(),
-        "dependencies": sorted(required),
-    }
-    metadata = read_metadata({"project": project}, Path())
+    return sorted(required | ({pin("triton", section.version)} if section else set()))
+
+
+def licence_files(recording: Recording, leave_out: Collection[str]) -> dict[str, bytes]:
+    section = triton_section(recording)
     files = _licences_of_kernels(section, leave_out).files() if section else {}
-    files |= dict(sorted(_licences_of_artifacts(recording).files().items()))
-    metadata.license_files = list(map(Path, files)) or None
-    return metadata, {f"licenses/{path}": data for path, data in files.items()}
-
-
-def default_version() -> str:
-    """DATE.TIME.MICROSECONDS in UTC, so that pip takes each build for an upgrade of the last."""
-    moment = datetime.now(timezone.utc)
-    if epoch := os.environ.get("SOURCE_DATE_EPOCH"):
-        try:
-            moment = datetime.fromtimestamp(int(epoch), timezone.utc)
-        except (ValueError, OverflowError, OSError):
-            raise BuildError(
-                f"SOURCE_DATE_EPOCH={epoch} is no time in seconds since 1970"
-            ) from None
-    return f"{moment:%Y%m%d}.{int(f'{moment:%H%M%S}')}.{moment.microsecond}"
+    return files | dict(sorted(_licences_of_artifacts(recording).files().items()))
 
 
 def _licences_of_kernels(section: TritonSection, leave_out: Collection[str]) -> Licences:

@@ -13,8 +13,9 @@ from sgl_prebuilt.recording.lockfile import Recording
 
 
 def recorded_options(
-    recording: Recording, matrix: Matrix, cuda: str | None, archs: str | None
+    recording: Recording, matrix: Matrix, cuda: str | None, archs: str | None, triton: str = ""
 ) -> BuildOptions:
+    """`triton` counts only if the recording has no kernels, and so no Triton of its own."""
     section = triton_section(recording)
     gpus = {gpu for kernel in section.kernels.values() for gpu in kernel.gpus} if section else set()
     releases = _nvcc_releases(recording)
@@ -23,7 +24,7 @@ def recorded_options(
         or setting("SGL_PREBUILT_CUDA")
         or (_flavour(matrix, releases[-1], gpus) if releases else None)
     )
-    options = read_options(matrix, cuda, archs, section.version if section else None, gpus)
+    options = read_options(matrix, cuda, archs, section.version if section else triton, gpus)
     flavour = options.flavour
     if others := [found for found in releases if cuda_major(found) != cuda_major(flavour.cuda)]:
         print(

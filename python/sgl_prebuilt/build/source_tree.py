@@ -1,8 +1,8 @@
-"""Lists a project's files. Links are followed, and every skipped file is reported."""
+"""Lists and writes trees of files. Links are followed, and every skipped file is reported."""
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from sgl_prebuilt._shared.messages import shorten
@@ -47,3 +47,9 @@ def walk(root: Path, *, each_folder_once: bool = False) -> Iterator[Path]:
                 yield from below(path, [*inside, real])
 
     return below(root, [root.resolve()])
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)

@@ -67,8 +67,8 @@ def cuda_toolchain(matrix: Matrix, flavour: Flavour) -> CudaToolchain:
             f"cuda-nvcc=={flavour.nvcc}",
             "cuda-cudart-dev",
             "cuda-cccl",
-            f"gxx_{_conda_platform()}=={matrix.gxx}",
-            f"sysroot_{_conda_platform()}={matrix.glibc}",
+            f"gxx_{conda_platform()}=={matrix.gxx}",
+            f"sysroot_{conda_platform()}={matrix.glibc}",
         ]
         name = f"cuda-{flavour.nvcc}-gxx-{matrix.gxx}-glibc-{matrix.glibc}"
         root = conda_environment(name, specs)
@@ -176,7 +176,7 @@ def _install_from_conda(specs: list[str], prefix: Path) -> None:
         ) from error
 
 
-def _conda_platform() -> str:
+def conda_platform() -> str:
     return {"x86_64": "linux-64"}.get(platform.machine(), f"linux-{platform.machine()}")
 
 

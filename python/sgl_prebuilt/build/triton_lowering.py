@@ -220,7 +220,8 @@ def _environment(cuda: CudaToolchain, triton: TritonToolchain, scratch: Path) ->
     )
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith(knobs)},
-        "PYTHONPATH": str(triton.path),
+        # pip isolates a build through this variable, so its requirements are found there.
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(triton.path), os.getenv("PYTHONPATH")])),
         # Left alone, Triton assembles with the ptxas it bundles, of another CUDA release.
         "TRITON_PTXAS_PATH": str(cuda.ptxas),
         "TRITON_PTXAS_BLACKWELL_PATH": str(cuda.ptxas),

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,21 +19,9 @@ _FORMAT_SOURCES = (
     "recording/triton/arithmetic.py",
 )
 #: Files in build/ that only choose the jobs or package the pack. A job is in its unit's recipe.
-_NO_EFFECT_ON_UNITS = {
-    "__main__.py",
-    "kernel_project.py",
-    "options.py",
-    "pack_wheel.py",
-    "package_files.py",
-    "pythons.py",
-    "recorded_artifacts.py",
-    "recorded_metadata.py",
-    "recorded_options.py",
-    "recorded_project.py",
-    "recorded_variants.py",
-    "source_tree.py",
-    "workspace.py",
-}
+_NO_EFFECT_ON_UNITS = re.compile(
+    r"(__main__|options|pythons|source_tree|workspace|\w*project\w*|pack\w+|recorded_\w+)\.py"
+)
 
 
 class UnitCache:
@@ -43,7 +32,7 @@ class UnitCache:
         self._compilers = compilers
         self._digest = functools.cache(_file_digest)
         package = Path(__file__).parent.parent
-        builder = [p for p in package.glob("build/**/*.py") if p.name not in _NO_EFFECT_ON_UNITS]
+        builder = [p for p in package.glob("build/*.py") if not _NO_EFFECT_ON_UNITS.match(p.name)]
         builder += map(package.joinpath, _FORMAT_SOURCES)
         self._builder = [self._digest(path) for path in sorted(builder)]
         # Read now: a file that is edited while it compiles must count as changed next time.

@@ -1,13 +1,18 @@
-"""Build a kernel project, or recordings, into a verified wheel. Needs no GPU."""
+"""Build a kernel project, or recordings, into a verified wheel or a pack. Needs no GPU."""
 
 import argparse
-import shlex
-import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sgl_prebuilt._shared.extras import require_extra
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import load_matrix
+
+if TYPE_CHECKING:
+    from sgl_prebuilt.build.project_settings import Settings
+
+_RECORDED_NAME = "recorded-kernels"
+_DEFAULT_OUTPUT = Path("dist")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +23,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cuda", metavar="FLAVOUR", help="such as cu126; default: the recorded nvcc's, or cu129"
     )
     parser.add_argument("--archs", help="the targets, such as 80,89,90a; default: the flavour's")
-    parser.add_argument("-o", "--output", type=Path, default=Path("dist"), help="default: dist")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=_DEFAULT_OUTPUT,
+        help="default: dist, or the package's folder with --pack-only",
+    )
+    parser.add_argument(
+        "--pack-only",
+        action="store_true",
+        help="write only the compiled kernels, as OUTPUT/_pack, for another backend to ship",
+    )
+    parser.add_argument(
+        "--no-label",
+        action="store_true",
+        help="leave the flavour, such as +cu129, out of the version, as PyPI requires",
+    )
     project = parser.add_argument_group("for a project")
     project.add_argument("--triton", metavar="VERSION", help="instead of the pinned Triton")
     recorded = parser.add_argument_group("for recordings")
@@ -49,48 +70,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_extra("build", "packaging", "pyproject_metadata", "wheel")
-    folders = any(source.is_dir() for source in args.sources)
-    print(_build_project(args) if folders else _build_recordings(args))
+    folders = [source for source in args.sources if source.is_dir()]
+    if folders and (args.sources[1:] or args.name or args.version):
+        raise BuildError("a project is built alone, and as its pyproject.toml describes it")
+    build = _build_pack if args.pack_only else _build_wheel
+    print(build(args, folders[0] if folders else None))
     return 0
 
 
-def _build_project(args: argparse.Namespace) -> Path:
+def _build_wheel(args: argparse.Namespace, project: Path | None) -> Path:
     from sgl_prebuilt.build.kernel_project import read_project
-    from sgl_prebuilt.build.options import read_options
+    from sgl_prebuilt.build.pack_inputs import read_inputs
     from sgl_prebuilt.build.pack_wheel import build_wheel
-
-    for_recordings = args.name, args.version, args.leave_out, args.vary, args.exact, args.rebuild
-    if args.sources[1:] or any(for_recordings):
-        raise BuildError("a project is built alone, and as its pyproject.toml describes it")
-    distribution = read_project(args.sources[0])
-    options = read_options(load_matrix(), args.cuda, args.archs, args.triton or distribution.triton)
-    return build_wheel(distribution, options, args.output)
-
-
-def _build_recordings(args: argparse.Namespace) -> Path:
-    from sgl_prebuilt.build.pack_wheel import build_wheel
-    from sgl_prebuilt.build.rebuild import rebuild
-    from sgl_prebuilt.build.recorded_artifacts import part_to_ship
-    from sgl_prebuilt.build.recorded_options import recorded_options
     from sgl_prebuilt.build.recorded_project import recorded_project
-    from sgl_prebuilt.recording import lockfile
-    from sgl_prebuilt.recording.journal import Journal
 
-    for source in (source for source in args.sources if Journal(source).files()):
-        print(
-            f"warning: {source} lacks the launches of a `record` that is running or was cut "
-            f"short. `sgl-prebuilt record -o {shlex.quote(str(source))}` adds them.",
-            file=sys.stderr,
+    if project:
+        distribution, settings = read_project(project)
+    else:
+        distribution = recorded_project(args.name or _RECORDED_NAME, args.version)
+        settings = _settings_of_recordings(args)
+    inputs = read_inputs(_with_options(settings, args), load_matrix())
+    label = settings.label and not args.no_label
+    return build_wheel(distribution, inputs, label, args.output)
+
+
+def _build_pack(args: argparse.Namespace, project: Path | None) -> Path:
+    from sgl_prebuilt.build.pack_folder import report_missing_dependency, write_pack
+    from sgl_prebuilt.build.pack_inputs import read_inputs
+    from sgl_prebuilt.build.package_files import find_package
+    from sgl_prebuilt.build.project_settings import read_pyproject, stated_name
+
+    output = None if args.output is _DEFAULT_OUTPUT else args.output
+    if project:
+        document, settings = read_pyproject(project)
+        name = stated_name(document)
+        settings = settings.completed(name, project)
+        output = output or find_package(project, settings.package)
+        report_missing_dependency(document)
+    elif output:
+        name, settings = args.name or "", _settings_of_recordings(args)
+    else:
+        raise BuildError(
+            "--pack-only needs -o FOLDER, the folder of the package that gets the pack"
         )
-    first, name = args.sources[0], args.name or "recorded-kernels"
-    recording = lockfile.merge(map(lockfile.read, args.sources))
-    recording = part_to_ship(recording, args.sources, args.leave_out)
-    options = recorded_options(recording, load_matrix(), args.cuda, args.archs)
-    if args.rebuild:
-        recording = rebuild(recording, options)
-    distribution = recorded_project(
-        recording, first, name, args.version, args.leave_out, args.vary, args.exact
-    )
-    if distribution.triton and args.triton not in (None, distribution.triton):
-        raise BuildError(f"{first} serves Triton {distribution.triton}, and is built with that")
-    return build_wheel(distribution, options, args.output)
+    inputs = read_inputs(_with_options(settings, args), load_matrix())
+    # The backend chooses the version later, so the pack claims none unless it is told one.
+    return write_pack(inputs, inputs.project(name, args.version or ""), output)
+
+
+def _settings_of_recordings(args: argparse.Namespace) -> "Settings":
+    from sgl_prebuilt.build.project_settings import Settings, import_name
+
+    return Settings(import_name(args.name or _RECORDED_NAME), recordings=args.sources)
+
+
+def _with_options(settings: "Settings", args: argparse.Namespace) -> "Settings":
+    names = "cuda", "triton", "vary", "leave_out", "exact", "rebuild"
+    given = {name: getattr(args, name) for name in names}
+    return settings.overridden(archs=args.archs and [args.archs], **given)

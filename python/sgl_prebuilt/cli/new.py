@@ -1,4 +1,4 @@
-"""Write a small kernel project that `sgl-prebuilt build` turns into a wheel."""
+"""Write a small kernel project that pip, uv or `sgl-prebuilt build` turns into a wheel."""
 
 import argparse
 import shlex
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_extra("build", "packaging", "pyproject_metadata", "wheel")
-    from sgl_prebuilt.build.kernel_project import write_project
+    from sgl_prebuilt.build.new_project import write_project
 
     name = args.name or "-".join(args.folder.resolve().name.split())
     write_project(args.folder, name, args.language)

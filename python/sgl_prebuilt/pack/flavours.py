@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,3 +60,8 @@ def cuda_release(flavour: str) -> str:
 
 def cuda_major(release: str) -> int:
     return int(release.split(".")[0])
+
+
+def flavour_labels(version: str) -> list[str]:
+    """The parts of its local version that name a flavour: cu129 in 1.0+cu129.g1a2b3c."""
+    return [part for part in version.partition("+")[2].split(".") if re.fullmatch(r"cu\d+", part)]

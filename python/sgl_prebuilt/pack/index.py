@@ -7,7 +7,7 @@ import html
 import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from email.parser import BytesHeaderParser
 from html.parser import HTMLParser
 from pathlib import Path
@@ -18,11 +18,13 @@ from sgl_prebuilt._shared.publishing import write_whole
 from sgl_prebuilt.errors import Error, PackError
 from sgl_prebuilt.pack.files import chunks
 from sgl_prebuilt.pack.manifest import digest
-from sgl_prebuilt.pack.verify import verify_wheel
+from sgl_prebuilt.pack.verify import verify_files, verify_wheel
 from sgl_prebuilt.pack.wheel_file import canonical_name, open_wheel
 
 FORMAT = 1
 _FORMAT_NAME = "sgl-prebuilt:index-format"
+#: It holds no pack and builds every flavour, so it goes into each flavour's index.
+_BUILDER = Path("sgl-prebuilt-build")
 
 #: Each link's attributes, by its text.
 Links = dict[str, dict[str, str]]
@@ -31,7 +33,7 @@ Links = dict[str, dict[str, str]]
 @dataclass(frozen=True)
 class _Release:
     source: Path
-    #: The project's folder, relative to the root: flavour, then name.
+    #: The project's folder, relative to the root: flavour, then name. At first, _BUILDER has none.
     folder: Path
     sha256: str
     metadata: bytes
@@ -50,9 +52,10 @@ class _Release:
 
 def publish(wheels: Sequence[Path], root: Path) -> list[Path]:
     """Adds the wheels under `root`, and returns the new ones. If one is refused, none is added."""
-    releases = [_examine(wheel) for wheel in wheels]
+    examined = [_examine(wheel) for wheel in wheels]
     _make_folder(root)
     with locked(root):
+        releases = _in_each_flavour(examined, root)
         for partial in (*root.glob("cu*/.*.partial"), *root.glob("cu*/*/.*.partial")):
             partial.unlink()  # from a run that was killed
         pages = {release.folder: _read_links(root / release.folder) for release in releases}
@@ -91,11 +94,23 @@ def publish(wheels: Sequence[Path], root: Path) -> list[Path]:
     return [root / release.folder / release.source.name for release in added]
 
 
+def _in_each_flavour(releases: list[_Release], root: Path) -> list[_Release]:
+    placed = [release for release in releases if release.folder != _BUILDER]
+    flavours = {Path(page.parent.name) for page in root.glob("cu*/index.html")}
+    flavours |= {release.folder.parent for release in placed}
+    if not flavours:
+        raise Error(f"{root} has no flavour yet; add a wheel of sgl-prebuilt along with {_BUILDER}")
+    builders = (release for release in releases if release.folder == _BUILDER)
+    return placed + [replace(b, folder=f / _BUILDER) for b in builders for f in sorted(flavours)]
+
+
 def _examine(path: Path) -> _Release:
-    if problems := verify_wheel(path).problems:
+    is_builder = canonical_name(path.name.partition("-")[0]) == _BUILDER.name
+    if problems := verify_files(path) if is_builder else verify_wheel(path).problems:
         raise PackError("\n  ".join([f"{path} does not pass `sgl-prebuilt verify`:", *problems]))
     with open_wheel(path) as wheel:
-        folder = Path(wheel.pack().manifest.flavour, canonical_name(wheel.name))
+        flavour = "" if is_builder else wheel.pack().manifest.flavour
+        folder = Path(flavour, canonical_name(wheel.name))
         metadata = b"".join(chunks(zipfile.Path(wheel.archive, f"{wheel.dist_info}/METADATA")))
     return _Release(path, folder, digest(path.read_bytes()), metadata)
 

@@ -32,6 +32,7 @@ def open_pack(path: Path) -> Pack:
     if path.suffix == ".lock":
         raise PackError(f"{path} is no pack. Make a wheel of it with `sgl-prebuilt build {path}`.")
     raise PackError(
-        f"{folder} holds no pack. If it is a project's source, run `sgl-prebuilt build`, install "
-        "the wheel, and import it from another folder."
+        f"{folder} holds no pack. If it is a project's source, run `pip install -e` on the "
+        "project, or install its wheel and import it from another folder. If it is from a wheel, "
+        "the build's backend did not run the hook of sgl-prebuilt-build."
     )

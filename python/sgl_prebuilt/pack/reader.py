@@ -33,7 +33,7 @@ class Pack:
         self._units_bytes = 0
 
     def __str__(self) -> str:
-        return f"{self.manifest.name} {self.manifest.version}"
+        return f"{self.manifest.name} {self.manifest.version}".strip() or str(self.root)
 
     def unit(self, kernel: str, target: str) -> Unit:
         file = unit_file(kernel, target)

@@ -36,11 +36,14 @@ def pins(artifact: Artifact) -> list[str]:
     return sorted(pin(name, version) for name, version in artifact.packages.items())
 
 
-def tag_problems(where: str, tags: Sequence[str], contents: Contents) -> list[str]:
+def tag_problems(
+    where: str, tags: Sequence[str], contents: Contents, ours: bool = True
+) -> list[str]:
     """A line for each way in which the tags admit a machine that some artifact cannot run on."""
     causes: dict[str, set[str]] = {}
-    # A plain Linux tag promises nothing, so it is right only if no manylinux tag is.
-    plain = any(needs.cpu and not needs.glibc for _, needs in contents)
+    # A plain Linux tag promises nothing. Other backends default to it, but we use it only if no
+    # manylinux tag is right.
+    plain = not ours or any(needs.cpu and not needs.glibc for _, needs in contents)
     for artifact, needs in contents:
         unmet = {cause for tag in tags or [""] for cause in _unmet(tag, artifact, needs, plain)}
         for cause in unmet:

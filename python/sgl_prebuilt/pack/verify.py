@@ -18,6 +18,8 @@ from sgl_prebuilt.errors import PackError
 from sgl_prebuilt.pack.audit import audit_pack
 from sgl_prebuilt.pack.elf import Elf
 from sgl_prebuilt.pack.files import MAX_BINARY_BYTES, MAX_TEXT_BYTES, File, chunks, read_at_most
+from sgl_prebuilt.pack.flavours import flavour_labels
+from sgl_prebuilt.pack.manifest import MANIFEST_FILE
 from sgl_prebuilt.pack.needs import needs_in
 from sgl_prebuilt.pack.reader import PACK_FOLDER, Pack
 from sgl_prebuilt.pack.tags import Contents, pin, pins, requirement_problems, tag_problems
@@ -42,20 +44,42 @@ class Verdict:
 def verify_wheel(path: Path) -> Verdict:
     """Raises PackError if the wheel cannot be read far enough to list its problems."""
     with open_wheel(path) as wheel:
-        files = {name for name in wheel.archive.namelist() if not name.endswith("/")}
         claims = {"the file name": (wheel.name, wheel.version)}
         root = zipfile.Path(wheel.archive)
-        return _verify(path.name, root, wheel.dist_info, wheel.pack(), claims, files, wheel.tag)
+        return _verify(
+            path.name, root, wheel.dist_info, wheel.pack(), claims, wheel.files, wheel.tag
+        )
 
 
 def verify_installed(package: Path = OWN_PACKAGE) -> Verdict:
     """`package` is the folder that a wheel installed."""
     package = Path(os.path.abspath(package))  # noqa: PTH100 (a link's target has no .dist-info)
-    found = sorted(path.name for path in package.parent.glob(f"{package.name}-*.dist-info"))
-    if len(found) != 1:
-        name = canonical_name(package.name)
-        raise PackError(f"{package.parent} records {len(found)} installs of {name}: {found}")
-    return _verify(str(package), package.parent, found[0], Pack(package / PACK_FOLDER), {}, set())
+    pack = Pack(package / PACK_FOLDER)
+    own = f"{package.name}/{PACK_FOLDER}/{MANIFEST_FILE}"
+    for site in package.parents:
+        names = canonical_name(package.name), canonical_name(pack.manifest.name)
+        installs = sorted(path.name for path in site.glob("*.dist-info"))
+        if installs:
+            found = [name for name in installs if canonical_name(name.partition("-")[0]) in names]
+            # Only a pack that names no distribution is worth reading every RECORD for.
+            found = found or [name for name in installs if _lists(site, name, own)]
+            if len(found) != 1:
+                raise PackError(f"{site} records {len(found)} installs of {names[0]}: {found}")
+            return _verify(str(package), site, found[0], pack, {}, set())
+    raise PackError(f"{package} was not installed from a wheel, so nothing lists its files")
+
+
+def verify_files(path: Path) -> list[str]:
+    """The problems of a wheel that holds no pack: files that differ from its RECORD."""
+    with open_wheel(path) as wheel:
+        root = zipfile.Path(wheel.archive)
+        record = _read_record(root, wheel.dist_info)
+        return _record_problems(root, wheel.dist_info, record, wheel.files)
+
+
+def _lists(site: Path, dist_info: str, file: str) -> bool:
+    record = site / dist_info / "RECORD"
+    return record.is_file() and os.fsencode(f"{file},") in read_at_most(record, MAX_TEXT_BYTES)
 
 
 def _verify(
@@ -67,33 +91,36 @@ def _verify(
     files: set[str],
     tag: str | None = None,
 ) -> Verdict:
-    record = _read_record(root, dist_info)
-    covered = {f"{dist_info}/RECORD", *(name for name, recorded in record.items() if recorded)}
-    problems = [f"{name} is not listed in RECORD" for name in sorted(files - covered)]
+    record, problems = _read_record(root, dist_info), []
+    # What another backend's wheel links to and requires is its maintainer's choice.
+    ours = pack.manifest.name == "sgl-prebuilt" or not _is_from_a_backend(root, dist_info)
     contents: Contents | None = None
     try:
         contents = needs_in(pack)
     except PackError as error:
         problems.append(str(error))
+    problems += _record_problems(root, dist_info, record, files)
     # Unlike any other library, an artifact may need others: the program that it is for has them.
     exempt = {str(pack.root / a.path_of(name)) for a, _ in contents or () for name in a.files}
-    for name, recorded in record.items():
-        # An installer also records the scripts and bytecode that it makes.
-        if recorded and not name.startswith(".."):
-            problems += _file_problems(root, name, recorded)
-            if contents is not None and str(root / name) not in exempt:
-                problems += _library_problems(root, name)
+    for name in _installed_files(record) if ours and contents is not None else ():
+        if str(root / name) not in exempt:
+            problems += _library_problems(root, name)
     problems += _identity_problems(root, dist_info, pack, claims, list(record))
     variants = 0
     try:
         problems += audit_pack(pack)
         variants = sum(len(unit.variants) for _, _, unit in pack.units())
-        problems += _label_problems(root / dist_info, pack, contents or (), tag)
+        problems += _label_problems(root / dist_info, pack, contents or (), tag, ours)
     except PackError as error:
         problems.append(str(error))
     more = len(problems) - _MAX_PROBLEMS
     shown = [*map(shorten, problems[:_MAX_PROBLEMS]), *([f"and {more} more"] if more > 0 else [])]
     return Verdict(subject, variants, shown, len(contents or ()))
+
+
+def _is_from_a_backend(root: File, dist_info: str) -> bool:
+    file = f"{dist_info}/WHEEL"
+    return (root / file).is_file() and _read_headers(root, file)["Generator"] != "sgl-prebuilt"
 
 
 def _read(root: File, name: str, limit: int) -> bytes:
@@ -115,6 +142,21 @@ def _read_record(root: File, dist_info: str) -> dict[str, str]:
         return {name: recorded for name, recorded, _ in rows}
     except (ValueError, csv.Error) as error:
         raise PackError(f"{root / dist_info}: RECORD is malformed ({error})") from error
+
+
+def _installed_files(record: dict[str, str]) -> list[str]:
+    """An installer also records the scripts and bytecode that it makes."""
+    return [name for name, recorded in record.items() if recorded and not name.startswith("..")]
+
+
+def _record_problems(
+    root: File, dist_info: str, record: dict[str, str], files: set[str]
+) -> list[str]:
+    covered = {f"{dist_info}/RECORD", *(name for name, recorded in record.items() if recorded)}
+    problems = [f"{name} is not listed in RECORD" for name in sorted(files - covered)]
+    for name in _installed_files(record):
+        problems += _file_problems(root, name, record[name])
+    return problems
 
 
 def _file_problems(root: File, name: str, recorded: str) -> list[str]:
@@ -139,18 +181,20 @@ def _library_problems(root: File, name: str) -> list[str]:
     return problems
 
 
-def _label_problems(dist_info: File, pack: Pack, contents: Contents, tag: str | None) -> list[str]:
+def _label_problems(
+    dist_info: File, pack: Pack, contents: Contents, tag: str | None, ours: bool
+) -> list[str]:
     """Whether an installer could put the wheel where its content cannot be used."""
     users = [(wanted, artifact.name) for artifact, _ in contents for wanted in pins(artifact)]
     recorded = {k for k, _, unit in pack.units() if any(e.serves for e in unit.variants.values())}
     triton = pin("triton", pack.manifest.compilers.get("triton", ""))
     users += [(triton, kernel) for kernel in sorted(recorded)]
     required = _read_headers(dist_info, "METADATA").get_all("Requires-Dist", [])
-    problems = requirement_problems(map(str, required), users)
+    problems = requirement_problems(map(str, required), users if ours else ())
     if contents:
         tags = [str(each).strip() for each in _read_headers(dist_info, "WHEEL").get_all("Tag", [])]
-        problems += tag_problems("the file name", [tag], contents) if tag else []
-        problems += tag_problems("WHEEL", tags, contents)
+        problems += tag_problems("the file name", [tag], contents, ours) if tag else []
+        problems += tag_problems("WHEEL", tags, contents, ours)
     return problems
 
 
@@ -172,8 +216,12 @@ def _identity_problems(
     problems = [
         f"{where} says {name} {version}, but the manifest says {pack}"
         for where, (name, version) in claims.items()
-        if (canonical_name(name), version) != (canonical_name(manifest.name), manifest.version)
+        # A pack that was built before its wheel may state neither.
+        if canonical_name(manifest.name) not in (canonical_name(name), "")
+        or manifest.version not in (version, "")
     ]
-    if manifest.version.partition("+")[2] != manifest.flavour:
-        problems.append(f"the version is {manifest.version}, but the flavour is {manifest.flavour}")
+    version = claims["METADATA"][1]
+    labels = flavour_labels(version)
+    if set(labels) - {manifest.flavour} or (manifest.name == "sgl-prebuilt" and not labels):
+        problems.append(f"the version is {version}, but the flavour is {manifest.flavour}")
     return problems

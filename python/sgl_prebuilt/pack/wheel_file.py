@@ -41,9 +41,16 @@ class Wheel(NamedTuple):
             raise PackError(f"{self.archive.filename} has {len(found)} .dist-info folders, not one")
         return found[0]
 
+    @property
+    def files(self) -> set[str]:
+        return {name for name in self.archive.namelist() if not name.endswith("/")}
+
     def pack(self) -> Pack:
-        in_package = f"{PACK_FOLDER}/{MANIFEST_FILE}"
-        found = [name for name in self.archive.namelist() if name.partition("/")[2] == in_package]
+        in_package = f"/{PACK_FOLDER}/{MANIFEST_FILE}"
+        found = [name for name in self.archive.namelist() if name.endswith(in_package)]
+        # One that lies deeper is just data of the package.
+        depth = min((name.count("/") for name in found), default=0)
+        found = [name for name in found if name.count("/") == depth]
         if len(found) != 1:
             raise PackError(f"{self.archive.filename} holds {len(found)} packs, not one")
         return Pack(zipfile.Path(self.archive, found[0].removesuffix(MANIFEST_FILE)))

@@ -9,7 +9,8 @@ from packaging.version import Version
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.build import pack_wheel
-from sgl_prebuilt.build.recorded_metadata import default_version, recorded_metadata
+from sgl_prebuilt.build.recorded_metadata import licence_files
+from sgl_prebuilt.build.recorded_project import default_version
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.recording import lockfile
 from sgl_prebuilt.recording.distributions import owner_of
@@ -44,8 +45,8 @@ def test_build_names_the_kernels_whose_licence_it_lacks(capsys):
     add_owner(section, add_kernel(section, "c.bare"), "c", "c-1")
     add_owner(section, add_kernel(section, "app.own"), "app", "")
     add_kernel(section, "d.old")
-    _, files = recorded_metadata({"triton": section}, "name", None, ["left"])
-    assert files == {"licenses/a-1/LICENSE": b"text"}
+    files = licence_files({"triton": section}, ["left"])
+    assert files == {"a-1/LICENSE": b"text"}
     assert capsys.readouterr().err.splitlines() == [
         "no licence for own: app belongs to no installed distribution",
         "no licence for bare: c-1 has no licence file",

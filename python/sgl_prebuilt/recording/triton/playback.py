@@ -27,6 +27,8 @@ class _Playback:
         self.packs: list[Devices] = []
         #: Of the misses, for `run --record-misses`.
         self.recorder: Recorder | None = None
+        #: Those whose kernels are served, as "name.". The empty prefix stands for all.
+        self.packages: tuple[str, ...] = ()
         #: Tells kernels that the packs or the policy have changed.
         self.generation = 0
 
@@ -78,7 +80,8 @@ class _RecordedLauncher(GridLauncher):
         _playback.policy.miss(self._name, problem)
 
 
-def serve(packs: list[Pack], policy: Policy, journal: Journal | None) -> None:
+def serve(packs: list[Pack], policy: Policy, journal: Journal | None, package: str = "") -> None:
+    """With `package`, the kernels of other packages are left alone."""
     with _installing:
         if not _playback.generation:
             _playback.recorder = watch(journal) if journal else None
@@ -86,11 +89,16 @@ def serve(packs: list[Pack], policy: Policy, journal: Journal | None) -> None:
             replay_tunings(_choose)
         _playback.packs = [*map(Devices, packs), *_playback.packs]
         _playback.policy = _playback.policy.joined(policy)
+        _playback.packages += (f"{package}." if package else "",)
         _playback.generation += 1
 
 
 def _name_of(function: Any) -> str:
     return f"{function.__module__}.{function.__name__}"
+
+
+def _is_served(function: Any) -> bool:
+    return f"{function.__module__}.".startswith(_playback.packages)
 
 
 def _launcher_of(function: Any) -> _RecordedLauncher:
@@ -106,6 +114,8 @@ def _launcher_of(function: Any) -> _RecordedLauncher:
 
 def _serving(jit: Callable[..., Any], recorder: Recorder | None) -> Callable[..., Any]:
     def run(function: Any, /, *args: Any, grid: Grid, warmup: bool, **kwargs: Any) -> Any:
+        if "" not in _playback.packages and not _is_served(function):
+            return jit(function, *args, grid=grid, warmup=warmup, **kwargs)
         launcher = _launcher_of(function)
         hooks = function.pre_run_hooks
         if warmup or hooks or launcher.specialiser.starred:
@@ -129,6 +139,8 @@ def _serving(jit: Callable[..., Any], recorder: Recorder | None) -> Callable[...
 
 def _choose(tuning: Tuning) -> Any:
     """The recorded winner of a tuning. None if it has to be timed after all."""
+    if not _is_served(tuning.function):
+        return None
     if len(tuning.configs) == 1:
         return tuning.configs[0]
     launcher = _launcher_of(tuning.function)

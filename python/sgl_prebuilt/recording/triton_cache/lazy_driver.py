@@ -13,9 +13,12 @@ from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 
 from sgl_prebuilt.recording.patching import hide_from_dynamo, wrap
 
+#: Each is called when a kernel is loaded, or code outside Triton uses the stub.
+on_need: list[Callable[[], None]] = []
 
-def defer_compilation(on_need: Callable[[], None]) -> None:
-    """`on_need` is called when a kernel is loaded, or code outside Triton uses the stub."""
+
+@cache  # so that it patches only once
+def defer_compilation() -> None:
     initialise = CudaUtils.__init__
 
     @cache
@@ -29,7 +32,8 @@ def defer_compilation(on_need: Callable[[], None]) -> None:
         function = getattr(loaded(), name)
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if name == "load_binary" or not caller.startswith("triton."):
-            on_need()
+            for notify in on_need:
+                notify()
         return function
 
     def make_launcher(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

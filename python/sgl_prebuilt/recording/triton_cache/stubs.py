@@ -23,7 +23,7 @@ from sgl_prebuilt.recording.compiler_guard import compilers_permitted
 from sgl_prebuilt.recording.misses import allowed
 from sgl_prebuilt.recording.patching import wrap
 from sgl_prebuilt.recording.triton_cache.callers import is_for_the_jit
-from sgl_prebuilt.recording.triton_cache.lazy_driver import defer_compilation
+from sgl_prebuilt.recording.triton_cache.lazy_driver import defer_compilation, on_need
 
 _SITE = Path(triton.__file__).resolve().parent.parent
 
@@ -139,7 +139,8 @@ class _Stubs:
 
 def install(library: Library) -> None:
     stubs = _Stubs(library)
-    defer_compilation(stubs.need_utils)
+    on_need.append(stubs.need_utils)
+    defer_compilation()
     for module in (build, driver):  # the driver has already imported the names
         for name in ("compile_module_from_src", "compile_module_from_file"):
             if hasattr(module, name):

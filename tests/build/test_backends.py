@@ -1,0 +1,138 @@
+"""The examples for hatchling, setuptools and scikit-build-core, built in isolation."""
+
+import importlib.metadata
+import platform
+import re
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from sgl_prebuilt.build.toolchain import triton_toolchain
+from sgl_prebuilt.pack.locate import open_pack
+from support import commands
+from support.frontends import commit, copy_example, edit, names_in
+from support.triton_programs import report
+
+pytestmark = pytest.mark.toolchain
+#: Each example's package, and its wheel.
+EXAMPLES = {
+    "kernel_project": ("example_kernels", "example_kernels-1.0.0-py3-none-any"),
+    "setuptools_project": ("layer_ops", "example_layers-1.4.0-py3-none-any"),
+    "cmake_project": ("series_ops", f"example_series-2.5.0-cp310-abi3-linux_{platform.machine()}"),
+}
+
+
+def checkout(example, folder):
+    project = copy_example(example, folder / "a b")
+    (project / ".gitignore").write_text("/build/\n*.egg-info/\n__pycache__/\n")
+    commit(project, "v2.5.0")
+    return project
+
+
+def kernels_of(wheel):
+    return {name.partition("_a7d0")[0] for name in open_pack(wheel).manifest.kernels}
+
+
+@pytest.mark.parametrize("frontend", ["pip", "uv"])
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_builds_and_verifies(example, frontend, frontends, tmp_path):
+    package, name = EXAMPLES[example]
+    project = checkout(example, tmp_path)
+    wheel = frontends.wheel(frontend, project)
+    assert wheel.stem == name
+    assert re.search(r"ok; [1-9]\d* compiled variants", commands.cli("verify", wheel).stdout)
+    site = commands.unpack(wheel, tmp_path / "site")
+    commands.cli("verify", site / package)
+    assert commands.run("git", "status", "--porcelain", cwd=project).stdout == ""
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_editable_install_has_its_kernels(example, frontends, tmp_path):
+    package, project = EXAMPLES[example][0], checkout(example, tmp_path)
+    python = frontends.install_editable(project)
+    code = f"import {package} as p, sgl_prebuilt.pack.locate as l; from pathlib import Path\n"
+    code += "print(p.__file__, l.open_pack(Path(p.__file__)).manifest.targets)"
+    triton = triton_toolchain("3.6.0").path
+    printed = commands.run(python, "-W", "error::RuntimeWarning", "-c", code, path=[triton]).stdout
+    assert printed.startswith(str(project)) and printed.endswith("['sm_90a']\n")
+    assert commands.run("git", "status", "--porcelain", cwd=project).stdout == ""
+    wheel = frontends.wheel("pip", project, SGL_PREBUILT_ARCHS="80")
+    assert [name for name in names_in(wheel) if "sm_90a" in name] == []
+    commands.cli("verify", wheel)
+
+
+def test_the_builder_needs_no_torch(builder):
+    with zipfile.ZipFile(builder) as archive:
+        (name,) = [name for name in archive.namelist() if name.endswith("/METADATA")]
+        required = re.findall(r"^Requires-Dist: ([\w-]+)", archive.read(name).decode(), re.M)
+    assert required == ["packaging", "pip", "py-rattler", "tomli"]
+
+
+def test_declared_and_recorded_kernels_in_one_wheel(frontends, tmp_path, driver):
+    project = copy_example("setuptools_project", tmp_path)
+    shutil.copytree(commands.ROOT / "examples/cmake_project/kernels", project / "kernels")
+    wheel = frontends.wheel("build", project)
+    assert kernels_of(wheel) == {"horner", "_swish_gate"}
+    workload = project / "workload.py"
+    edit(
+        workload,
+        "torch.testing.assert_close(swish_gate(gate, value), ",
+        "(swish_gate(gate, value), ",
+    )
+    path = [
+        commands.unpack(wheel, tmp_path / "site"),
+        triton_toolchain("3.6.0").path,
+        commands.TESTS,
+    ]
+    program = "-m", "support.python_on_fake_gpu", workload, "1001", "77"
+    result = report(commands.python(*program, path=path, env={"LIBCUDA": str(driver)}))
+    assert (len(result["served"]), result["jit"], result["timings"]) == (4, [], 0)
+
+
+def test_a_label_in_the_version_chooses_the_flavour(frontends, tmp_path):
+    project = copy_example("kernel_project", tmp_path)
+    edit(project / "pyproject.toml", '"1.0.0"', '"1.0.0+cu126"')
+    refusal = frontends.run("uv", project, status=1, SGL_PREBUILT_CUDA="cu129")
+    assert "the version is 1.0.0+cu126, but the flavour is cu129" in refusal.stderr
+    assert open_pack(frontends.wheel("uv", project)).manifest.flavour == "cu126"
+
+
+@pytest.mark.parametrize(
+    ("example", "file", "old", "new", "complaint"),
+    [
+        ("kernel_project", "kernels/softmax.py", "tl.exp(", "tl.epx(", "softmax.*epx"),
+        ("kernel_project", "pyproject.toml", "prebuilt]\n", "prebuilt]\narchs = 1", "move archs"),
+        ("setuptools_project", "pyproject.toml", '"layer_ops"', '"other"', "no package other"),
+        ("setuptools_project", "pyproject.toml", "package =", "label = true\npackage =", "backend"),
+        ("cmake_project", "CMakeLists.txt", "PACKAGE series", "PACKET series", "not take PACKET"),
+    ],
+)
+def test_a_mistake_fails_the_build(frontends, tmp_path, example, file, old, new, complaint):
+    project = copy_example(example, tmp_path)
+    edit(project / file, old, new)
+    assert re.search(complaint, frontends.run("uv", project, status=1).stderr, re.S)
+
+
+ON_A_GPU = {
+    "kernel_project": "from example_kernels import *; same(softmax(x), x.softmax(-1))",
+    "cmake_project": "from series_ops import exp; same(exp(x / 4), (x / 4).exp())",
+    "setuptools_project": "from layer_ops import swish_gate; x = x.half()\n"
+    "same(swish_gate(x, x), (torch.nn.functional.silu(x.float()) * x).half())",
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_runs_and_compiles_nothing(example, frontends, tmp_path):
+    triton = importlib.metadata.version("triton")
+    if example == "setuptools_project" and triton != "3.6.0":
+        pytest.skip("its recording is for Triton 3.6.0")
+    wheel = frontends.wheel("pip", checkout(example, tmp_path), SGL_PREBUILT_TRITON=triton)
+    start = "import torch; from torch.testing import assert_close as same\n"
+    start += "x = torch.randn(37, 333).cuda()\n"
+    cache, site = tmp_path / "cache", commands.unpack(wheel, tmp_path / "site")
+    env = {"TRITON_CACHE_DIR": str(cache), "PATH": ""}
+    commands.run(sys.executable, "-c", start + ON_A_GPU[example], path=[site], env=env)
+    assert not cache.exists()
