@@ -4,8 +4,10 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+from sgl_prebuilt.build.new_project import write_project
 from sgl_prebuilt.build.toolchain import conda_environment
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -24,8 +26,11 @@ def main() -> None:
         return result.stdout
 
     workflows = sorted(ROOT.glob(".github/workflows/*.yml"))
-    run("actionlint", *workflows)
-    run("zizmor", "--offline", "--quiet", *workflows)
+    with tempfile.TemporaryDirectory() as project:
+        write_project(Path(project), "example", "triton")
+        generated = list(Path(project).glob(".github/workflows/*.yml"))
+        run("actionlint", *workflows, *generated)
+        run("zizmor", "--offline", "--quiet", *workflows, *generated)
     run("shellcheck", *ROOT.glob(".ci/*"), *ROOT.glob("wheels/*.sh"))
     builds = run("cibuildwheel", "--platform", "linux", "--print-build-identifiers").split()
     if len(builds) != 1 or not builds[0].endswith(f"-manylinux_{platform.machine()}"):

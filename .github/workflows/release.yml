@@ -16,7 +16,6 @@ jobs:
     permissions:
       contents: read
     outputs:
-      builds: ${{ steps.matrix.outputs.builds }}
       flavours: ${{ steps.matrix.outputs.flavours }}
     steps:
       - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
@@ -27,39 +26,27 @@ jobs:
           python-version: "3.12"
       - id: matrix
         run: python wheels/matrix.py github --tag "$GITHUB_REF_NAME" >> "$GITHUB_OUTPUT"
-      - run: make test sdist
+      - uses: actions/cache/restore@0057852bfaa89a56745cba8c7296529d2fc39830 # v4.3.0
+        with:
+          path: |
+            ~/.cache/sgl-prebuilt/cuda-*
+            ~/.cache/sgl-prebuilt/triton-*
+          key: toolchains-${{ hashFiles('wheels/flavours.json', 'python/sgl_prebuilt/build/toolchain.py') }}
+      - run: make test sdist builder
         env:
           TORCH_INDEX: https://download.pytorch.org/whl/cpu
       - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
         with:
-          name: sdist
-          path: dist/*.tar.gz
+          name: dist-any
+          path: |
+            dist/*.tar.gz
+            dist/*-any.whl
 
   wheels:
     needs: plan
-    strategy:
-      matrix:
-        include: ${{ fromJSON(needs.plan.outputs.builds) }}
-    runs-on: ${{ matrix.runner }}
-    # A CPU whose wheels have never run must not hold back the others.
-    continue-on-error: ${{ !matrix.has_run }}
-    timeout-minutes: 40
+    uses: ./.github/workflows/wheels.yml # zizmor: ignore[self-repository]
     permissions:
       contents: read
-    steps:
-      - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
-        with:
-          persist-credentials: false
-      - uses: actions/setup-python@e797f83bcb11b83ae66e0230d6156d7c80228e7c # v6.0.0
-        with:
-          python-version: "3.12"
-      - run: make cibuildwheel
-        env:
-          CUDA: ${{ matrix.flavour }}
-      - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
-        with:
-          name: wheel-${{ matrix.flavour }}-${{ matrix.cpu }}
-          path: dist/*.whl
 
   publish:
     needs: wheels
@@ -81,6 +68,7 @@ jobs:
           python-version: "3.12"
       - uses: actions/download-artifact@37930b1c2abaa49bbe596cd826c3c89aef350131 # v7.0.0
         with:
+          pattern: dist-*
           path: dist
           merge-multiple: true
       - uses: actions/attest-build-provenance@977bb373ede98d70efdf65b84cb5f73e068dcc2a # v3.0.0
@@ -94,6 +82,35 @@ jobs:
           git config --global user.email "$GITHUB_ACTOR@users.noreply.github.com"
           wheels/update_index.sh "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" gh-pages dist/*.whl
       - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes dist/*
+
+  # A push with the workflow's token starts no Pages build, so the branch is deployed from here.
+  pages:
+    needs: publish
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    environment:
+      name: github-pages
+      url: ${{ steps.deployment.outputs.page_url }}
+    permissions:
+      contents: read
+      pages: write # the index
+      id-token: write # proves to Pages where the deployment comes from
+    env:
+      # A deployment fails if an earlier attempt has left an artifact of the same name.
+      ARTIFACT: index-${{ github.run_attempt }}
+    steps:
+      - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
+        with:
+          ref: gh-pages
+          persist-credentials: false
+      - uses: actions/upload-pages-artifact@7b1f4a764d45c48632c6b24a0339c27f5614fb0b # v4.0.0
+        with:
+          name: ${{ env.ARTIFACT }}
+          path: .
+      - id: deployment
+        uses: actions/deploy-pages@d6db90164ac5ed86f2b6aed7e0febac5b3c0c03e # v4.0.5
+        with:
+          artifact_name: ${{ env.ARTIFACT }}
 
   image:
     needs: [plan, publish]
@@ -114,8 +131,10 @@ jobs:
           persist-credentials: false
       - uses: actions/download-artifact@37930b1c2abaa49bbe596cd826c3c89aef350131 # v7.0.0
         with:
-          name: wheel-${{ matrix.flavour }}-x86_64
+          name: dist-${{ matrix.flavour }}-x86_64
           path: dist
+      - name: Make room, since a runner is promised 14 GB and the build holds a CUDA torch twice
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Build and check
         run: |
           docker build -f wheels/Dockerfile --build-arg CUDA -t image .
