@@ -25,7 +25,7 @@ _TOOLS = ["bash", "coreutils", "libstdcxx", "pip", "tar", "which"]
 #: manylinux promises these besides glibc.
 _LIBRARIES = ["libgcc_s.so.1", "libstdc++.so.6", "libz.so.1"]
 _NETWORK_SETTING = re.compile(r"\w+_proxy|PIP_INDEX_URL", re.I)
-_CERTIFICATES = "/etc/ssl/cert.pem"
+_CERTIFICATES, _IMAGE = "/etc/ssl/cert.pem", "/opt/image"
 _MOUNT_AND_ENTER = """
 while [ "$1" != -- ]; do mount --rbind "$1" "$2" || exit; shift 2; done
 shift; exec chroot "$@"
@@ -53,7 +53,7 @@ def create(arguments: list[str]) -> None:
     _lay_out(root, tools)
     volumes = [volume.split(":") for volume in args.volume]
     mounts = []
-    for outside, inside in [("/dev",) * 2, ("/proc",) * 2, (str(tools),) * 2, *volumes]:
+    for outside, inside in [("/dev",) * 2, ("/proc",) * 2, (str(tools), _IMAGE), *volumes]:
         Path(f"{root}{inside}").mkdir(parents=True)
         mounts += [outside, f"{root}{inside}"]
     passed = (name for name in os.environ if name in args.env or _NETWORK_SETTING.fullmatch(name))
@@ -65,7 +65,7 @@ def create(arguments: list[str]) -> None:
 
     tag = f"cp{PYTHON.replace('.', '')}"
     python = f"/opt/python/{tag}-{tag}"
-    subprocess.run([*enter, f"{tools}/bin/python", "-m", "venv", python], check=True)
+    subprocess.run([*enter, f"{_IMAGE}/bin/python", "-m", "venv", python], check=True)
     subprocess.run([*enter, f"{python}/bin/pip", "install", "--quiet", "build"], check=True)
     (root / "opt/python/cp39-cp39").symlink_to(python)  # cibuildwheel lists files with that one
 
@@ -75,11 +75,11 @@ def _lay_out(root: Path, tools: Path) -> None:
         (root / folder).mkdir(parents=True)
     for link, target in {"bin/sh": "bash", "usr/bin": "/bin", "lib": "lib64"}.items():
         (root / link).symlink_to(target)
-    for tool in (tools / "bin").iterdir():
-        (root / "bin" / tool.name).symlink_to(tool)
-    (glibc,) = tools.glob("*-conda-linux-gnu/sysroot/lib64")
-    for library in (*glibc.glob("*.so*"), *(tools / "lib" / name for name in _LIBRARIES)):
-        (root / "lib64" / library.name).symlink_to(library)
+    glibc = tools.glob("*-conda-linux-gnu/sysroot/lib64/*.so*")
+    libraries = (*glibc, *(tools / "lib" / name for name in _LIBRARIES))
+    for folder, files in (("bin", (tools / "bin").iterdir()), ("lib64", libraries)):
+        for file in files:
+            (root / folder / file.name).symlink_to(_IMAGE / file.relative_to(tools))
     for name in ("hosts", "resolv.conf"):
         shutil.copy(Path("/etc", name), root / "etc")
     trusted = ssl.get_default_verify_paths().cafile or tools / "ssl/cacert.pem"
