@@ -29,12 +29,12 @@ class Project:
 
     @property
     def sources(self) -> list[Path]:
-        """The kernels' folders and the recordings."""
+        """The kernels' folders, sources and include folders, and the recordings."""
         return list(map(Path, self._inputs["paths"]))
 
     def build(self, version: str, package_folder: Path, editable: bool) -> Built:
-        options = [f"--version={version}", f"--output={package_folder}", *["--editable"] * editable]
-        answer = self._ask("pack", *options)
+        options = f"--version={version}", f"--package-folder={package_folder}"
+        answer = self._ask("pack", *options, *["--editable"] * editable)
         return Built(Path(answer["pack"]), answer["tag"])
 
     def not_shipped(self) -> SystemExit:

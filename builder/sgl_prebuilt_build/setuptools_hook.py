@@ -1,5 +1,6 @@
 """Adds the step `build_kernels` to each setuptools project that lists us as a build requirement."""
 
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ def add_build_step(distribution: Distribution) -> None:
     if not _requires_us(Path("pyproject.toml")):
         return
     get_command: Any = distribution.get_command_obj
+    run_command = distribution.run_command
 
     # On the object and not on the class, because a project may bring a `build` class of its own.
     def get_with_step(command: str, create: bool = True) -> Any:
@@ -31,7 +33,13 @@ def add_build_step(distribution: Distribution) -> None:
             vars(found)["sub_commands"] = [*found.sub_commands, _STEP]
         return found
 
-    vars(distribution)["get_command_obj"] = get_with_step
+    # Such a class may also ignore its sub-commands. A command that has run does not run again.
+    def run_with_step(command: str) -> None:
+        run_command(command)
+        if command == "build":
+            run_command(_STEP[0])
+
+    vars(distribution).update(get_command_obj=get_with_step, run_command=run_with_step)
 
 
 def _requires_us(file: Path) -> bool:
@@ -68,6 +76,8 @@ class BuildKernels(Command):
             self._command("egg_info").egg_version,
         )
         pack, tag = self._project.build(version, folder, self.editable_mode)
+        if not self.editable_mode:
+            self._remove_packs_of_earlier_builds(pack)
         files = filter(Path.is_file, pack.rglob("*"))
         self._outputs = {str(built / file.relative_to(folder)): str(file) for file in files}
         wheel: Any = self.distribution.get_command_obj("bdist_wheel", False)
@@ -87,6 +97,14 @@ class BuildKernels(Command):
 
     def get_output_mapping(self) -> dict[str, str]:
         return self._outputs if self.editable_mode else {}
+
+    def _remove_packs_of_earlier_builds(self, pack: Path) -> None:
+        """setuptools ships whatever its build folder holds, also after `package` has changed."""
+        data = self._command("build_py").get_outputs()
+        wanted = {Path(file).resolve() for file in (pack / "manifest.json", *data)}
+        for manifest in list(Path(str(self.build_lib)).rglob(f"{pack.name}/manifest.json")):
+            if manifest.resolve() not in wanted:
+                shutil.rmtree(manifest.parent)
 
     def _command(self, name: str) -> Any:
         return self.get_finalized_command(name)

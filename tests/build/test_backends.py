@@ -91,11 +91,49 @@ def test_declared_and_recorded_kernels_in_one_wheel(frontends, tmp_path, driver)
     assert (len(result["served"]), result["jit"], result["timings"]) == (4, [], 0)
 
 
+def test_cmake_builds_and_installs_kernels_that_the_settings_leave_out(frontends, tmp_path):
+    project = copy_example("cmake_project", tmp_path / "a b")
+    with (project / "pyproject.toml").open("a") as file:
+        file.write('build-dir = "kept"\nbuild.targets = ["_taylor"]\ninstall.components = ["own"]')
+    edit(project / "CMakeLists.txt", "series_ops)", "series_ops COMPONENT own)")
+    first = open_pack(frontends.wheel("uv", project, "--wheel")).manifest.kernels
+    edit(project / "kernels/horner_variants.py", "multiply_add=True", "multiply_add=False")
+    wheel = frontends.wheel("uv", project, "--wheel")
+    assert open_pack(wheel).manifest.kernels != first
+    commands.cli("verify", wheel)
+
+
+OWN_BUILD = """
+from setuptools import setup
+from setuptools.command.build import build
+setup(cmdclass={"build": type("build", (build,), {"run": lambda s: s.run_command("build_py")})})
+"""
+
+
+def test_setuptools_with_its_own_build_command_and_headers_elsewhere(frontends, tmp_path):
+    project = copy_example("setuptools_project", tmp_path)
+    (project / "setup.py").write_text(OWN_BUILD)
+    edit(project / "pyproject.toml", 'recordings = "kernels.lock"', "")
+    shutil.copytree(commands.ROOT / "examples/cmake_project/kernels", project / "kernels")
+    for file in ("include/extra.h", "src/layer_ops/inner/__init__.py"):
+        (project / file).parent.mkdir()
+        (project / file).touch()
+    with (project / "kernels/horner.cu").open("a") as file:
+        file.write('#include "extra.h"\n')
+    edit(project / "kernels/horner_variants.py", "fuse_", "include_dirs=['../include'], fuse_")
+    assert kernels_of(frontends.wheel("uv", project)) == {"horner"}
+
+    for package in ("layer_ops", "layer_ops.inner"):
+        edit(project / "pyproject.toml", '"layer_ops"', f'"{package}"')
+        names = names_in(frontends.wheel("uv", project, "--wheel"))
+    assert [n for n in names if "manifest" in n] == ["layer_ops/inner/_pack/manifest.json"]
+
+
 def test_a_label_in_the_version_chooses_the_flavour(frontends, tmp_path):
     project = copy_example("kernel_project", tmp_path)
-    edit(project / "pyproject.toml", '"1.0.0"', '"1.0.0+cu126"')
+    edit(project / "pyproject.toml", '"1.0.0"', '"1.0.0+cu126torch2.8"')
     refusal = frontends.run("uv", project, status=1, SGL_PREBUILT_CUDA="cu129")
-    assert "the version is 1.0.0+cu126, but the flavour is cu129" in refusal.stderr
+    assert "the version is 1.0.0+cu126torch2.8, but the flavour is cu129" in refusal.stderr
     assert open_pack(frontends.wheel("uv", project)).manifest.flavour == "cu126"
 
 
@@ -107,6 +145,14 @@ def test_a_label_in_the_version_chooses_the_flavour(frontends, tmp_path):
         ("setuptools_project", "pyproject.toml", '"layer_ops"', '"other"', "no package other"),
         ("setuptools_project", "pyproject.toml", "package =", "label = true\npackage =", "backend"),
         ("cmake_project", "CMakeLists.txt", "PACKAGE series", "PACKET series", "not take PACKET"),
+        ("cmake_project", "CMakeLists.txt", "PACKAGE series", "PACKAGE serial", "Correct PACKAGE"),
+        (
+            "cmake_project",
+            "pyproject.toml",
+            "[tool.setuptools_scm]",
+            "[tool.sgl-prebuilt]\npackage = 'other'\n[tool.setuptools_scm]",
+            "PACKAGE is series_ops, but .* is other",
+        ),
     ],
 )
 def test_a_mistake_fails_the_build(frontends, tmp_path, example, file, old, new, complaint):

@@ -48,7 +48,7 @@ class Frontends:
             "PYTHONPATH": "",
         }
 
-    def run(self, frontend, project, status=0, **env):
+    def run(self, frontend, project, *options, status=0, **env):
         """uv and build make an sdist first, and the wheel from that."""
         command = {
             "pip": ["pip", "wheel", "--verbose", "--no-deps", "--wheel-dir"],
@@ -57,10 +57,11 @@ class Frontends:
         }[frontend]
         output = self._folder / frontend
         shutil.rmtree(output, ignore_errors=True)
-        return commands.python("-m", *command, output, project, env=self.env | env, status=status)
+        arguments = *command, output, project, *options
+        return commands.python("-m", *arguments, env=self.env | env, status=status)
 
-    def wheel(self, frontend, project, **env):
-        self.run(frontend, project, **env)
+    def wheel(self, frontend, project, *options, **env):
+        self.run(frontend, project, *options, **env)
         (wheel,) = (self._folder / frontend).glob("*.whl")
         return wheel
 

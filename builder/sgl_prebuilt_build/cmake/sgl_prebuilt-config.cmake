@@ -43,20 +43,39 @@ function(sgl_prebuilt_add_kernels target)
     list(APPEND options "--work=${arg_WORK_DIR}")
   endif()
 
+  if(arg_PACKAGE_DIR)
+    get_filename_component(source "${arg_PACKAGE_DIR}" ABSOLUTE)
+    if(NOT IS_DIRECTORY "${source}")
+      message(FATAL_ERROR "PACKAGE_DIR ${source} is not a folder")
+    endif()
+    list(APPEND options "--package-folder=${source}")
+  endif()
+
+  # A build of chosen targets may have skipped this one, so each install uses up one build of it.
+  # ALL_COMPONENTS keeps an install of chosen components from leaving the kernels out.
+  set(answer "${staging}/answer.json")
+  install(CODE "
+    if(NOT EXISTS [==[${answer}]==])
+      execute_process(COMMAND [==[${CMAKE_COMMAND}]==] --build [==[${CMAKE_BINARY_DIR}]==]
+                      --target [==[${target}]==] COMMAND_ERROR_IS_FATAL ANY)
+    endif()
+    file(REMOVE [==[${answer}]==])" ALL_COMPONENTS)
+
   if(SKBUILD_STATE STREQUAL "editable")
     # The package is imported from its sources, and looks for the pack beside them.
     list(APPEND options --editable)
-    if(arg_PACKAGE_DIR)
-      list(APPEND options "--output=${arg_PACKAGE_DIR}")
-    endif()
   else()
     list(APPEND options "--output=${staging}")
-    string(REPLACE "." "/" destination "${arg_PACKAGE}")
+    # scikit-build-core's prefix may have wheel.install-dir at its end.
+    set(root [["${CMAKE_INSTALL_PREFIX}"]])
     if(SKBUILD_PLATLIB_DIR)
-      # A relative destination would have wheel.install-dir put in front of it.
-      set(destination "${SKBUILD_PLATLIB_DIR}/${destination}")
+      set(root "[==[${SKBUILD_PLATLIB_DIR}]==]")
     endif()
-    install(DIRECTORY "${staging}/_pack" DESTINATION "${destination}" MESSAGE_NEVER)
+    string(REPLACE "." "/" package_path "${arg_PACKAGE}")
+    install(CODE "
+      string(JOIN / pack_destination ${root} [==[${package_path}]==])
+      file(INSTALL [==[${staging}/_pack]==] DESTINATION \"\${pack_destination}\" MESSAGE_NEVER)"
+      ALL_COMPONENTS)
   endif()
 
   # It always runs: the builder tracks its own inputs by content, and compiles in parallel.
@@ -64,5 +83,5 @@ function(sgl_prebuilt_add_kernels target)
       WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
       COMMAND ${SGL_PREBUILT_BUILDER} pack "--project=${CMAKE_SOURCE_DIR}" "--package=${arg_PACKAGE}"
               "--name=${SKBUILD_PROJECT_NAME}" "--version=${SKBUILD_PROJECT_VERSION_FULL}"
-              "--answer=${staging}/answer.json" ${options})
+              "--answer=${answer}" ${options})
 endfunction()

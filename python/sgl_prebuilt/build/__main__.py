@@ -6,9 +6,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from sgl_prebuilt.build.declarations import CudaKernel
 from sgl_prebuilt.build.options import read_options
 from sgl_prebuilt.build.pack_folder import report_missing_dependency, write_pack
-from sgl_prebuilt.build.pack_inputs import read_inputs
+from sgl_prebuilt.build.pack_inputs import read_declared, read_inputs
 from sgl_prebuilt.build.package_files import find_package
 from sgl_prebuilt.build.project_settings import Settings, read_pyproject
 from sgl_prebuilt.build.toolchain import cuda_toolchain
@@ -18,6 +19,8 @@ from sgl_prebuilt.pack.needs import needs_in
 from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.pack.tags import wheel_tag
 from sgl_prebuilt.pack.wheel_file import canonical_name
+
+_OR_PACKAGE_DIR = "Correct PACKAGE in sgl_prebuilt_add_kernels, or give its folder as PACKAGE_DIR"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -39,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
         command.add_argument("--kernels", type=Path, nargs="*")
         command.add_argument("--recordings", type=Path, nargs="*")
     build.add_argument("--version", required=True)
+    build.add_argument("--package-folder", type=Path, help="default: look in the usual places")
     build.add_argument("--output", type=Path, help="default: the package's own folder")
     build.add_argument("--editable", action="store_true", help="keep the pack out of git")
     build.add_argument("--strict", action="store_true")
@@ -57,13 +61,21 @@ def toolchain(args: argparse.Namespace) -> dict[str, object]:
 
 def inputs(args: argparse.Namespace) -> dict[str, object]:
     settings = _settings(args)
-    paths = [str(path) for path in (*settings.kernels, *settings.recordings)]
-    return {"package": settings.package, "paths": paths}
+    paths = [*settings.kernels, *settings.recordings]
+    for declared in read_declared(settings):
+        kernel = declared.kernel
+        named = kernel.source, *(kernel.include_dirs if isinstance(kernel, CudaKernel) else ())
+        # An absolute path is some installed library's, and the project itself is too much.
+        found = ((declared.folder / n).resolve() for n in named if not Path(n).is_absolute())
+        paths += [path for path in found if path != args.project.resolve()]
+    return {"package": settings.package, "paths": list(map(str, paths))}
 
 
 def pack(args: argparse.Namespace) -> dict[str, object]:
     settings = _settings(args).for_version(args.version)
-    output = args.output or find_package(args.project, settings.package)
+    # Looked for even if the pack goes elsewhere, or a misspelt name would make a new package.
+    source = args.package_folder or find_package(args.project, settings.package, _OR_PACKAGE_DIR)
+    output = args.output or source
     found = read_inputs(settings, load_matrix(args.matrix))
     pairs = (limit.split("=") for limit in args.launcher_limits)
     limits = {name.lower(): int(number) for name, number in pairs}
@@ -86,6 +98,10 @@ def _settings(args: argparse.Namespace) -> Settings:
                 "tool.sgl-prebuilt.label = true is for `sgl-prebuilt build`. A backend decides "
                 "the version, so write the label there, as in 1.0+cu129"
             )
+    if args.package and settings.package not in ("", args.package):
+        raise BuildError(
+            f"PACKAGE is {args.package}, but tool.sgl-prebuilt.package is {settings.package}"
+        )
     given = {"package": args.package, "kernels": args.kernels, "recordings": args.recordings}
     return settings.overridden(**given).completed(args.name, args.project)
 

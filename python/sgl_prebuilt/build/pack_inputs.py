@@ -47,10 +47,14 @@ class PackInputs:
         return pack
 
 
-def read_inputs(settings: Settings, matrix: Matrix) -> PackInputs:
-    declared = [
+def read_declared(settings: Settings) -> list[Declared]:
+    return [
         kernel for folder in settings.kernels for kernel in read_variant_lists([folder.resolve()])
     ]
+
+
+def read_inputs(settings: Settings, matrix: Matrix) -> PackInputs:
+    declared = read_declared(settings)
     if settings.recordings:
         recorded = _read_recordings(settings, matrix)
         return replace(recorded, kernels=[*declared, *recorded.kernels])

@@ -13,6 +13,7 @@ USE_A_BACKEND = (
     "Let the project's own backend build the wheel, with a hook of sgl-prebuilt-build or after "
     "`sgl-prebuilt build --pack-only`"
 )
+_OR_SET_PACKAGE = "If the package has another name than the project, set tool.sgl-prebuilt.package"
 _PACKAGE_HOMES = ("src", "", "python")
 #: Installers read RECORD as lines of UTF-8.
 _UNRECORDABLE = re.compile(r"[\x00-\x1f\x85\u2028\u2029\ud800-\udfff]")
@@ -62,7 +63,7 @@ def licence_files(project: Path, declared: list[Path] | None) -> dict[str, Path]
     return {_member_name(path, project): path for path in chosen}
 
 
-def find_package(project: Path, name: str) -> Path:
+def find_package(project: Path, name: str, advice: str = _OR_SET_PACKAGE) -> Path:
     """`name` is the one that imports it."""
     places = [project.joinpath(home, *name.split(".")) for home in _PACKAGE_HOMES]
     for root in places:
@@ -70,8 +71,7 @@ def find_package(project: Path, name: str) -> Path:
             return root
     raise BuildError(
         f"{places[1]}/__init__.py is missing, also under src/ and python/. It holds at least "
-        "`kernels = sgl_prebuilt.load_kernels(__file__)`. If the package has another name than "
-        "the project, set tool.sgl-prebuilt.package"
+        f"`kernels = sgl_prebuilt.load_kernels(__file__)`. {advice}"
     )
 
 

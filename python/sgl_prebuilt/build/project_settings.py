@@ -105,6 +105,8 @@ def _setting(key: str, value: Any, folder: Path) -> tuple[str, Any]:
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise BuildError(f"{subject}: it must be a string, or a list of strings")
+    if key == "kernels" and not items:
+        raise BuildError(f"{subject}: name a folder, or remove the setting")
     return name, [folder / item for item in items] if key in ("kernels", "recordings") else items
 
 

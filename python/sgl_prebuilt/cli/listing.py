@@ -107,6 +107,7 @@ def _pairs(values: dict[str, Any]) -> str:
 def _print_summary(summary: dict[str, Any], *, each_variant: bool) -> None:
     print(f"{summary['name']} {summary['version']}")
     if summary["targets"]:  # artifacts have their own
+        print(f"flavour:   {summary['flavour']}")
         print(f"compilers: {_pairs(summary['compilers'])}")
         print(f"launcher:  {_pairs(summary['launcher']) or 'that of sgl-prebuilt'}")
         print(f"targets:   {' '.join(summary['targets'])}")

@@ -63,5 +63,5 @@ def cuda_major(release: str) -> int:
 
 
 def flavour_labels(version: str) -> list[str]:
-    """The parts of its local version that name a flavour: cu129 in 1.0+cu129.g1a2b3c."""
-    return [part for part in version.partition("+")[2].split(".") if re.fullmatch(r"cu\d+", part)]
+    """The flavours that its local version names: cu129 in 1.0+cu129.g1a2b3c or 1.0+cu129torch2."""
+    return re.findall(r"(?:^|\.)(cu\d{3,}|cu\d+\b)", version.partition("+")[2])

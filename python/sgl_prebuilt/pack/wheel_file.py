@@ -52,7 +52,8 @@ class Wheel(NamedTuple):
         depth = min((name.count("/") for name in found), default=0)
         found = [name for name in found if name.count("/") == depth]
         if len(found) != 1:
-            raise PackError(f"{self.archive.filename} holds {len(found)} packs, not one")
+            cause = "" if found else ". Did its backend run the hook of sgl-prebuilt-build?"
+            raise PackError(f"{self.archive.filename} holds {len(found)} packs, not one{cause}")
         return Pack(zipfile.Path(self.archive, found[0].removesuffix(MANIFEST_FILE)))
 
 
