@@ -4,7 +4,7 @@
 set -eu
 root=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+trap '[ ! -d "$scratch" ] || echo "The rehearsal failed. Its files are in $scratch." >&2' EXIT
 step() { printf '\n== %s\n' "$*"; }
 
 mkdir "$scratch/bin"
@@ -61,4 +61,5 @@ SGL_PREBUILT_CUDA=$flavour "$scratch/user/bin/pip" install --no-deps \
   --extra-index-url "file://$scratch/site/$flavour/" examples/kernel_project
 "$scratch/user/bin/sgl-prebuilt" verify "$scratch"/user/lib/*/site-packages/example_kernels
 
+rm -rf "$scratch"
 step "The rehearsal passed"
