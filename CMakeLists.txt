@@ -48,6 +48,8 @@ sgl_prebuilt_add_kernels(pack PACKAGE sgl_prebuilt KERNELS cuda triton_aot STRIC
 file(CONFIGURE OUTPUT _version.py CONTENT "__version__ = \"${SKBUILD_PROJECT_VERSION_FULL}\"\n")
 
 set(CMAKE_INSTALL_MESSAGE NEVER)
-install(TARGETS _launcher LIBRARY DESTINATION sgl_prebuilt)
+# Stated, since CMake's default mode for a library is another on Debian than elsewhere.
+install(TARGETS _launcher LIBRARY DESTINATION sgl_prebuilt
+        PERMISSIONS OWNER_READ OWNER_WRITE GROUP_READ WORLD_READ)
 install(FILES "${CMAKE_BINARY_DIR}/_version.py" DESTINATION sgl_prebuilt)
 install(FILES wheels/flavours.json DESTINATION sgl_prebuilt/pack)
