@@ -17,7 +17,7 @@ from sgl_prebuilt.build.builder import Builder, Project
 from sgl_prebuilt.build.jobs import read_variant_lists
 from sgl_prebuilt.build.nvcc import translation_unit
 from sgl_prebuilt.build.options import read_options, select_targets
-from sgl_prebuilt.pack.flavours import INSTALLED_MATRIX, load_matrix
+from sgl_prebuilt.pack.flavours import load_matrix
 from sgl_prebuilt.pack.reader import Pack, installed_pack
 
 pytestmark = pytest.mark.toolchain
