@@ -308,7 +308,7 @@ def test_concurrent_builds_and_a_killed_one_share_a_cache(workspace, tmp_path_fa
         command = [
             *(sys.executable, "-m", "sgl_prebuilt.build", "pack", "--name=demo", "--strict"),
             *(f"--version=1.0+{FLAVOUR.name}", f"--project={workspace.root}"),
-            *(f"--work={workspace.root / 'work'}", f"--output={workspace.root / output}"),
+            *(f"--work={workspace.root / 'work'}", f"--package-folder={workspace.root / output}"),
             f"--kernels={workspace.sources}",
         ]
         environment = {
