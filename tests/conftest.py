@@ -17,13 +17,19 @@ settings.load_profile("seeded")
 _SLOW_FOLDERS = {"recording", "serving", "build"}
 
 
-def pytest_configure():
+def pytest_configure(config):
     process_state.reset()
+    if config.getoption("--portable"):
+        from sgl_prebuilt.runtime.device import Device
+
+        shipped = Device.shipped
+        Device.shipped = lambda self, name, of: [] if "hopper" in name else shipped(self, name, of)
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--portable", action="store_true", help="on Hopper, use other GPUs' kernels")
 
 
 def pytest_collection_modifyitems(config, items):

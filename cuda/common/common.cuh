@@ -39,6 +39,18 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   return pair;
 }
 
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Its error is far below the rounding to 16 bits that must follow.
+__device__ __forceinline__ float fast_silu(float x) {
+  float inverse = 1 + fast_exp2(x * -1.44269504f);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));
+  return x * inverse;
+}
+
 // kSize consecutive elements, moved with the widest accesses that their size allows.
 template <typename T, int kSize, bool kPaired = sizeof(T) == 2 && kSize % 2 == 0>
 struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vec {

@@ -49,3 +49,11 @@ def test_a_wheel_against_another(wheel, tmp_path, capsys):
         "decode_attention_merge: fast_math: False -> True (fp16 on sm_90a)",
         "decode_attention_merge: variant: shipped -> too slow (fp32 on sm_90a)",
     ]
+
+
+def test_many_exclusions_with_one_reason_take_one_line(capsys):
+    main(["list"])
+    brief = capsys.readouterr().out
+    main(["list", "--kernel", "hopper_moe_gemm"])
+    assert capsys.readouterr().out.count("not for sm_80") == 4
+    assert "not for sm_80: bf16_gated and 3 more: it is written for Hopper" in brief

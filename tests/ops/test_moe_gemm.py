@@ -5,9 +5,9 @@ import sgl_prebuilt as sp
 from support.numerics import Framed, assert_rounded, poison
 
 
-@pytest.mark.parametrize("block_size", [16, 48, 64, 128])
+@pytest.mark.parametrize("block_size", [16, 48, 64, 128, 256])
 @pytest.mark.parametrize(
-    ("n", "k", "offset"), [(128, 256, 0), (200, 72, 0), (17, 33, 0), (64, 64, 1)]
+    ("n", "k", "offset"), [(128, 256, 0), (200, 72, 0), (520, 328, 0), (17, 33, 0), (64, 64, 1)]
 )
 def test_values(n, k, offset, block_size, dtype, device):
     x, weights = (torch.randn(shape, device=device).to(dtype) for shape in ((150, k), (3, n, k)))
@@ -21,16 +21,17 @@ def test_values(n, k, offset, block_size, dtype, device):
     out.assert_frame_intact()
 
 
-def test_wild_blocks_stay_in_bounds(device):
+@pytest.mark.parametrize("block", [16, 128])
+def test_wild_blocks_stay_in_bounds(block, device):
     x, weights = (
         torch.ones(4, 64, device=device).half(),
         torch.ones(2, 64, 64, device=device).half(),
     )
-    slots = torch.full((55,), 2**31 - 1, dtype=torch.int32, device=device)
-    slots[[0, 1, 16, 17, 32]] = slots.new_tensor([0, -5, 1, 4, 2])
+    slots = torch.full((3 * block + 7,), 2**31 - 1, dtype=torch.int32, device=device)
+    slots[[0, 1, block, block + 1, 2 * block]] = slots.new_tensor([0, -5, 1, 4, 2])
     out = Framed(torch.full_like(x, 7))
     sp.moe_grouped_gemm(
-        x, weights, slots, slots.new_tensor([1, 2, -9]), slots[-1:], 16, out=out.view
+        x, weights, slots, slots.new_tensor([1, 2, -9]), slots[-1:], block, out=out.view
     )
     assert out.view[:, 0].tolist() == [64, 0, 0, 7]
     out.assert_frame_intact()

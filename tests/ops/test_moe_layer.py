@@ -37,6 +37,7 @@ def check(tokens, experts, top_k, hidden, intermediate, dtype, device):
         (9, 200, 1, 72, 40),
         (60, 8, 4, 256, 96),
         (300, 4, 2, 128, 128),
+        (400, 3, 3, 328, 200),
         (7, 3, 3, 50, 35),
     ],
 )
@@ -46,6 +47,6 @@ def test_values(shape, dtype, device):
 
 @pytest.mark.gpu
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("tokens", [1, 32, 2048])
+@pytest.mark.parametrize("tokens", [1, 32, 2048, 8192])
 def test_a_layer_of_qwen3_30b_a3b(tokens):
     check(tokens, 128, 8, 2048, 768, torch.bfloat16, "cuda")

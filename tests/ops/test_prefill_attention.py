@@ -1,3 +1,4 @@
+import random
 from itertools import accumulate
 
 import pytest
@@ -18,6 +19,24 @@ def oracle(query, dense):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(2), values)
 
 
+def check(runs, heads, kv_heads, head_dim, page_size, dtype, device, offset=0, head_first=False):
+    new, lengths = zip(*runs, strict=True)
+    problem = Problem(lengths, heads, kv_heads, head_dim, page_size, dtype, device)
+    if head_first:
+        problem.caches = problem.caches.transpose(2, 3).contiguous().transpose(2, 3)
+    query = (torch.randn(sum(new), heads, head_dim, device=device) * 3).to(dtype)
+    query = Framed(query, offset, 8).view
+    out = Framed(poison(*query.shape, dtype=dtype, device=device), offset, 8)
+    starts = problem.lengths.new_tensor([0, *accumulate(new)])
+    given = query, *problem.caches, problem.table, problem.lengths, starts
+    sp.paged_prefill_attention(*given, out=out.view)
+    expected = torch.cat(list(map(oracle, query.split(new), problem.dense)))
+    assert_rounded(out.view, expected, row_slack=max(torch.finfo(dtype).eps, 2e-5))
+    out.assert_frame_intact()
+    if device == "cuda":
+        assert torch.equal(sp.paged_prefill_attention(*given), out.view)
+
+
 @pytest.mark.parametrize(
     ("head_dim", "page_size", "offset"),
     [
@@ -32,19 +51,49 @@ def oracle(query, dense):
     ],
 )
 def test_ragged_runs(head_dim, page_size, offset, dtype, device):
-    new, lengths = zip(*RUNS, strict=True)
-    problem = Problem(lengths, 6, 2, head_dim, page_size, dtype, device)
-    query = Framed(
-        (torch.randn(sum(new), 6, head_dim, device=device) * 3).to(dtype), offset, 8
-    ).view
-    out = Framed(poison(*query.shape, dtype=dtype, device=device), offset, 8)
-    starts = problem.lengths.new_tensor([0, *accumulate(new)])
-    sp.paged_prefill_attention(
-        query, *problem.caches, problem.table, problem.lengths, starts, out=out.view
+    check(RUNS, 6, 2, head_dim, page_size, dtype, device, offset)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_a_head_first_cache(head_dim, device):
+    check(RUNS, 6, 2, head_dim, 16, torch.bfloat16, device, head_first=True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_batches(seed, device):
+    pick = random.Random(seed)
+    lengths = [
+        pick.choice((1, 16, 128, 256)) * pick.randint(1, 3) + pick.randint(-1, 1) for _ in range(5)
+    ]
+    runs = [(pick.randint(0, length), length) for length in lengths]
+    group, kv_heads = (1, 2, 3, 4, 5, 7, 8, 16, 33, 64, 65, 4)[seed], pick.randint(1, 2)
+    head_dim, page_size = pick.choice((40, 64, 72, 128)), pick.choice((16, 32, 64))
+    dtype = pick.choice((torch.bfloat16, torch.float16))
+    check(runs, group * kv_heads, kv_heads, head_dim, page_size, dtype, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_more_tiles_than_sms_and_more_sequences_than_are_sorted_at_once(head_dim):
+    runs = [(2100, 2100), (300, 5000), *((i % 5, 4 + i % 150) for i in range(1100))]
+    check(runs, 16, 4, head_dim, 16, torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("scale", [-0.1, 0.0, 0.1, 3.0])
+def test_missing_pages_and_tokens_that_see_nothing(scale, head_dim, device):
+    problem = Problem([300, 5, 40], 4, 2, head_dim, 16, torch.float16, device)
+    problem.table[0, [0, 9, 18]] = -1
+    problem.table[2] = 10_000
+    query = torch.randn(600, 4, head_dim, device=device).half()
+    starts = problem.lengths.new_tensor([0, 290, 590, 600])
+    given = query, *problem.caches, problem.table, problem.lengths, starts
+    expected = sp.paged_prefill_attention(
+        *(t.cpu().float() if t.is_floating_point() else t.cpu() for t in given), scale
     )
-    expected = torch.cat(list(map(oracle, query.split(new), problem.dense)))
-    assert_rounded(out.view, expected, row_slack=max(torch.finfo(dtype).eps, 2e-5))
-    out.assert_frame_intact()
+    assert not expected[290:585].any() and expected[585:590].any(2).all()
+    assert_rounded(sp.paged_prefill_attention(*given, scale).cpu(), expected, row_slack=1e-3)
 
 
 def test_wild_pages_lengths_and_starts_stay_in_bounds(dtype, device):

@@ -19,6 +19,7 @@ from sgl_prebuilt.build.recorded_options import recorded_options
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import Matrix
 from sgl_prebuilt.pack.reader import Pack
+from sgl_prebuilt.pack.summary import exclusion_lines
 from sgl_prebuilt.pack.targets import TARGETS
 from sgl_prebuilt.recording import lockfile
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection, artifact_sections
@@ -95,7 +96,7 @@ def _read_recordings(settings: Settings, matrix: Matrix) -> PackInputs:
 
 def _report_exclusions(pack: Pack) -> None:
     for kernel, target, unit in pack.units():
-        for variant, reason in unit.excluded.items():
+        for _, variant, reason in exclusion_lines((target, *e) for e in unit.excluded.items()):
             print(f"not for {target}: {kernel}/{variant}: {reason}", file=sys.stderr)
         for variant, entry in unit.variants.items():
             if entry.shared > TARGETS[target].max_shared:

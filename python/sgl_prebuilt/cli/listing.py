@@ -9,7 +9,7 @@ from sgl_prebuilt._shared.messages import counted, shorten
 from sgl_prebuilt.pack.artifact_summary import show_artifacts
 from sgl_prebuilt.pack.locate import is_installed_wheel, open_pack
 from sgl_prebuilt.pack.reader import installed_pack
-from sgl_prebuilt.pack.summary import compare, summarise
+from sgl_prebuilt.pack.summary import compare, exclusion_lines, summarise
 from sgl_prebuilt.pack.wheel_file import open_wheel
 
 
@@ -114,9 +114,9 @@ def _print_summary(summary: dict[str, Any], *, each_variant: bool) -> None:
     for name, kernel in summary["kernels"].items():
         print(f"\n{name} ({kernel['language']}, {counted(len(kernel['variants']), 'variant')})")
         (_print_variants if each_variant else _print_settings)(kernel)
-        for variant, reasons in kernel["excluded"].items():
-            for target, reason in reasons.items():
-                print(f"  not for {target}: {variant}: {reason}")
+        excluded = [(t, v, why) for v, by in kernel["excluded"].items() for t, why in by.items()]
+        for exclusion in excluded if each_variant else exclusion_lines(excluded):
+            print("  not for {}: {}: {}".format(*exclusion))
     for line in show_artifacts(summary["artifacts"], in_full=each_variant):
         print(shorten(line))
 

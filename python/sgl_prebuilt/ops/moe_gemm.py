@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from sgl_prebuilt.ops.hopper.moe_gemm import plan_hopper_gemm
 from sgl_prebuilt.ops.rows import ceil_div, empty_beside, has_rows, is_count
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
 from sgl_prebuilt.runtime.op import declare
@@ -75,6 +76,9 @@ def plan_gemm(
 ) -> Plan:
     if 0 in out.shape:
         return ()
+    blocks = sorted_ids, expert_ids, total, block_size
+    if plan := plan_hopper_gemm(planner, input, weights, *blocks, top_k, out):
+        return plan
     experts, n, k = weights.shape
     shape = "general"
     aligned = input.alignment == weights.alignment == out.alignment == 16

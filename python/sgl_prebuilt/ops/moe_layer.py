@@ -1,9 +1,10 @@
-"""The experts of an MoE layer as one op: five launches from one plan."""
+"""The experts of an MoE layer as one op: several launches from one plan."""
 
 import torch
 from torch import Tensor
 
 from sgl_prebuilt.ops.activation import moe_silu_and_mul, plan_activation
+from sgl_prebuilt.ops.hopper.moe_gemm import plan_hopper_gemm
 from sgl_prebuilt.ops.moe_alignment import MAX_EXPERTS, Alignment, moe_align, slots_needed
 from sgl_prebuilt.ops.moe_gemm import moe_grouped_gemm, plan_gemm
 from sgl_prebuilt.ops.moe_reduce import moe_sum, plan_sum
@@ -73,17 +74,21 @@ def _plan(
     sorted_ids, expert_ids, total = (
         planner.scratch(torch.int32, n) for n in (slots, slots // block_size, 1)
     )
-    gate_up, activated, down = (
-        planner.scratch(out.dtype, pairs, n) for n in (2 * intermediate, intermediate, width)
-    )
+    activated, down = (planner.scratch(out.dtype, pairs, n) for n in (intermediate, width))
     by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
     alignment = Alignment(ids, block_size, experts, sorted_ids, expert_ids, total)
     alignment.check()
     blocks = sorted_ids, expert_ids, total, block_size
+    activate = plan_hopper_gemm(planner, hidden, w1, *blocks, top_k, activated, weights)
+    if activate is None:
+        gate_up = planner.scratch(out.dtype, pairs, 2 * intermediate)
+        activate = (
+            *plan_gemm(planner, hidden, w1, *blocks, top_k, gate_up),
+            *plan_activation("halves", planner, gate_up, activated, weights),
+        )
     return (
         *alignment.plan(planner),
-        *plan_gemm(planner, hidden, w1, *blocks, top_k, gate_up),
-        *plan_activation("halves", planner, gate_up, activated, weights),
+        *activate,
         *plan_gemm(planner, activated, w2, *blocks, 1, down),
         *plan_sum(planner, by_token, out),
     )

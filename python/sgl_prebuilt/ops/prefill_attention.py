@@ -11,6 +11,7 @@ from sgl_prebuilt.ops.decode_attention import (
     attention_scale,
     check_attention,
 )
+from sgl_prebuilt.ops.hopper.prefill_attention import plan_hopper_prefill
 from sgl_prebuilt.ops.kv_store import CACHE_SHAPE
 from sgl_prebuilt.ops.rows import empty_like
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
@@ -73,6 +74,10 @@ def _plan(
     batch, page_bits = table.shape[0], page_size.bit_length() - 1
     if not (tokens and heads and batch):
         return ()
+    log2_scale = attention_scale(scale, head_dim) * math.log2(math.e)
+    tensors = query, keys, values, table, seq_lens, starts
+    if plan := plan_hopper_prefill(planner, *tensors, log2_scale, out):
+        return plan
     shape = "general"
     aligned = query.alignment == keys.alignment == values.alignment == out.alignment == 16
     if aligned and query.dtype.itemsize == 2 and head_dim % 8 == 0 and page_size == 1 << page_bits:
@@ -107,7 +112,7 @@ def _plan(
             batch=batch,
             heads=heads,
             group=heads // kv_heads,
-            scale=attention_scale(scale, head_dim) * math.log2(math.e),
+            scale=log2_scale,
         ),
     )
 

@@ -1,11 +1,14 @@
 """A pack's contents as plain data, by kernel, variant and target, and how two packs differ."""
 
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from sgl_prebuilt.pack.artifact_summary import compare_artifacts, summarise_artifact
 from sgl_prebuilt.pack.artifacts import is_named
 from sgl_prebuilt.pack.reader import Pack
+
+_MAX_NAMED = 3
 
 
 def summarise(pack: Pack, artifacts: str = "*") -> dict[str, Any]:
@@ -47,6 +50,16 @@ def summarise(pack: Pack, artifacts: str = "*") -> dict[str, Any]:
             if is_named(found, artifacts)
         ],
     }
+
+
+def exclusion_lines(exclusions: Iterable[tuple[str, str, str]]) -> Iterator[tuple[str, str, str]]:
+    """Each (target, variant, reason), but one line for many variants with the same reason."""
+    variants: dict[tuple[str, str], list[str]] = {}
+    for target, variant, reason in exclusions:
+        variants.setdefault((target, reason), []).append(variant)
+    for (target, reason), names in variants.items():
+        shown = names if len(names) <= _MAX_NAMED else [f"{names[0]} and {len(names) - 1} more"]
+        yield from ((target, name, reason) for name in shown)
 
 
 def compare(old: dict[str, Any], new: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,0 +1,205 @@
+// Causal attention over a paged KV cache on Hopper, for any number of new tokens in each sequence.
+//
+// One block stays on each SM. Its first warpgroup loads, and each of the others takes 64 rows of a
+// tile. A row is one query head of one token, and a tile has all the heads of one KV head, so that
+// they share each load of keys and values.
+#pragma once
+
+#include "prefill_loader.cuh"
+
+namespace sglang {
+
+template <typename T>
+struct PrefillOutput {
+  T* out;
+  int64_t token_stride, head_stride;
+  int head_dim;
+};
+
+// Two things keep the tensor cores busy during a softmax. The consumers take turns at them, and
+// each multiplies by the last block's values while it works on this block's scores. That overlap
+// runs on from one tile into the next.
+template <typename T, int kDim, int kConsumers, int kKeyStages, int kValueStages>
+__device__ __forceinline__ void attend_to_tiles(
+    PrefillStages<kDim, kConsumers, kKeyStages, kValueStages>& stages, int consumer,
+    const PrefillOutput<T>& output, int group, int consumer_tokens, float scale) {
+  constexpr int kPanels = kDim / kPanelColumns;
+  const int lane = threadIdx.x % kWarp, warp_row = threadIdx.x % kWarpgroup / kWarp * 16;
+  // Exact for the 64 rows, and much quicker than a division.
+  auto token_of = [&, inverse = ceil_div(65536, group)](int row) { return row * inverse >> 16; };
+  Cursor<2> query_at;
+  Cursor<kKeyStages> key_at;
+  Cursor<kValueStages> value_at;
+  float scores[kBlockScores], total[kDim / 2] = {};
+  uint32_t weights[kBlockScores / 2];
+  Softmax softmax;
+  BlockInfo block;
+
+  auto take_turn = [&] { named_sync(kFirstTurnBarrier + consumer, 2 * kWarpgroup); };
+  auto pass_turn = [&] {
+    named_arrive(kFirstTurnBarrier + (consumer + 1) % kConsumers, 2 * kWarpgroup);
+  };
+  auto next_block = [&] {
+    stages.key_ring.await(key_at);
+    block = stages.blocks[key_at.stage];
+    return block.kind != BlockKind::kNoMore;
+  };
+  auto start_scores = [&] {
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      multiply_panels<T>(scores, stages.queries[query_at.stage][consumer][i],
+                         stages.keys[key_at.stage][i], i > 0);
+    }
+    commit_products();
+  };
+  auto finish_scores = [&] {
+    pin(scores);
+    stages.key_ring.release(key_at.stage);
+    key_at.advance();
+    if (!block.keys.all_visible()) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const int token = consumer * consumer_tokens + token_of(warp_row + lane / 4 + 8 * row);
+        softmax.mask(scores, row, block.keys.visible_to(token));
+      }
+    }
+    softmax.update(scores, scale);
+    pin(scores);
+  };
+  auto round_weights = [&] {
+#pragma unroll
+    for (int i = 0; i < kBlockScores / 2; ++i) {
+      weights[i] = round_pair<T>(scores[2 * i], scores[2 * i + 1]);
+    }
+    pin(weights);
+    pin(total);
+  };
+  auto start_values = [&] {
+    stages.value_ring.await(value_at);
+    begin_products();
+    multiply_registers<T>(total, weights, stages.values[value_at.stage][0]);
+    commit_products();
+  };
+  auto finish_values = [&] {
+    await_products<0>();
+    pin(total);
+    stages.value_ring.release(value_at.stage);
+    value_at.advance();
+  };
+  // The result goes out through the warp's own rows of the tile's queries, which are done with.
+  auto write_tile = [&](int stage, const float (&masses)[2]) {
+    auto rows = [&](int panel) -> Panel<16>& {
+      return reinterpret_cast<Panel<16>&>(stages.queries[stage][consumer][panel].rows[warp_row]);
+    };
+    float inverses[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float mass = warp_reduce<4>(masses[row], Sum{});
+      inverses[row] = mass == 0 ? 0 : __fdividef(1, mass);
+    }
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      stage_result<T>(rows(panel),
+                      [&](int i) { return total[32 * panel + i] * inverses[softmax.row_of(i)]; });
+    }
+    fence_async_proxy();
+    __syncwarp();
+    const TileInfo tile = stages.tiles[stage];
+    const int first = consumer * consumer_tokens;
+    const int tokens = min(consumer_tokens, tile.end_row - tile.first_row - first);
+#pragma unroll
+    for (int i = 0; i < 16; i += 4) {
+      const int row = i + lane / 8, token = token_of(warp_row + row), column = lane % 8 * 8;
+      T* to = output.out + (tile.first_row + first + token) * output.token_stride +
+              (tile.first_head + warp_row + row - token * group) * output.head_stride + column;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        if (token < tokens && panel * kPanelColumns + column < output.head_dim) {
+          *reinterpret_cast<uint4*>(to + panel * kPanelColumns) = rows(panel).chunk(row, lane % 8);
+        }
+      }
+    }
+    stages.query_ring.release(stage);
+  };
+
+  if (!next_block()) return;
+  if (consumer == kConsumers - 1) pass_turn();
+  stages.query_ring.await(query_at);
+  take_turn();
+  start_scores();
+  pass_turn();
+  await_products<0>();
+  finish_scores();
+  round_weights();
+
+  for (bool more = next_block(); more;) {
+    const bool starts_tile = block.kind == BlockKind::kStartsTile;
+    const float masses[2] = {softmax.mass[0], softmax.mass[1]};
+    if (starts_tile) {
+      query_at.advance();
+      stages.query_ring.await(query_at);
+      softmax = {};
+    }
+    take_turn();
+    start_scores();
+    start_values();
+    pass_turn();
+    await_products<1>();
+    finish_scores();
+    // This wait has a branch, which stops ptxas from moving the next one above the softmax.
+    more = next_block();
+    finish_values();
+    if (starts_tile) {
+      write_tile(query_at.stage ^ 1, masses);
+#pragma unroll
+      for (int i = 0; i < kDim / 2; ++i) total[i] = 0;
+    } else {
+      softmax.rescale(total);
+    }
+    round_weights();
+  }
+
+  take_turn();
+  start_values();
+  if (consumer < kConsumers - 1) pass_turn();
+  finish_values();
+  write_tile(query_at.stage, softmax.mass);
+}
+
+// `schedule` and `claimed` come from prefill_schedule. `scale` is positive, and includes log2(e).
+template <typename T, int kDim, int kConsumers, int kKeyStages, int kValueStages, int kSharedBytes>
+__global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
+    hopper_prefill_attention(const __grid_constant__ CUtensorMap query,
+                             const __grid_constant__ CUtensorMap key_cache,
+                             const __grid_constant__ CUtensorMap value_cache, T* out,
+                             const int* page_table, const int* schedule, int* claimed,
+                             int64_t out_token_stride, int64_t out_head_stride,
+                             int64_t table_stride, int capacity, int page_bits, int pages,
+                             int kv_heads, int group, int consumer_tokens, int head_dim,
+                             float scale) {
+  using Stages = PrefillStages<kDim, kConsumers, kKeyStages, kValueStages>;
+  Stages& stages = dynamic_shared<Stages, kSharedBytes>();
+  if (threadIdx.x == 0) {
+    prefetch_map(query), prefetch_map(key_cache), prefetch_map(value_cache);
+    stages.query_ring.init(1, 4 * kConsumers);
+    stages.key_ring.init(1, 4 * kConsumers);
+    stages.value_ring.init(1, 4 * kConsumers);
+  }
+  __syncthreads();
+  await_predecessor();
+
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == 0) {
+    shrink_registers<kConsumers == 2 ? 56 : 32>();
+    load_tiles(stages, {query, key_cache, value_cache, page_table,
+                        reinterpret_cast<const PrefillTile*>(schedule), claimed, table_stride,
+                        capacity, page_bits, pages, kv_heads, group, consumer_tokens});
+  } else {
+    grow_registers<kConsumers == 2 ? 224 : 160>();
+    attend_to_tiles<T>(stages, warpgroup - 1, {out, out_token_stride, out_head_stride, head_dim},
+                       group, consumer_tokens, scale);
+  }
+}
+
+}  // namespace sglang

@@ -1,0 +1,23 @@
+"""Panels: the tiles of 64 columns in which TMA copies a 16-bit tensor for wgmma."""
+
+from sgl_prebuilt.runtime.tensor_map import TensorMapFields, tensor_map
+from sgl_prebuilt.runtime.tensors import Layout
+
+PANEL_COLUMNS = 64
+
+
+def fits_panels(*layouts: Layout | None) -> bool:
+    return all(_fits(layout) for layout in layouts if layout)
+
+
+def _fits(layout: Layout) -> bool:
+    *sizes, width = layout.shape
+    rows_apart = all(
+        n == 1 or step >= width for n, step in zip(sizes, layout.strides, strict=False)
+    )
+    vectors = layout.alignment == 16 and layout.dtype.itemsize == 2 and width % 8 == 0
+    return vectors and rows_apart and 0 not in layout.shape
+
+
+def in_panels(layout: Layout, *leading_box: int) -> TensorMapFields:
+    return tensor_map(layout, (*leading_box, PANEL_COLUMNS), swizzle=128)
