@@ -1,5 +1,6 @@
 """Panels: the tiles of 64 columns in which TMA copies a 16-bit tensor for wgmma."""
 
+from sgl_prebuilt.ops.rows import fits_vectors
 from sgl_prebuilt.runtime.tensor_map import TensorMapFields, tensor_map
 from sgl_prebuilt.runtime.tensors import Layout
 
@@ -15,7 +16,7 @@ def _fits(layout: Layout) -> bool:
     rows_apart = all(
         n == 1 or step >= width for n, step in zip(sizes, layout.strides, strict=False)
     )
-    vectors = layout.alignment == 16 and layout.dtype.itemsize == 2 and width % 8 == 0
+    vectors = layout.dtype.itemsize == 2 and fits_vectors(width, layout)
     return vectors and rows_apart and 0 not in layout.shape
 
 
