@@ -22,15 +22,15 @@ class Project:
     def __init__(self, root: Path, name: str) -> None:
         self._arguments = [f"--project={root}", f"--name={name}"]
 
-    @property
+    @cached_property
     def package(self) -> str:
         """The import name of the package that gets the pack."""
-        return str(self._inputs["package"])
+        return str(self._ask("package")["package"])
 
-    @property
+    @cached_property
     def sources(self) -> list[Path]:
         """The kernels' folders, sources and include folders, and the recordings."""
-        return list(map(Path, self._inputs["paths"]))
+        return list(map(Path, self._ask("inputs")["paths"]))
 
     def build(self, version: str, package_folder: Path, editable: bool) -> Built:
         options = f"--version={version}", f"--package-folder={package_folder}"
@@ -42,10 +42,6 @@ class Project:
             f"sgl-prebuilt: error: the wheel has no package {self.package} to put the kernels in. "
             "Set tool.sgl-prebuilt.package to the name that imports one of its packages."
         )
-
-    @cached_property
-    def _inputs(self) -> Any:
-        return self._ask("inputs")
 
     def _ask(self, command: str, *options: str) -> Any:
         with tempfile.NamedTemporaryFile() as answer:

@@ -129,6 +129,14 @@ def test_setuptools_with_its_own_build_command_and_headers_elsewhere(frontends, 
     assert [n for n in names if "manifest" in n] == ["layer_ops/inner/_pack/manifest.json"]
 
 
+def test_hatchling_runs_a_variant_list_once(frontends, tmp_path):
+    project, runs = copy_example("kernel_project", tmp_path), tmp_path / "runs"
+    with (project / "kernels/softmax_variants.py").open("a") as file:
+        file.write(f"with open({str(runs)!r}, 'a') as log: log.write('ran ')\n")
+    frontends.wheel("uv", project, "--wheel")
+    assert runs.read_text() == "ran "
+
+
 def test_a_label_in_the_version_chooses_the_flavour(frontends, tmp_path):
     project = copy_example("kernel_project", tmp_path)
     edit(project / "pyproject.toml", '"1.0.0"', '"1.0.0+cu126torch2.8"')

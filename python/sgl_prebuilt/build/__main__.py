@@ -29,13 +29,15 @@ def parse_arguments() -> argparse.Namespace:
     commands = parser.add_subparsers(required=True)
     fetch = commands.add_parser("toolchain", help="fetch CUDA, and print its paths")
     fetch.set_defaults(command=toolchain)
-    describe = commands.add_parser("inputs", help="print the package, and what its pack is from")
+    locate = commands.add_parser("package", help="print the package that gets the pack")
+    locate.set_defaults(command=package)
+    describe = commands.add_parser("inputs", help="print the paths that the pack is built from")
     describe.set_defaults(command=inputs)
     build = commands.add_parser(
         "pack", help="write the pack, and print the wheel tag that it needs"
     )
     build.set_defaults(command=pack)
-    for command in (describe, build):
+    for command in (locate, describe, build):
         command.add_argument("--project", type=Path, required=True)
         command.add_argument("--name", type=canonical_name, required=True)
         command.add_argument("--package")
@@ -48,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     build.add_argument("--strict", action="store_true")
     build.add_argument("--launcher-limits", nargs="*", default=[], metavar="NAME=NUMBER")
     build.add_argument("--work", type=Path)
-    for command in (fetch, describe, build):
+    for command in (fetch, locate, describe, build):
         command.add_argument("--answer", type=Path, help="a file for the JSON; default: print it")
     return parser.parse_args()
 
@@ -57,6 +59,10 @@ def toolchain(args: argparse.Namespace) -> dict[str, object]:
     options = read_options(load_matrix(args.matrix))
     cuda = cuda_toolchain(options.matrix, options.flavour)
     return {"cxx": str(cuda.cxx), "include": str(cuda.include)}
+
+
+def package(args: argparse.Namespace) -> dict[str, object]:
+    return {"package": _settings(args).package}
 
 
 def inputs(args: argparse.Namespace) -> dict[str, object]:
@@ -68,7 +74,7 @@ def inputs(args: argparse.Namespace) -> dict[str, object]:
         # An absolute path is some installed library's, and the project itself is too much.
         found = ((declared.folder / n).resolve() for n in named if not Path(n).is_absolute())
         paths += [path for path in found if path != args.project.resolve()]
-    return {"package": settings.package, "paths": list(map(str, paths))}
+    return {"paths": list(map(str, paths))}
 
 
 def pack(args: argparse.Namespace) -> dict[str, object]:
