@@ -97,6 +97,13 @@ def test_what_else_cannot_be_shipped_is_named(project, capsys):
         assert f"left out {project / name}: " in reported
 
 
+@pytest.mark.parametrize("name", ["setup.py", "CMakeLists.txt", "meson.build", "Cargo.toml"])
+def test_another_build_system_is_named(project, name, capsys):
+    write(project / name)
+    read_project(project)
+    assert f"left out whatever {project / name} builds: Let the" in capsys.readouterr().err
+
+
 def make_socket(name):
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(name)
