@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from sgl_prebuilt.ops.grouped_product import GroupedProduct
 from sgl_prebuilt.ops.hopper.moe_gemm import plan_hopper_gemm
 from sgl_prebuilt.ops.rows import ceil_div, empty_beside, has_rows, is_count
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
@@ -63,50 +64,27 @@ def _check(
         raise ValueError(f"num_tokens_post_pad must have shape [1], got {list(total.shape)}")
 
 
-def plan_gemm(
-    planner: Planner,
-    input: Layout,
-    weights: Layout,
-    sorted_ids: Layout,
-    expert_ids: Layout,
-    total: Layout,
-    block_size: int,
-    top_k: int,
-    out: Layout,
-) -> Plan:
+def plan_gemm(planner: Planner, product: GroupedProduct) -> Plan:
+    weights, out = product.weights, product.out
     if 0 in out.shape:
         return ()
-    blocks = sorted_ids, expert_ids, total, block_size
-    if plan := plan_hopper_gemm(planner, input, weights, *blocks, top_k, out):
+    if plan := plan_hopper_gemm(planner, product):
         return plan
-    experts, n, k = weights.shape
+    _, n, k = weights.shape
     shape = "general"
-    aligned = input.alignment == weights.alignment == out.alignment == 16
+    aligned = product.input.alignment == weights.alignment == out.alignment == 16
     if aligned and n % 8 == k % 8 == 0 and out.dtype.itemsize == 2:
         heights = planner.shipped("moe_grouped_gemm", "TILE_M")
-        shape = f"rows{max(rows for rows in heights if block_size % rows == 0)}"
+        shape = f"rows{max(rows for rows in heights if product.block_size % rows == 0)}"
     kernel = planner.variant("moe_grouped_gemm", f"{TYPE_NAMES[out.dtype]}_{shape}")
-    # The host does not know the padded total, so launch a tile for every block that might be used.
-    row_tiles = sorted_ids.shape[0] // block_size * (block_size // kernel.constants["TILE_M"])
+    row_tiles = product.row_tiles(kernel.constants["TILE_M"])
     return (
         kernel.launch(
             (row_tiles * ceil_div(n, kernel.constants["TILE_N"]),),
-            out=out,
-            input=input,
             weights=weights,
-            sorted_ids=sorted_ids,
-            expert_ids=expert_ids,
-            total=total,
-            out_stride=out.strides[0],
-            input_stride=input.strides[0],
             expert_stride=weights.strides[0],
             weight_stride=weights.strides[1],
-            n=n,
-            k=k,
-            pairs=out.shape[0],
-            pairs_per_row=top_k,
-            experts=experts,
-            block_size=block_size,
+            **product.launch_arguments(),
         ),
     )
 
@@ -142,6 +120,6 @@ _moe_grouped_gemm = declare(
         "out": Spec("input", "pairs columns", written=True),
     },
     check=_check,
-    plan=plan_gemm,
+    plan=lambda planner, *arguments: plan_gemm(planner, GroupedProduct(*arguments)),
     reference=_reference,
 )

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sgl_prebuilt.ops.activation import moe_silu_and_mul, plan_activation
+from sgl_prebuilt.ops.grouped_product import GroupedProduct
 from sgl_prebuilt.ops.hopper.moe_gemm import plan_hopper_gemm
 from sgl_prebuilt.ops.moe_alignment import MAX_EXPERTS, Alignment, moe_align, slots_needed
 from sgl_prebuilt.ops.moe_gemm import moe_grouped_gemm, plan_gemm
@@ -79,17 +80,18 @@ def _plan(
     alignment = Alignment(ids, block_size, experts, sorted_ids, expert_ids, total)
     alignment.check()
     blocks = sorted_ids, expert_ids, total, block_size
-    activate = plan_hopper_gemm(planner, hidden, w1, *blocks, top_k, activated, weights)
+    first = GroupedProduct(hidden, w1, *blocks, top_k, activated)
+    activate = plan_hopper_gemm(planner, first, weights)
     if activate is None:
         gate_up = planner.scratch(out.dtype, pairs, 2 * intermediate)
         activate = (
-            *plan_gemm(planner, hidden, w1, *blocks, top_k, gate_up),
+            *plan_gemm(planner, first._replace(out=gate_up)),
             *plan_activation("halves", planner, gate_up, activated, weights),
         )
     return (
         *alignment.plan(planner),
         *activate,
-        *plan_gemm(planner, activated, w2, *blocks, 1, down),
+        *plan_gemm(planner, GroupedProduct(activated, w2, *blocks, 1, down)),
         *plan_sum(planner, by_token, out),
     )
 
