@@ -143,8 +143,9 @@ __device__ __forceinline__ void attend_to_tiles(
     }
     take_turn();
     start_scores();
+    if (kConsumers == 2) pass_turn();  // measured: the earlier hand-over only helps two
     start_values();
-    pass_turn();
+    if (kConsumers > 2) pass_turn();
     await_products<1>();
     finish_scores();
     // This wait has a branch, which stops ptxas from moving the next one above the softmax.

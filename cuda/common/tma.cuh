@@ -21,6 +21,11 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
                : "memory")
 
 __device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map, int x,
+                                         int y) {
+  SGLANG_LOAD_BOX("2d", "%3, %4", "r"(x), "r"(y));
+}
+
+__device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map, int x,
                                          int y, int z) {
   SGLANG_LOAD_BOX("3d", "%3, %4, %5", "r"(x), "r"(y), "r"(z));
 }
@@ -31,5 +36,37 @@ __device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUten
 }
 
 #undef SGLANG_LOAD_BOX
+
+// As load_box, for data that is read once. The L2 cache drops it first, and so keeps the small
+// things that every layer reads, the kernels' code among them.
+__device__ __forceinline__ void stream_box(void* to, Barrier& barrier, const CUtensorMap& map,
+                                           int x, int y) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%2, {%3, %4}], [%1], policy;\n}" ::"r"(shared_address(to)),
+      "r"(barrier.address()), "l"(&map), "r"(x), "r"(y)
+      : "memory");
+}
+
+// Starts bringing a box into the L2 cache.
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int y) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], policy;\n}" ::"l"(
+          &map),
+      "r"(x), "r"(y)
+      : "memory");
+}
+
+// Starts a copy of contiguous memory. Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void load_bytes(void* to, Barrier& barrier, const void* from,
+                                           int bytes) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::
+          "r"(shared_address(to)),
+      "r"(barrier.address()), "l"(from), "r"(bytes)
+      : "memory");
+}
 
 }  // namespace sglang

@@ -1,6 +1,7 @@
 """Attention of one new token per sequence over a paged KV cache."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,7 +57,16 @@ def check_attention(
         )
 
 
-def _plan(
+class NewToken(NamedTuple):
+    """What the kernel needs to rotate and store each sequence's last token itself."""
+
+    cos_sin: Layout | None = None
+    query_gains: Layout | None = None
+    key_gains: Layout | None = None
+    eps: float = 0.0
+
+
+def plan_decode_attention(
     planner: Planner,
     query: Layout,
     key_cache: Layout,
@@ -65,10 +75,13 @@ def _plan(
     seq_lens: Layout,
     scale: float | None,
     out: Layout,
+    token: NewToken | None = None,
 ) -> Plan:
-    if 0 in query.shape:
+    """With `token`, `query` also has the key heads and the value heads."""
+    if 0 in out.shape:
         return ()
-    batch, heads, head_dim = query.shape
+    batch, heads, head_dim = out.shape
+    angles, query_gains, key_gains, eps = token or NewToken()
     pages, page_size, kv_heads, _ = key_cache.shape
     dtype = TYPE_NAMES[query.dtype]
     group, max_length = heads // kv_heads, table.shape[1] * page_size
@@ -102,6 +115,9 @@ def _plan(
         value_cache=value_cache,
         page_table=table,
         seq_lens=seq_lens,
+        cos_sin=angles,
+        query_gains=query_gains,
+        key_gains=key_gains,
         out_batch_stride=out.strides[0],
         out_head_stride=out.strides[1],
         query_batch_stride=query.strides[0],
@@ -110,12 +126,16 @@ def _plan(
         token_stride=key_cache.strides[1],
         head_stride=key_cache.strides[2],
         table_stride=table.strides[0],
+        cos_sin_stride=angles.strides[0] if angles else 0,
+        cached_positions=angles.shape[0] if angles else 0,
         pages=pages,
         page_size=page_size,
         max_length=max_length,
         query_heads=heads,
         group=group,
         head_dim=head_dim,
+        takes_qkv=token is not None,
+        eps=eps,
         scale=attention_scale(scale, head_dim) * math.log2(math.e),
     )
     if splits == 1:
@@ -201,6 +221,6 @@ _paged_decode_attention = declare(
         "out": Spec("query", "batch heads head_dim", written=True),
     },
     check=check_attention,
-    plan=_plan,
+    plan=plan_decode_attention,
     reference=_reference,
 )
