@@ -21,11 +21,6 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
                : "memory")
 
 __device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map, int x,
-                                         int y) {
-  SGLANG_LOAD_BOX("2d", "%3, %4", "r"(x), "r"(y));
-}
-
-__device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map, int x,
                                          int y, int z) {
   SGLANG_LOAD_BOX("3d", "%3, %4, %5", "r"(x), "r"(y), "r"(z));
 }
@@ -56,16 +51,6 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int 
       "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], policy;\n}" ::"l"(
           &map),
       "r"(x), "r"(y)
-      : "memory");
-}
-
-// Starts a copy of contiguous memory. Both addresses and the size are multiples of 16.
-__device__ __forceinline__ void load_bytes(void* to, Barrier& barrier, const void* from,
-                                           int bytes) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::
-          "r"(shared_address(to)),
-      "r"(barrier.address()), "l"(from), "r"(bytes)
       : "memory");
 }
 

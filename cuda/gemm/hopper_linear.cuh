@@ -17,16 +17,24 @@ __device__ __forceinline__ void multiply_stages(LinearStages<T, kTokens, kSplit,
                                                 Barrier* ready, int steps, int rank, int pairs) {
   float products[kTokens / 2] = {};
   Cursor<kStages> at;
-  pin(products);
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, at.advance()) {
+  auto multiply = [&] {
     ready[at.stage].wait(at.parity);
+    fence_async_proxy();  // for the inputs
     begin_products();
     multiply_panels<T>(products, stages.weights[at.stage], stages.inputs[at.stage], true);
     commit_products();
+  };
+  pin(products);
+#pragma unroll 1
+  for (; steps > kStages; --steps, at.advance()) {
+    multiply();
     await_products<0>();
     stages.ring.release(at.stage);
   }
+  // Nothing is loaded after the last lap, so its products need not wait for each other.
+#pragma unroll 1
+  for (; steps > 0; --steps, at.advance()) multiply();
+  await_products<0>();
   pin(products);
 #pragma unroll
   for (int i = 0; i < kTokens / 2; i += 4) {
@@ -53,10 +61,10 @@ __device__ __forceinline__ Vec<float, 2> add_parts(Part part_from) {
 // blocks of a cluster divide the columns. Only bf16 takes `gains`, for linear.cuh's reason.
 template <typename T, int kTokens, int kSplit, int kStages, int kSharedBytes>
 __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
-    hopper_linear(const __grid_constant__ CUtensorMap input,
-                  const __grid_constant__ CUtensorMap weight, T* out, const T* bias, const T* gains,
-                  const T* residual, int64_t out_stride, int64_t residual_stride, int tokens,
-                  int outputs, int width, int gated, int constant_weight, float eps, float scale) {
+    hopper_linear(const __grid_constant__ CUtensorMap weight, T* out, const T* input, const T* bias,
+                  const T* gains, const T* residual, int64_t out_stride, int64_t input_stride,
+                  int64_t residual_stride, int tokens, int outputs, int width, int gated,
+                  int constant_weight, float eps, float scale) {
   using Stages = LinearStages<T, kTokens, kSplit, kStages>;
   Stages& stages = dynamic_shared<Stages, kSharedBytes>();
   const int rank = kSplit > 1 ? cluster_rank() : 0;
@@ -67,19 +75,25 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
   const int panels = ceil_div(width, kPanelColumns), first_panel = rank * panels / kSplit;
   const int steps = (rank + 1) * panels / kSplit - first_panel;
   const LinearLoader<T, kTokens, kSplit, kStages> loader{
-      stages,      input,
-      weight,      gains,
-      first_token, {first_output, first_output + (gated ? outputs : kBoxRows)},
-      first_panel, steps,
-      width,       __shfl_sync(kAllLanes, int(threadIdx.x) / kWarp - 4, 0)};
+      stages,
+      weight,
+      input + min(first_token, tokens - 1) * input_stride,
+      gains,
+      input_stride,
+      own_tokens,
+      {first_output, first_output + (gated ? outputs : kBoxRows)},
+      first_panel,
+      steps,
+      width,
+      __shfl_sync(kAllLanes, int(threadIdx.x) / kWarp - 4, 0)};
 
   if (constant_weight) launch_dependents();
   if (threadIdx.x == 0) {
-    prefetch_map(weight), prefetch_map(input);
+    prefetch_map(weight);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) stages.normalised[stage].init(1);
     stages.gathered.init(1);
-    stages.ring.init(1, 4);
+    stages.ring.init(1 + kWarp, 4);
     const int own_pairs = (pairs + kSplit - 1 - rank) / kSplit;
     const int pair_bytes = 2 * sizeof(float) * (kTileRows + (gains != nullptr));
     if (kSplit > 1) stages.gathered.arrive_expecting(kSplit * own_pairs * pair_bytes);

@@ -27,9 +27,10 @@ def variants(target: Target) -> Iterator[Variant | Excluded]:
             continue
         yield Variant(
             name,
-            f"""input: tensormap, weight: tensormap, out: *{dtype}, bias: *const {dtype},
-                gains: *const {dtype} % 16, residual: *const {dtype}, out_stride: i64,
-                residual_stride: i64, tokens: i32, outputs: i32, width: i32, gated: i32,
+            f"""weight: tensormap, out: *{dtype}, input: *const {dtype} % 16,
+                bias: *const {dtype}, gains: *const {dtype} % 16, residual: *const {dtype},
+                out_stride: i64, input_stride: i64, residual_stride: i64, tokens: i32,
+                outputs: i32, width: i32, gated: i32,
                 constant_weight: i32, eps: fp32, scale: fp32""",
             {
                 "T": dtype,

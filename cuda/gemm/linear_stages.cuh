@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/cluster.cuh"
+#include "../common/tensor_core.cuh"
 #include "../common/wgmma.cuh"
 
 namespace sglang {
@@ -55,9 +56,10 @@ struct LinearLoader {
   using Stages = LinearStages<T, kTokens, kSplit, kStages>;
 
   Stages& stages;
-  const CUtensorMap &input, &weight;
-  const T* gains;
-  int first_token, first_rows[2], first_panel, steps, width;
+  const CUtensorMap& weight;
+  const T *input, *gains;  // `input` is at the block's first token
+  int64_t input_stride;
+  int tokens, first_rows[2], first_panel, steps, width;
   // This warp's number among the loaders, which is negative in the other warpgroup.
   int loader;
 
@@ -65,13 +67,10 @@ struct LinearLoader {
   __device__ __forceinline__ int column_of(int step) const {
     return (first_panel + step) * kPanelColumns;
   }
-  __device__ __forceinline__ int gain_bytes(int step) const {
-    return gains ? 2 * min(width - column_of(step), kPanelColumns) : 0;
-  }
 
   __device__ __forceinline__ void load_weights(int step) const {
     Barrier& barrier = stages.ring.filled[step % kStages];
-    barrier.arrive_expecting((kTileRows + kTokens) * kPanelRowBytes + gain_bytes(step));
+    barrier.arrive_expecting(kTileRows * kPanelRowBytes);
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
       stream_box(stages.weights[step % kStages].rows[box * kBoxRows], barrier, weight,
@@ -79,26 +78,40 @@ struct LinearLoader {
     }
   }
 
+  // Not by TMA, where they would queue behind the weights of the next kernels' blocks.
   __device__ __forceinline__ void load_inputs(int step) const {
-    Barrier& barrier = stages.ring.filled[step % kStages];
-    load_box(&stages.inputs[step % kStages], barrier, input, column_of(step), first_token);
-    if (gains)
-      load_bytes(stages.gains[step % kStages], barrier, gains + column_of(step), gain_bytes(step));
+    const int stage = step % kStages, lane = threadIdx.x % kWarp, chunk = lane % 8;
+    const int column = column_of(step) + 8 * chunk;
+    const T* from = input + lane / 8 * input_stride + column;
+#pragma unroll
+    for (int i = 0; i < kTokens; i += 4, from += 4 * input_stride) {
+      const bool wanted = i + lane / 8 < tokens && column < width;
+      copy_async(shared_address(&stages.inputs[stage].chunk(i % 8 + lane / 8, chunk)) +
+                     i / 8 * 8 * kPanelRowBytes,
+                 wanted ? from : input, wanted);
+    }
+    if (gains && lane < 8) {
+      copy_async(shared_address(&stages.gains[stage][chunk]), gains + min(column, width - 8),
+                 column < width);
+    }
+    stages.ring.filled[stage].arrive_after_copies();
   }
 
   template <typename Load>
   __device__ __forceinline__ void for_first_lap(Load load) const {
-    if (loads() && elect_one_lane()) {
 #pragma unroll 1
-      for (int step = loader; step < min(steps, kStages); step += Stages::kLoaders) load(step);
+    for (int step = loader; step < min(steps, kStages) && loads(); step += Stages::kLoaders) {
+      load(step);
     }
-    __syncwarp();
   }
 
   // What can be done before the inputs exist. Past the ring, a few more steps go to the L2 cache.
   __device__ __forceinline__ void start_weights() const {
     constexpr int kAhead = 4;
-    for_first_lap([&](int step) { load_weights(step); });
+    for_first_lap([&](int step) {
+      if (elect_one_lane()) load_weights(step);
+      __syncwarp();
+    });
     if (threadIdx.x < kWarp && elect_one_lane()) {
 #pragma unroll 1
       for (int step = kStages; step < min(kStages + kAhead, steps); ++step) {
@@ -126,8 +139,9 @@ struct LinearLoader {
       if (gains) normalise(step, squares);
       if (const int next = step + kStages; next < steps) {
         stages.ring.claim(Cursor<kStages>::at(next));
-        if (elect_one_lane()) load_weights(next), load_inputs(next);
+        if (elect_one_lane()) load_weights(next);
         __syncwarp();
+        load_inputs(next);
       }
     }
     if (!gains) return;
@@ -155,15 +169,13 @@ struct LinearLoader {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int chunk = 4 * half + lane / 8;
-        Vec<T, 8> own_gains{};
-        if (column_of(step) + 8 * chunk < width) own_gains = stages.gains[at.stage][chunk];
+        const Vec<T, 8> own_gains = stages.gains[at.stage][chunk];
 #pragma unroll
         for (int i = 0; i < kTokens / 8; ++i) {
           squares[i] +=
               apply_gains(stages.inputs[at.stage].chunk(8 * i + lane % 8, chunk), own_gains);
         }
       }
-      fence_async_proxy();
       stages.normalised[at.stage].arrive_as_warp();
     }
   }

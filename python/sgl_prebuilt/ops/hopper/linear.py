@@ -61,13 +61,14 @@ def plan_hopper_linear(
     return (
         kernel.launch(
             (tiles * kernel.constants["kSplit"], *token_blocks),
-            input=in_panels(input, block_tokens),
+            input=input,
             weight=in_panels(weight, _TILE_ROWS // 2),
             out=out,
             bias=bias,
             gains=gains,
             residual=residual,
             out_stride=out.strides[0],
+            input_stride=input.strides[0],
             residual_stride=(residual or out).strides[0],
             tokens=tokens,
             outputs=outputs,
