@@ -18,7 +18,6 @@ from benchmarks.timing import Checked, print_machine, rested_us
 HEADS, KV_HEADS, PAGE_SIZE = 32, 8, 16
 #: Each sequence's new tokens, and its length with them.
 CASES = {
-    "1 x 128": [(128, 128)],
     "32 x 128": [(128, 128)] * 32,
     "4 x 2048": [(2048, 2048)] * 4,
     "1 x 8192": [(8192, 8192)],
@@ -26,6 +25,8 @@ CASES = {
         *((512, 4096), (1, 3000), (300, 1324), (1000, 1000)),
         *((64, 8192), (17, 529), (2048, 2560), (130, 2178)),
     ],
+    "1 x 128": [(128, 128)],
+    "short turns": [(16, 2000), (64, 8192), (5, 700), (120, 4096)],
     "16 after 16368": [(16, 16_384)],
 }
 
@@ -63,6 +64,6 @@ def compare(name: str, head_dim: int) -> None:
 if __name__ == "__main__":
     torch.manual_seed(0)
     print_machine()
-    for dim in (64, 128):
-        for case in CASES:
+    for case in CASES:
+        for dim in (64, 128):
             compare(case, dim)

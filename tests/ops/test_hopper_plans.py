@@ -17,9 +17,11 @@ def hopper_launches(driver):
     return sum("hopper_" in launch.symbol for launch in driver.launches)
 
 
-def prefill(head_dim=128, page_size=16, heads=8, scale=None, dtype=torch.bfloat16, pages=4):
+def prefill(
+    head_dim=128, page_size=16, heads=8, scale=None, dtype=torch.bfloat16, pages=4, tokens=70
+):
     query, cache = (
-        empty(70, heads, head_dim, dtype=dtype),
+        empty(tokens, heads, head_dim, dtype=dtype),
         empty(pages, page_size, 1, head_dim, dtype=dtype),
     )
     indices = (empty(*shape, dtype=torch.int32) for shape in ((1, 4), (1,), (2,)))
@@ -65,6 +67,15 @@ def test_calls_that_do_not_fit_get_the_portable_kernels(driver):
     assert len(driver.launches) > 12 and hopper_launches(driver) == 0
     moe(weights=torch.bfloat16)
     assert hopper_launches(driver) == 2
+
+
+def test_keys_are_split_only_if_there_are_many_and_few_tiles(driver):
+    prefill(page_size=128)
+    assert len(driver.launches) == 2
+    prefill(page_size=1024, heads=64, tokens=200)
+    assert len(driver.launches) == 4
+    prefill(page_size=1024)
+    assert "merge" in driver.launches[6].symbol
 
 
 def test_other_gpus_get_the_portable_kernels(driver):

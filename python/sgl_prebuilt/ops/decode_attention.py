@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sgl_prebuilt.ops.attention_splits import PartialResults
 from sgl_prebuilt.ops.kv_store import CACHE_SHAPE, check_caches
 from sgl_prebuilt.ops.rows import ceil_div, empty_like
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
@@ -88,7 +89,6 @@ def plan_decode_attention(
     attention = planner.variant(
         "decode_attention", f"{dtype}_{_shape(planner, query, key_cache, value_cache)}"
     )
-    merge = planner.variant("decode_attention_merge", dtype)
     head_tiles = kv_heads * ceil_div(group, attention.constants["kHeadsPerBlock"])
     blocks, multiprocessors = batch * head_tiles, planner.device.gpu.multiprocessors
     if attention.constants["kTensorCores"] and blocks <= multiprocessors // 4:
@@ -99,17 +99,12 @@ def plan_decode_attention(
     # Split sequences only until one wave of blocks fills the GPU.
     wanted = multiprocessors * attention.constants["kResidentBlocks"] // blocks
     min_chunk = attention.constants["kMinChunk"]
-    splits = max(min(wanted, ceil_div(max_length, min_chunk), merge.constants["kMaxSplits"]), 1)
-
-    parts = log_masses = None
-    if splits > 1:
-        parts = planner.scratch(torch.float32, batch * heads * splits, head_dim)
-        log_masses = planner.scratch(torch.float32, batch * heads * splits)
+    partial = PartialResults(planner, out, min(wanted, ceil_div(max_length, min_chunk)))
     first = attention.launch(
-        (blocks, splits),
+        (blocks, partial.splits),
         out=out,
-        parts=parts,
-        log_masses=log_masses,
+        parts=partial.parts,
+        log_masses=partial.log_masses,
         query=query,
         key_cache=key_cache,
         value_cache=value_cache,
@@ -138,22 +133,7 @@ def plan_decode_attention(
         eps=eps,
         scale=attention_scale(scale, head_dim) * math.log2(math.e),
     )
-    if splits == 1:
-        return (first,)
-    grid = batch, heads, ceil_div(head_dim, merge.threads)
-    return first, merge.launch(
-        grid,
-        out=out,
-        parts=parts,
-        log_masses=log_masses,
-        seq_lens=seq_lens,
-        out_batch_stride=out.strides[0],
-        out_head_stride=out.strides[1],
-        max_length=max_length,
-        splits=splits,
-        head_dim=head_dim,
-        min_chunk=min_chunk,
-    )
+    return first, *partial.plan_merge(seq_lens, max_length, min_chunk)
 
 
 def _shape(planner: Planner, query: Layout, key_cache: Layout, value_cache: Layout) -> str:
