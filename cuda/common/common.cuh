@@ -30,6 +30,17 @@ __device__ __forceinline__ void launch_dependents() {
 #endif
 }
 
+// Keeps the compiler from putting off the calculation of `value` until after a wait.
+template <typename Value>
+__device__ __forceinline__ Value computed_now(Value value) {
+  if constexpr (sizeof(Value) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

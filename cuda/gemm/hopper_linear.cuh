@@ -74,13 +74,13 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
             pairs = ceil_div(own_tokens, 2);
   const int panels = ceil_div(width, kPanelColumns), first_panel = rank * panels / kSplit;
   const int steps = (rank + 1) * panels / kSplit - first_panel;
+  const int first_column = first_panel * kPanelColumns;
   const LinearLoader<T, kTokens, kSplit, kStages> loader{
       stages,
       weight,
-      input + min(first_token, tokens - 1) * input_stride,
+      {stages, input + first_token * input_stride + first_column,
+       gains ? gains + first_column : nullptr, input_stride, own_tokens, width - first_column},
       gains,
-      input_stride,
-      own_tokens,
       {first_output, first_output + (gated ? outputs : kBoxRows)},
       first_panel,
       steps,
@@ -111,7 +111,14 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
   const int output = first_output + row;
   auto pair_of = [&](int item) { return int(item * kLinearThreads + threadIdx.x) >> row_bits; };
   auto token_of = [&](int item, int i) { return 2 * (pair_of(item) * kSplit + rank) + i; };
-  auto writes = [&](int item, int i) { return token_of(item, i) < own_tokens && output < outputs; };
+  auto early = [](auto value) {
+    return kItems <= 2 ? computed_now(value) : value;
+  };  // or it spills
+  const int written_tokens = early(output < outputs ? own_tokens : 0);
+  auto writes = [&](int item, int i) { return token_of(item, i) < written_tokens; };
+  out += early(first_token * out_stride + output);
+  // Where its row is among a pair's sums. The matching up row is half of them further on.
+  const int place = early((row / 16 * 8 + row % 8) * 4 + row / 8 % 2 * 2);
   T own_bias{}, up_bias{};
   Vec<T, 2> residuals[kItems] = {};
   if (bias && output < outputs) own_bias = bias[output];
@@ -138,12 +145,11 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
 #pragma unroll
   for (int item = 0; item < kItems; ++item) {
     if (!writes(item, 0)) break;
-    auto sums_of_row = [&](int r) {
-      return add_parts<kSplit>([&](int block) {
-        return &stages.sums[block][pair_of(item)][r / 16 * 8 + r % 8].x + r / 8 % 2 * 2;
-      });
+    auto sums_at = [&](int at) {
+      return add_parts<kSplit>(
+          [&](int block) { return &stages.sums[block][pair_of(item)][0].x + at; });
     };
-    const auto sums = sums_of_row(row), ups = sums_of_row(row | kBoxRows);
+    const auto sums = sums_at(place), ups = sums_at(place | kTileRows);
     const auto squares =
         add_parts<kSplit>([&](int block) { return stages.squares[block][pair_of(item)]; });
 #pragma unroll
@@ -152,8 +158,7 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
       float y = sums[i] * rstd + static_cast<float>(own_bias);
       if (gated) y = fast_silu(y) * (ups[i] * rstd + static_cast<float>(up_bias));
       if (writes(item, i)) {
-        out[(first_token + token_of(item, i)) * out_stride + output] =
-            static_cast<T>(residuals[item][i] + scale * y);
+        out[token_of(item, i) * out_stride] = static_cast<T>(residuals[item][i] + scale * y);
       }
     }
   }

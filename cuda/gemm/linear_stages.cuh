@@ -50,6 +50,43 @@ __device__ __forceinline__ float apply_gains(uint4& inputs, Vec<__nv_bfloat16, 8
   return squares;
 }
 
+// A lane's share of copying the inputs and the gains: eight columns of every fourth token. They do
+// not go by TMA, where they would queue behind the weights of the next kernels' blocks.
+template <typename T, int kTokens>
+class InputCopier {
+ public:
+  // `input` and `gains` are at the block's first token and column.
+  template <typename Stages>
+  __device__ __forceinline__ InputCopier(Stages& stages, const T* input, const T* gains,
+                                         int64_t stride, int tokens, int columns) {
+    const int lane = threadIdx.x % kWarp, token = lane / 8, chunk = lane % 8;
+    input_ = computed_now(input + token * stride + 8 * chunk);
+    gains_ = computed_now(gains && token == 0 ? gains + 8 * chunk : nullptr);
+    stride_ = computed_now(4 * stride);
+    inputs_to_ = computed_now(shared_address(&stages.inputs[0].chunk(token, chunk)));
+    gains_to_ = computed_now(shared_address(&stages.gains[0][chunk]));
+    tokens_ = computed_now(tokens - token);
+    columns_ = computed_now(columns - 8 * chunk);
+  }
+
+  __device__ __forceinline__ void copy(int step, int stage) const {
+    const int column = step * kPanelColumns;
+#pragma unroll
+    for (int i = 0; i < kTokens; i += 4) {
+      // Four rows further on, the swizzle has the row's halves exchanged.
+      const uint32_t to = (inputs_to_ ^ i % 8 * 16) + (stage * kTokens + i) * kPanelRowBytes;
+      copy_async(to, input_ + i / 4 * stride_ + column, i < tokens_ && column < columns_);
+    }
+    if (gains_) copy_async(gains_to_ + stage * kPanelRowBytes, gains_ + column, column < columns_);
+  }
+
+ private:
+  const T *input_, *gains_;
+  int64_t stride_;
+  uint32_t inputs_to_, gains_to_;
+  int tokens_, columns_;
+};
+
 // A block's share of the product: two boxes of rows, and one panel of columns for each step.
 template <typename T, int kTokens, int kSplit, int kStages>
 struct LinearLoader {
@@ -57,9 +94,9 @@ struct LinearLoader {
 
   Stages& stages;
   const CUtensorMap& weight;
-  const T *input, *gains;  // `input` is at the block's first token
-  int64_t input_stride;
-  int tokens, first_rows[2], first_panel, steps, width;
+  InputCopier<T, kTokens> inputs;
+  const T* gains;
+  int first_rows[2], first_panel, steps, width;
   // This warp's number among the loaders, which is negative in the other warpgroup.
   int loader;
 
@@ -78,22 +115,9 @@ struct LinearLoader {
     }
   }
 
-  // Not by TMA, where they would queue behind the weights of the next kernels' blocks.
   __device__ __forceinline__ void load_inputs(int step) const {
-    const int stage = step % kStages, lane = threadIdx.x % kWarp, chunk = lane % 8;
-    const int column = column_of(step) + 8 * chunk;
-    const T* from = input + lane / 8 * input_stride + column;
-#pragma unroll
-    for (int i = 0; i < kTokens; i += 4, from += 4 * input_stride) {
-      const bool wanted = i + lane / 8 < tokens && column < width;
-      copy_async(shared_address(&stages.inputs[stage].chunk(i % 8 + lane / 8, chunk)) +
-                     i / 8 * 8 * kPanelRowBytes,
-                 wanted ? from : input, wanted);
-    }
-    if (gains && lane < 8) {
-      copy_async(shared_address(&stages.gains[stage][chunk]), gains + min(column, width - 8),
-                 column < width);
-    }
+    const unsigned stage = unsigned(step) % kStages;
+    inputs.copy(step, stage);
     stages.ring.filled[stage].arrive_after_copies();
   }
 
