@@ -111,14 +111,11 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
   const int output = first_output + row;
   auto pair_of = [&](int item) { return int(item * kLinearThreads + threadIdx.x) >> row_bits; };
   auto token_of = [&](int item, int i) { return 2 * (pair_of(item) * kSplit + rank) + i; };
-  auto early = [](auto value) {
-    return kItems <= 2 ? computed_now(value) : value;
-  };  // or it spills
-  const int written_tokens = early(output < outputs ? own_tokens : 0);
+  const int written_tokens = Stages::early(output < outputs ? own_tokens : 0);
   auto writes = [&](int item, int i) { return token_of(item, i) < written_tokens; };
-  out += early(first_token * out_stride + output);
+  out += Stages::early(first_token * out_stride + output);
   // Where its row is among a pair's sums. The matching up row is half of them further on.
-  const int place = early((row / 16 * 8 + row % 8) * 4 + row / 8 % 2 * 2);
+  const int place = Stages::early((row / 16 * 8 + row % 8) * 4 + row / 8 % 2 * 2);
   T own_bias{}, up_bias{};
   Vec<T, 2> residuals[kItems] = {};
   if (bias && output < outputs) own_bias = bias[output];

@@ -27,6 +27,13 @@ struct LinearStages {
   Ring<kStages> ring;
   Barrier normalised[kStages], gathered;
 
+  // Arithmetic after a wait delays the whole model. A block with many tokens to finish has no
+  // registers to spare for doing it earlier.
+  template <typename Value>
+  __device__ __forceinline__ static Value early(Value value) {
+    return kOwnPairs <= 8 ? computed_now(value) : value;
+  }
+
   template <typename Value>
   __device__ __forceinline__ void hand_over(int pair, Value& to, Value value) {
     if constexpr (kSplit > 1) {
@@ -60,13 +67,13 @@ class InputCopier {
   __device__ __forceinline__ InputCopier(Stages& stages, const T* input, const T* gains,
                                          int64_t stride, int tokens, int columns) {
     const int lane = threadIdx.x % kWarp, token = lane / 8, chunk = lane % 8;
-    input_ = computed_now(input + token * stride + 8 * chunk);
-    gains_ = computed_now(gains && token == 0 ? gains + 8 * chunk : nullptr);
-    stride_ = computed_now(4 * stride);
-    inputs_to_ = computed_now(shared_address(&stages.inputs[0].chunk(token, chunk)));
-    gains_to_ = computed_now(shared_address(&stages.gains[0][chunk]));
-    tokens_ = computed_now(tokens - token);
-    columns_ = computed_now(columns - 8 * chunk);
+    input_ = Stages::early(input + token * stride + 8 * chunk);
+    gains_ = Stages::early(gains && token == 0 ? gains + 8 * chunk : nullptr);
+    stride_ = Stages::early(4 * stride);
+    inputs_to_ = Stages::early(shared_address(&stages.inputs[0].chunk(token, chunk)));
+    gains_to_ = Stages::early(shared_address(&stages.gains[0][chunk]));
+    tokens_ = Stages::early(tokens - token);
+    columns_ = Stages::early(columns - 8 * chunk);
   }
 
   __device__ __forceinline__ void copy(int step, int stage) const {
