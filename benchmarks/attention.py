@@ -1,4 +1,4 @@
-"""Paged decode attention beside both of FlashInfer's kernels, and prefill beside torch's SDPA.
+"""Paged decode attention beside both of FlashInfer's kernels.
 
 FlashInfer (`flashinfer-python==0.6.3`, with `apache-tvm-ffi`) compiles for minutes at first use.
 """
@@ -11,7 +11,6 @@ import torch
 import sgl_prebuilt as sp
 from benchmarks.kernels import randn
 from benchmarks.timing import Checked, copies_past_l2, device_us, print_machine
-from sgl_prebuilt.inference.model.attention import SdpaPrefill, TritonPrefill
 
 HEADS, KV_HEADS, PAGE_SIZE = 32, 8, 16
 
@@ -51,28 +50,9 @@ def decode(batch: int, context: int, head_dim: int) -> None:
     )
 
 
-def prefill(batch: int, length: int, head_dim: int) -> None:
-    table, lengths = paged(batch, length)
-    starts = torch.arange(batch + 1, device="cuda").int() * length
-    keys, values = randn(2, table.numel(), PAGE_SIZE, KV_HEADS, head_dim)
-    arguments = randn(batch * length, HEADS, head_dim), keys, values, head_dim**-0.5
-    calls = [
-        partial(backend(table, lengths, starts, [(0, length)] * batch), *arguments)
-        for backend in (TritonPrefill, SdpaPrefill)
-    ]
-    torch.testing.assert_close(calls[0](), calls[1](), rtol=0.02, atol=0.02)
-    ours, theirs = (device_us([call]) for call in calls)
-    print(
-        f"prefill {batch:3} x {length:5}, heads of {head_dim:3}: {ours:7.1f} us"
-        f"  gather and SDPA {theirs:7.1f}"
-    )
-
-
 if __name__ == "__main__":
     torch.manual_seed(0)
     print_machine()
     for dim in (64, 128):
         for case in ((1, 256), (1, 16_384), (32, 256), (32, 4096), (256, 256), (256, 2048)):
             decode(*case, dim)
-        for case in ((32, 128), (1, 2048), (1, 8192)):
-            prefill(*case, dim)

@@ -59,16 +59,6 @@ def activations(rows: int, width: int) -> None:
         streaming(name, getattr(sp, name), partial(gated, activation), rows, width)
 
 
-def linear(tokens: int, rows: int, width: int) -> None:
-    weights = [randn(rows, width) / width**0.5 for _ in range(copies_past_l2(2 * rows * width))]
-    x, out = randn(tokens, width), randn(tokens, rows)
-    with Checked(out, x @ weights[-1].T):
-        calls = [partial(sp.fused_linear, x, w, constant_weight=True, out=out) for w in weights]
-        ours = device_us(calls, launches=4 * len(calls))
-    theirs = device_us([partial(torch.mm, x, w.T, out=out) for w in weights])
-    report(f"fused_linear {tokens} x {rows} x {width}", ours, weights[0].nbytes, theirs)
-
-
 def sampling(name: str, temperature: float, top_k: int, top_p: float) -> None:
     logits, seeds = randn(1, 128_256) * 3, torch.zeros(1, dtype=torch.int64, device="cuda")
     settings = torch.tensor([temperature, top_p], device="cuda")
@@ -87,14 +77,6 @@ if __name__ == "__main__":
         norms(*shape)
     for shape in ((8, 8192), (16_384, 8192), (4096, 28_672)):
         activations(*shape)
-    for case in (
-        (1, 2048, 2048),
-        (1, 2048, 8192),
-        (1, 16_384, 2048),
-        (8, 16_384, 2048),
-        (1, 128_256, 2048),
-    ):
-        linear(*case)
     sampling("greedy", 0.0, -1, 1.0)
     sampling("temperature", 1.0, -1, 1.0)
     sampling("top-k 50, top-p 0.9", 1.0, 50, 0.9)

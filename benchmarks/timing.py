@@ -79,6 +79,13 @@ def device_us(calls: Sequence[Call], launches: int = 20, repeats: int = 15) -> f
     return statistics.median(times)
 
 
+def rested_us(call: Call) -> float:
+    """`device_us` of a call that draws enough power to lower the clock, which first recovers."""
+    synchronize()
+    time.sleep(0.1)
+    return device_us([call], launches=6, repeats=5)
+
+
 def allocating_us(
     op: Callable[[torch.Tensor], torch.Tensor], inputs: list[torch.Tensor], expected: torch.Tensor
 ) -> float:

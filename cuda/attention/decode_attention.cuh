@@ -1,7 +1,7 @@
 // Attention of one new token per sequence over a paged KV cache, split along the sequence.
 #pragma once
 
-#include "decode_attention_warp.cuh"
+#include "decode_token.cuh"
 
 namespace sglang {
 
@@ -16,19 +16,28 @@ __device__ __forceinline__ int splits_used(int length, int min_chunk, int splits
 // writes straight to `out`; otherwise each split writes a partial result for
 // decode_attention_merge. Token tiles are dealt round-robin to the warps of the used splits, so a
 // warp can start on its first tile before the sequence length has loaded.
+//
+// With `takes_qkv`, `query` is a whole QKV projection, and the sequence's last token is not in the
+// cache yet. The kernel rotates and stores that token, and adds its term when it merges the warps.
+// Nothing else comes from the kernels just before, so the first keys and values load while they
+// run.
 template <typename T, int kDim, bool kTensorCores, int kHeadsPerBlock, int kMinChunk, int kThreads,
           int kResidentBlocks>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    decode_attention(T* out, float* parts, float* log_masses, const T* query, const T* key_cache,
-                     const T* value_cache, const int* page_table, const int* seq_lens,
+    decode_attention(T* out, float* parts, float* log_masses, const T* query, T* key_cache,
+                     T* value_cache, const int* page_table, const int* seq_lens,
+                     const float* cos_sin, const T* query_gains, const T* key_gains,
                      int64_t out_batch_stride, int64_t out_head_stride, int64_t query_batch_stride,
                      int64_t query_head_stride, int64_t page_stride, int64_t token_stride,
-                     int64_t head_stride, int64_t table_stride, int pages, int page_size,
-                     int max_length, int query_heads, int group, int head_dim, float scale) {
+                     int64_t head_stride, int64_t table_stride, int64_t cos_sin_stride,
+                     int64_t cached_positions, int pages, int page_size, int max_length,
+                     int query_heads, int group, int head_dim, int takes_qkv, float eps,
+                     float scale) {
   static_assert(kHeadsPerBlock == kHeadTile, "the plan sizes the grid by kHeadsPerBlock");
   constexpr int kWarps = kThreads / kWarp;
   constexpr int kWarpBytes = kTensorCores ? TileStages<kDim>::kBytes : sizeof(WarpSoftmax<kDim>);
   extern __shared__ uint4 dynamic_shared[];
+  __shared__ DecodeToken<T, kDim> token;
   auto state_of = [](int warp) -> WarpSoftmax<kDim>& {
     return reinterpret_cast<WarpSoftmax<kDim>&>(dynamic_shared[warp * kWarpBytes / 16]);
   };
@@ -40,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int heads = min(kHeadTile, group - head_in_group);
   const int split = blockIdx.y, splits = gridDim.y, warp = threadIdx.x / kWarp;
 
-  await_predecessor();
+  takes_qkv ? launch_dependents() : await_predecessor();
   const int begin = (split * kWarps + warp) * kTokenTile,
             own_token = begin + threadIdx.x % kTokenTile;
   page_table += sequence * table_stride;
@@ -48,12 +57,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int length = min(max(seq_lens[sequence], 0), max_length);
   const int used = splits_used(length, kMinChunk, splits);
   if (split >= used) return;
+  query += sequence * query_batch_stride;
+  key_cache += kv_head * head_stride;
+  value_cache += kv_head * head_stride;
   const AttentionTask<T> task{
-      query + sequence * query_batch_stride + first_head * query_head_stride,
-      key_cache + kv_head * head_stride,
-      value_cache + kv_head * head_stride,
+      takes_qkv ? token.rows[token.kQueries] : query + first_head * query_head_stride,
+      key_cache,
+      value_cache,
       page_table,
-      query_head_stride,
+      takes_qkv ? token.kStride : query_head_stride,
       page_stride,
       token_stride,
       pages,
@@ -61,13 +73,30 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       heads,
       head_dim,
       begin,
-      length,
+      takes_qkv ? length - 1 : length,
       used * kWarps * kTokenTile,
       scale,
       first_page};
+  // As for any other token, a missing page leaves it out.
+  const int last_page =
+      takes_qkv && split == 0 && length ? page_table[(length - 1) / page_size] : -1;
+  const bool adds_token = last_page >= 0 && last_page < pages;
+  auto await_query = [&] {
+    if (!takes_qkv) return;
+    const int64_t slot = last_page * page_stride + (length - 1) % page_size * token_stride;
+    const bool stores = adds_token && head_in_group == 0,
+               rotates = length && length <= cached_positions;
+    const T* key = query + (query_heads + kv_head) * query_head_stride;
+    token.template prepare<kWarps>(
+        {query + first_head * query_head_stride, key, key + query_heads / group * query_head_stride,
+         query_head_stride, query_gains, key_gains,
+         rotates ? cos_sin + (length - 1) * cos_sin_stride : nullptr,
+         stores ? key_cache + slot : nullptr, value_cache + slot, heads, head_dim, eps});
+  };
   if constexpr (kTensorCores) {
-    attend_with_tensor_cores(task, state_of(warp));
+    attend_with_tensor_cores(task, state_of(warp), await_query);
   } else {
+    await_query();
     attend_generally(task, state_of(warp));
   }
   __syncthreads();
@@ -78,10 +107,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   for (int item = warp; item < heads * (kDim / kWarp); item += kWarps) {
     const int head = item / (kDim / kWarp), dim = item % (kDim / kWarp) * kWarp + lane;
     const WarpSoftmax<kDim>& weighed = state_of(lane % kWarps);
-    const float peak = warp_reduce<kWarps>(weighed.peak[head], Max{});
+    const float own_score = adds_token ? token.own_score(head, head_dim) * scale : -INFINITY;
+    const float peak = fmaxf(warp_reduce<kWarps>(weighed.peak[head], Max{}), own_score);
     const float weight = relative_weight(weighed.peak[head], peak);
-    const float mass = warp_reduce<kWarps>(weight * weighed.mass[head], Sum{});
-    float sum = 0;
+    const float own_weight = relative_weight(own_score, peak);
+    const float mass = warp_reduce<kWarps>(weight * weighed.mass[head], Sum{}) + own_weight;
+    float sum = adds_token && dim < head_dim
+                    ? own_weight * static_cast<float>(token.rows[token.kValue][dim])
+                    : 0.f;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w)
       sum += __shfl_sync(kAllLanes, weight, w) * state_of(w).sum[head][dim];

@@ -20,21 +20,24 @@ def shapes(target: Target, dtype: str) -> Iterator[tuple[str, int, int, int]]:
 def attention(target: Target) -> Iterator[Variant]:
     for dtype in DTYPES:
         for shape, dim, warps, warp_bytes in shapes(target, dtype):
-            operand = f"*const {dtype}" if shape == "general" else f"*const {dtype} % 16"
+            aligned = "" if shape == "general" else "% 16"
             # Ask for over a third of the shared memory, to limit an SM to two blocks. With PDL,
             # blocks go to whichever SM has room first, so some SMs could otherwise get more than
             # others, and the kernel would wait for the busiest.
             shared = max(warps * warp_bytes, target.max_shared // 3 + 1024)
-            resident = 2 if 2 * (shared + 1024) <= target.max_shared else 1
+            token_bytes = 10 * (dim + 8) * (4 if dtype == "fp32" else 2)  # DecodeToken
+            resident = 2 if 2 * (shared + token_bytes + 1024) <= target.max_shared else 1
             yield Variant(
                 f"{dtype}_{shape}",
-                f"""out: *{dtype}, parts: *fp32, log_masses: *fp32, query: {operand},
-                    key_cache: {operand}, value_cache: {operand}, page_table: *const i32,
-                    seq_lens: *const i32, out_batch_stride: i64, out_head_stride: i64,
-                    query_batch_stride: i64, query_head_stride: i64, page_stride: i64,
-                    token_stride: i64, head_stride: i64, table_stride: i64, pages: i32,
-                    page_size: i32, max_length: i32, query_heads: i32, group: i32, head_dim: i32,
-                    scale: fp32""",
+                f"""out: *{dtype}, parts: *fp32, log_masses: *fp32, query: *const {dtype} {aligned},
+                    key_cache: *{dtype} {aligned}, value_cache: *{dtype} {aligned},
+                    page_table: *const i32, seq_lens: *const i32, cos_sin: *const fp32,
+                    query_gains: *const {dtype}, key_gains: *const {dtype}, out_batch_stride: i64,
+                    out_head_stride: i64, query_batch_stride: i64, query_head_stride: i64,
+                    page_stride: i64, token_stride: i64, head_stride: i64, table_stride: i64,
+                    cos_sin_stride: i64, cached_positions: i64, pages: i32, page_size: i32,
+                    max_length: i32, query_heads: i32, group: i32, head_dim: i32, takes_qkv: i32,
+                    eps: fp32, scale: fp32""",
                 {
                     "T": dtype,
                     "kDim": dim,

@@ -14,7 +14,7 @@ constexpr int kTokenTile = 16;
 
 template <typename T>
 struct AttentionTask {
-  const T* query;  // at the tile's first head
+  const T* query;  // at the tile's first head; not to be read before the call of `await_query`
   const T* keys;   // at the KV head
   const T* values;
   const int* page_table;  // at the sequence
@@ -59,9 +59,10 @@ struct TileStages {
 // that is looked up. `result` reuses the stages' memory. With g and t as in tensor_core.cuh:
 //   scores  = Q K^T    the lane gets head g, tokens {2t, 2t + 1, 2t + 8, 2t + 9}
 //   output' = V^T P^T  that is just the fragment needed for P^T; the lane gets heads {2t, 2t + 1}
-template <typename T, int kDim>
+template <typename T, int kDim, typename Await>
 __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>& task,
-                                                         WarpSoftmax<kDim>& result) {
+                                                         WarpSoftmax<kDim>& result,
+                                                         Await await_query) {
   using Stages = TileStages<kDim>;
   constexpr int kSteps = kDim / 16, kLanesPerRow = kDim / 8;
   constexpr uint32_t kAbsent = UINT32_MAX;
@@ -88,9 +89,15 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
     return __ballot_sync(kAllLanes, offset >= 0);
   };
 
+  auto request_if_any = [&](int tile, int page, int stage) {
+    const uint32_t present = tile < task.end ? request(tile, page, stage) : 0;
+    commit_copies();
+    return present;
+  };
   int page = task.page_of(task.begin + task.step + lane % kTokenTile);
-  uint32_t upcoming = task.begin < task.end ? request(task.begin, task.first_page, 0) : 0;
-  commit_copies();
+  uint32_t present = request_if_any(task.begin, task.first_page, 0);
+  uint32_t upcoming = request_if_any(task.begin + task.step, page, 1);
+  await_query();
   uint32_t q[kSteps][2] = {};
 #pragma unroll
   for (int i = 0; i < 2 * kSteps; ++i) {
@@ -102,9 +109,6 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
   const uint32_t own_row = (lane % 8 + lane / 16 * 8) * Stages::kRowBytes + lane / 8 % 2 * 16;
 
   for (int tile = task.begin, stage = 0; tile < task.end; tile += task.step, stage ^= 1) {
-    const uint32_t present = upcoming;
-    if (tile + task.step < task.end) upcoming = request(tile + task.step, page, stage ^ 1);
-    commit_copies();
     page = task.page_of(tile + 2 * task.step + lane % kTokenTile);
     await_copies<1>();
 
@@ -142,6 +146,8 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
       mma<T>(sum[s], m[0], m[1], m[2], m[3], p0, p1);
     }
     __syncwarp();  // before this stage is written again
+    present = upcoming;
+    upcoming = request_if_any(tile + 2 * task.step, page, stage);
   }
 
   mass = warp_reduce<4>(mass, Sum{});

@@ -14,12 +14,33 @@ struct PrefillOutput {
   T* out;
   int64_t token_stride, head_stride;
   int head_dim;
+  // If the keys are split, these take the place of `out`. They are decode_attention_merge's inputs.
+  float *parts, *log_masses;
+  int* splits_of_token;
+  int heads, splits;
+
+  // Writes this thread's share of one of its two rows.
+  template <int kSize>
+  __device__ __forceinline__ void write_part(int token, int head, int split,
+                                             const float (&total)[kSize], int row, float inverse,
+                                             float log_mass) const {
+    const int64_t part = (int64_t{token} * heads + head) * splits + split;
+#pragma unroll
+    for (int i = 0; i < kSize; i += 4) {
+      if (const int column = 2 * i + threadIdx.x % 4 * 2; column < head_dim) {
+        *reinterpret_cast<float2*>(parts + part * head_dim + column) = {
+            total[i + 2 * row] * inverse, total[i + 2 * row + 1] * inverse};
+      }
+    }
+    if (threadIdx.x % 4 == 0) log_masses[part] = log_mass;
+    if (threadIdx.x % 4 == 0 && head == 0 && split == 0) splits_of_token[token] = splits;
+  }
 };
 
 // Two things keep the tensor cores busy during a softmax. The consumers take turns at them, and
 // each multiplies by the last block's values while it works on this block's scores. That overlap
 // runs on from one tile into the next.
-template <typename T, int kDim, int kConsumers, int kKeyStages, int kValueStages>
+template <typename T, bool kSplit, int kDim, int kConsumers, int kKeyStages, int kValueStages>
 __device__ __forceinline__ void attend_to_tiles(
     PrefillStages<kDim, kConsumers, kKeyStages, kValueStages>& stages, int consumer,
     const PrefillOutput<T>& output, int group, int consumer_tokens, float scale) {
@@ -88,7 +109,7 @@ __device__ __forceinline__ void attend_to_tiles(
     value_at.advance();
   };
   // The result goes out through the warp's own rows of the tile's queries, which are done with.
-  auto write_tile = [&](int stage, const float (&masses)[2]) {
+  auto write_whole = [&](int stage, const float (&masses)[2]) {
     auto rows = [&](int panel) -> Panel<16>& {
       return reinterpret_cast<Panel<16>&>(stages.queries[stage][consumer][panel].rows[warp_row]);
     };
@@ -120,6 +141,22 @@ __device__ __forceinline__ void attend_to_tiles(
         }
       }
     }
+  };
+  auto write_part = [&](int stage, const Softmax& ended) {
+    const TileInfo tile = stages.tiles[stage];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float mass = warp_reduce<4>(ended.mass[row], Sum{});
+      const int own = warp_row + lane / 4 + 8 * row, token = token_of(own);
+      const int at = tile.first_row + consumer * consumer_tokens + token;
+      if (token < consumer_tokens && at < tile.end_row) {
+        output.write_part(at, tile.first_head + own - token * group, tile.split, total, row,
+                          mass == 0 ? 0 : __fdividef(1, mass), ended.peak[row] + __log2f(mass));
+      }
+    }
+  };
+  auto write_tile = [&](int stage, const Softmax& ended) {
+    kSplit ? write_part(stage, ended) : write_whole(stage, ended.mass);
     stages.query_ring.release(stage);
   };
 
@@ -135,7 +172,7 @@ __device__ __forceinline__ void attend_to_tiles(
 
   for (bool more = next_block(); more;) {
     const bool starts_tile = block.kind == BlockKind::kStartsTile;
-    const float masses[2] = {softmax.mass[0], softmax.mass[1]};
+    const Softmax ended = softmax;
     if (starts_tile) {
       query_at.advance();
       stages.query_ring.await(query_at);
@@ -143,15 +180,16 @@ __device__ __forceinline__ void attend_to_tiles(
     }
     take_turn();
     start_scores();
+    if (kConsumers == 2) pass_turn();  // measured: the earlier hand-over only helps two
     start_values();
-    pass_turn();
+    if (kConsumers > 2) pass_turn();
     await_products<1>();
     finish_scores();
     // This wait has a branch, which stops ptxas from moving the next one above the softmax.
     more = next_block();
     finish_values();
     if (starts_tile) {
-      write_tile(query_at.stage ^ 1, masses);
+      write_tile(query_at.stage ^ 1, ended);
 #pragma unroll
       for (int i = 0; i < kDim / 2; ++i) total[i] = 0;
     } else {
@@ -164,20 +202,22 @@ __device__ __forceinline__ void attend_to_tiles(
   start_values();
   if (consumer < kConsumers - 1) pass_turn();
   finish_values();
-  write_tile(query_at.stage, softmax.mass);
+  write_tile(query_at.stage, softmax);
 }
 
-// `schedule` and `claimed` come from prefill_schedule. `scale` is positive, and includes log2(e).
-template <typename T, int kDim, int kConsumers, int kKeyStages, int kValueStages, int kSharedBytes>
+// `schedule` and `counters` come from prefill_schedule. `scale` is positive, and includes log2(e).
+// With kSplit, each tile's keys are divided among `splits` blocks.
+template <typename T, bool kSplit, int kDim, int kConsumers, int kKeyStages, int kValueStages,
+          int kSharedBytes>
 __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
     hopper_prefill_attention(const __grid_constant__ CUtensorMap query,
                              const __grid_constant__ CUtensorMap key_cache,
-                             const __grid_constant__ CUtensorMap value_cache, T* out,
-                             const int* page_table, const int* schedule, int* claimed,
-                             int64_t out_token_stride, int64_t out_head_stride,
+                             const __grid_constant__ CUtensorMap value_cache, T* out, float* parts,
+                             float* log_masses, const int* page_table, const int* schedule,
+                             int* counters, int64_t out_token_stride, int64_t out_head_stride,
                              int64_t table_stride, int capacity, int page_bits, int pages,
-                             int kv_heads, int group, int consumer_tokens, int head_dim,
-                             float scale) {
+                             int kv_heads, int group, int consumer_tokens, int head_dim, int splits,
+                             int counted_tokens, float scale) {
   using Stages = PrefillStages<kDim, kConsumers, kKeyStages, kValueStages>;
   Stages& stages = dynamic_shared<Stages, kSharedBytes>();
   if (threadIdx.x == 0) {
@@ -193,12 +233,15 @@ __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
   if (warpgroup == 0) {
     shrink_registers<kConsumers == 2 ? 56 : 32>();
     load_tiles(stages, {query, key_cache, value_cache, page_table,
-                        reinterpret_cast<const PrefillTile*>(schedule), claimed, table_stride,
-                        capacity, page_bits, pages, kv_heads, group, consumer_tokens});
+                        reinterpret_cast<const PrefillTile*>(schedule), counters + counted_tokens,
+                        table_stride, capacity, page_bits, pages, kv_heads, group, consumer_tokens,
+                        kSplit ? splits : 1});
   } else {
     grow_registers<kConsumers == 2 ? 224 : 160>();
-    attend_to_tiles<T>(stages, warpgroup - 1, {out, out_token_stride, out_head_stride, head_dim},
-                       group, consumer_tokens, scale);
+    attend_to_tiles<T, kSplit>(stages, warpgroup - 1,
+                               {out, out_token_stride, out_head_stride, head_dim, parts, log_masses,
+                                counters, kv_heads * group, splits},
+                               group, consumer_tokens, scale);
   }
 }
 

@@ -19,7 +19,7 @@ struct alignas(16) BlockInfo {
 };
 
 struct alignas(16) TileInfo {
-  int first_row, end_row, first_head;
+  int first_row, end_row, first_head, split;
 };
 
 template <int kDim, int kConsumers, int kKeyStages, int kValueStages>
@@ -42,7 +42,7 @@ struct PrefillProblem {
   const PrefillTile* schedule;
   int* claimed;
   int64_t table_stride;
-  int capacity, page_bits, pages, kv_heads, group, consumer_tokens;
+  int capacity, page_bits, pages, kv_heads, group, consumer_tokens, splits;
 };
 
 // All four warps run this loop, and each copies two of a block's eight boxes.
@@ -56,19 +56,24 @@ __device__ __forceinline__ void load_tiles(
   Cursor<kKeyStages> key_at;
   Cursor<kValueStages> value_at;
 
-  // An item is a tile for one KV head. Each block's first item is its own number.
-  for (unsigned item = blockIdx.x; item / p.kv_heads < p.capacity;) {
-    const PrefillTile tile = p.schedule[item / p.kv_heads];
+  // An item is one split of a tile for one KV head. Each block's first item is its own number.
+  for (unsigned item = blockIdx.x; item / p.kv_heads / p.splits < p.capacity;) {
+    const PrefillTile tile = p.schedule[item / p.kv_heads / p.splits];
     if (tile.first_row == tile.end_row) break;
-    const int kv_head = item % p.kv_heads;
+    const int kv_head = item % p.kv_heads, split = item / p.kv_heads % p.splits;
     const int seen = max(tile.length - (tile.end_row - tile.first_row) + 1, -kBlockKeys * 2);
     const int needed = min(seen - 1 + kConsumers * p.consumer_tokens, tile.length);
     const int* pages = p.page_table + tile.sequence * p.table_stride;
 
-    // From the diagonal backwards. A tile that sees nothing still gets one block, all masked.
-    const int last_block = max(needed - 1, 0) / kBlockKeys * kBlockKeys;
-    for (int block = last_block; block >= 0; block -= kBlockKeys) {
-      if (leads && block == 0) item = gridDim.x + atomicAdd(p.claimed, 1);
+    // From the diagonal backwards. An item that sees nothing still gets one block, all masked.
+    int first_block = 0, last_block = max(needed - 1, 0) / kBlockKeys * kBlockKeys;
+    if (p.splits > 1) {
+      const int share = ceil_div<unsigned>(last_block / kBlockKeys + 1, p.splits) * kBlockKeys;
+      first_block = split * share;
+      last_block = max(min(last_block, first_block + share - kBlockKeys), first_block);
+    }
+    for (int block = last_block; block >= first_block; block -= kBlockKeys) {
+      if (leads && block == first_block) item = gridDim.x + atomicAdd(p.claimed, 1);
       const int key = block + box * kBoxKeys;
       int page = key < needed ? pages[key >> p.page_bits] : -1;
       if (page < 0 || page >= p.pages) page = -1;
@@ -93,7 +98,7 @@ __device__ __forceinline__ void load_tiles(
 
       if (leads && block == last_block) {
         Barrier& queries_in = stages.query_ring.claim(query_at);
-        stages.tiles[query_at.stage] = {tile.first_row, tile.end_row, kv_head * p.group};
+        stages.tiles[query_at.stage] = {tile.first_row, tile.end_row, kv_head * p.group, split};
         const int rows = p.consumer_tokens * p.group;
         queries_in.arrive_expecting(kConsumers * kPanels * rows * kPanelRowBytes);
 #pragma unroll

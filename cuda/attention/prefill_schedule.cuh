@@ -15,17 +15,19 @@ struct alignas(16) PrefillTile {
 
 // The longest sequences come first, and the last tiles of each, so that only cheap tiles are left
 // to even out the end. A sequence's tiles stay together, since they share its keys in the L2 cache.
+// It also clears `counters`: each token's splits, if keys are split, and then the items claimed.
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
-    prefill_schedule(int* schedule, int* claimed, const int* seq_lens, const int* query_starts,
-                     int capacity, int batch, int tokens, int max_length, int tile_tokens) {
+    prefill_schedule(int* schedule, int* counters, const int* seq_lens, const int* query_starts,
+                     int capacity, int counter_count, int batch, int tokens, int max_length,
+                     int tile_tokens) {
   __shared__ PrefillTile runs[kThreads];
   __shared__ int counts[kThreads];
   auto* tiles = reinterpret_cast<PrefillTile*>(schedule);
   const int lane = threadIdx.x % kWarp;
 
   await_predecessor();
-  if (threadIdx.x == 0) *claimed = 0;
+  for (int i = threadIdx.x; i < counter_count; i += kThreads) counters[i] = 0;
   int64_t listed = 0;  // starts that go back and forth can ask for more than the capacity
   // Only kThreads sequences are sorted at a time, which keeps the cost linear.
   for (int64_t first = 0; first < batch; first += kThreads) {

@@ -22,6 +22,29 @@ __device__ __forceinline__ void await_predecessor() {
 #endif
 }
 
+// Lets the next kernel start even before this one's wait is over, so that it can load its constants
+// while several kernels before it run. Its own wait still covers all of them.
+__device__ __forceinline__ void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Keeps the compiler from putting off the calculation of `value` until after a wait.
+template <typename Value>
+__device__ __forceinline__ Value computed_now(Value value) {
+  if constexpr (sizeof(Value) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // A grid has at most 65,535 blocks in y, so a longer axis is spread over y and z. The last few
 // blocks may be past its end.
 __device__ __forceinline__ unsigned block_in_y_and_z() {
@@ -37,6 +60,12 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+__device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+  const auto product =
+      __hmul2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
+  return reinterpret_cast<const uint32_t&>(product);
 }
 
 __device__ __forceinline__ float fast_exp2(float x) {

@@ -68,6 +68,10 @@ template <int kStages>
 struct Cursor {
   uint32_t stage = 0, parity = 0;
 
+  __device__ __forceinline__ static Cursor at(uint32_t step) {
+    return {step % kStages, step / kStages % 2};
+  }
+
   __device__ __forceinline__ void advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
   }
@@ -125,6 +129,14 @@ __device__ __forceinline__ void grow_registers() {
 // The shuffle tells the compiler that the result is the same in every lane.
 __device__ __forceinline__ int warpgroup_index() {
   return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+}
+
+// True in one lane. Unlike after a test of the lane's number, the compiler knows that it is alone.
+__device__ __forceinline__ bool elect_one_lane() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected;
 }
 
 }  // namespace sglang

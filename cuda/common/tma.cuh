@@ -32,4 +32,26 @@ __device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUten
 
 #undef SGLANG_LOAD_BOX
 
+// As load_box, for data that is read once. The L2 cache drops it first, and so keeps the small
+// things that every layer reads, the kernels' code among them.
+__device__ __forceinline__ void stream_box(void* to, Barrier& barrier, const CUtensorMap& map,
+                                           int x, int y) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%2, {%3, %4}], [%1], policy;\n}" ::"r"(shared_address(to)),
+      "r"(barrier.address()), "l"(&map), "r"(x), "r"(y)
+      : "memory");
+}
+
+// Starts bringing a box into the L2 cache.
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int y) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], policy;\n}" ::"l"(
+          &map),
+      "r"(x), "r"(y)
+      : "memory");
+}
+
 }  // namespace sglang

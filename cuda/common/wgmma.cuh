@@ -63,9 +63,14 @@ __device__ __forceinline__ void await_products() {
 }
 
 // The instruction names each of its accumulator registers.
-#define SGLANG_PLACES_32                                  \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
-  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SGLANG_PLACES_4 "%0,%1,%2,%3"
+#define SGLANG_PLACES_8 SGLANG_PLACES_4 ",%4,%5,%6,%7"
+#define SGLANG_PLACES_12 SGLANG_PLACES_8 ",%8,%9,%10,%11"
+#define SGLANG_PLACES_16 SGLANG_PLACES_12 ",%12,%13,%14,%15"
+#define SGLANG_PLACES_20 SGLANG_PLACES_16 ",%16,%17,%18,%19"
+#define SGLANG_PLACES_24 SGLANG_PLACES_20 ",%20,%21,%22,%23"
+#define SGLANG_PLACES_28 SGLANG_PLACES_24 ",%24,%25,%26,%27"
+#define SGLANG_PLACES_32 SGLANG_PLACES_28 ",%28,%29,%30,%31"
 #define SGLANG_PLACES_64                                             \
   SGLANG_PLACES_32                                                   \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
@@ -78,8 +83,12 @@ __device__ __forceinline__ void await_products() {
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define SGLANG_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SGLANG_SUMS_8(i) SGLANG_SUMS_4(i), SGLANG_SUMS_4(i + 4)
-#define SGLANG_SUMS_16(i) SGLANG_SUMS_8(i), SGLANG_SUMS_8(i + 8)
-#define SGLANG_SUMS_32(i) SGLANG_SUMS_16(i), SGLANG_SUMS_16(i + 16)
+#define SGLANG_SUMS_12(i) SGLANG_SUMS_8(i), SGLANG_SUMS_4(i + 8)
+#define SGLANG_SUMS_16(i) SGLANG_SUMS_12(i), SGLANG_SUMS_4(i + 12)
+#define SGLANG_SUMS_20(i) SGLANG_SUMS_16(i), SGLANG_SUMS_4(i + 16)
+#define SGLANG_SUMS_24(i) SGLANG_SUMS_20(i), SGLANG_SUMS_4(i + 20)
+#define SGLANG_SUMS_28(i) SGLANG_SUMS_24(i), SGLANG_SUMS_4(i + 24)
+#define SGLANG_SUMS_32(i) SGLANG_SUMS_28(i), SGLANG_SUMS_4(i + 28)
 #define SGLANG_SUMS_64(i) SGLANG_SUMS_32(i), SGLANG_SUMS_32(i + 32)
 #define SGLANG_SUMS_128(i) SGLANG_SUMS_64(i), SGLANG_SUMS_64(i + 64)
 
@@ -101,10 +110,18 @@ __device__ __forceinline__ void await_products() {
 // d (+)= a @ b.T over the 64 columns of two panels. `a` has 64 rows, and `b` has 2 * kSize.
 template <typename T, int kSize>
 __device__ __forceinline__ void multiply_panels(float (&d)[kSize], Operand a, Operand b, bool add) {
-  static_assert(kSize == 64 || kSize == 128);
+  static_assert((kSize <= 32 && kSize % 4 == 0) || kSize == 64 || kSize == 128);
 #pragma unroll
   for (int bytes = 0; bytes < kPanelRowBytes; bytes += 32) {
 #define SGLANG_INPUTS "l"(a.at(bytes)), "l"(b.at(bytes)), "r"(int{add || bytes})
+    SGLANG_WGMMA(8, 4, "%6", "%4, %5, add, 1, 1, 0, 0", SGLANG_INPUTS)
+    SGLANG_WGMMA(16, 8, "%10", "%8, %9, add, 1, 1, 0, 0", SGLANG_INPUTS)
+    SGLANG_WGMMA(24, 12, "%14", "%12, %13, add, 1, 1, 0, 0", SGLANG_INPUTS)
+    SGLANG_WGMMA(32, 16, "%18", "%16, %17, add, 1, 1, 0, 0", SGLANG_INPUTS)
+    SGLANG_WGMMA(40, 20, "%22", "%20, %21, add, 1, 1, 0, 0", SGLANG_INPUTS)
+    SGLANG_WGMMA(48, 24, "%26", "%24, %25, add, 1, 1, 0, 0", SGLANG_INPUTS)
+    SGLANG_WGMMA(56, 28, "%30", "%28, %29, add, 1, 1, 0, 0", SGLANG_INPUTS)
+    SGLANG_WGMMA(64, 32, "%34", "%32, %33, add, 1, 1, 0, 0", SGLANG_INPUTS)
     SGLANG_WGMMA(128, 64, "%66", "%64, %65, add, 1, 1, 0, 0", SGLANG_INPUTS)
     SGLANG_WGMMA(256, 128, "%130", "%128, %129, add, 1, 1, 0, 0", SGLANG_INPUTS)
 #undef SGLANG_INPUTS

@@ -19,12 +19,6 @@ __device__ __forceinline__ uint4 stream_in(const void* from, bool wanted) {
   return words;
 }
 
-__device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
-  const auto product =
-      __hmul2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
-  return reinterpret_cast<const uint32_t&>(product);
-}
-
 // A block takes 16 rows of weights (if gated, 8 gate rows and the matching 8 up rows) and kTokens
 // tokens, and its warps divide the columns. Weights are loaded straight into tensor-core fragments:
 // the order of columns does not matter to a dot product, so each lane loads 16 contiguous bytes.
@@ -74,9 +68,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   if (!kTensorCores || !constant_weight) await_predecessor();
   if constexpr (kTensorCores) request_weights(0);
-  if (kNorm && threadIdx.x * 16 < width) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(gains + threadIdx.x * 16));
-  }
+  if (kNorm && threadIdx.x * 16 < width) prefetch_line(gains + threadIdx.x * 16);
   if (kTensorCores && constant_weight) await_predecessor();
 
   T own_bias{}, up_bias{}, own_residual{};

@@ -8,8 +8,8 @@ FORMS = {"plain": 256, "gated": 128}
 
 
 def variants(target: Target) -> Iterator[Variant | Excluded]:
-    for dtype, form in product(("bf16", "fp16"), FORMS):
-        name = f"{dtype}_{form}"
+    for dtype, form, pairs in product(("bf16", "fp16"), FORMS, (128, 192)):
+        name = f"{dtype}_{form}_pairs{pairs}"
         if target.capability != 90:
             yield Excluded(
                 name, "it is written for Hopper's wgmma; moe_grouped_gemm serves this target"
@@ -25,11 +25,11 @@ def variants(target: Target) -> Iterator[Variant | Excluded]:
             {
                 "T": dtype,
                 "kGated": form == "gated",
-                "kTilePairs": 128,
+                "kTilePairs": pairs,
                 "kTileColumns": FORMS[form],
                 "kSharedBytes": target.max_shared,
             },
-            threads=384,
+            threads=128 + 2 * pairs,
             dynamic_shared=target.max_shared,
             pdl=True,
         )

@@ -55,5 +55,5 @@ def test_many_exclusions_with_one_reason_take_one_line(capsys):
     main(["list"])
     brief = capsys.readouterr().out
     main(["list", "--kernel", "hopper_moe_gemm"])
-    assert capsys.readouterr().out.count("not for sm_80") == 4
-    assert "not for sm_80: bf16_gated and 3 more: it is written for Hopper" in brief
+    assert capsys.readouterr().out.count("not for sm_80") == 8
+    assert "not for sm_80: bf16_gated_pairs128 and 7 more: it is written for Hopper" in brief

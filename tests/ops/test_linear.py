@@ -5,6 +5,16 @@ import sgl_prebuilt as sp
 from support.numerics import Framed, assert_rounded, poison
 
 SHAPES = [(1, 16, 8), (1, 2048, 2048), (3, 50, 576), (8, 136, 5000), (19, 34, 64), (2, 6, 17)]
+# On Hopper these take each number of tokens that a block may have, and each split of the columns.
+SHAPES += [(26, 130, 1032), (41, 70, 2056), (50, 66, 4104), (4, 13_000, 640)]
+SHAPES += [
+    (9, 16, 8),
+    (16, 208, 328),
+    (17, 144, 576),
+    (33, 80, 5000),
+    (64, 8208, 72),
+    (130, 48, 64),
+]
 
 
 def operands(tokens, rows, width, dtype, device):
@@ -68,19 +78,20 @@ def test_a_large_fp16_input_does_not_overflow_in_the_norm(device):
 
 @pytest.mark.gpu
 @pytest.mark.unsanitized
-def test_weights_that_the_kernel_before_is_writing():
+@pytest.mark.parametrize("tokens", [1, 32])
+def test_weights_that_the_kernel_before_is_writing(tokens):
     """Without `constant_weight`, nothing is read early, though the product may start."""
     source, gains = (
         torch.randn(16_384, 2048, device="cuda").bfloat16(),
         torch.ones(2048, device="cuda").bfloat16(),
     )
-    written, out = torch.empty_like(source), poison(1, 64, dtype=torch.bfloat16, device="cuda")
-    expected = sp.fused_linear(gains[None], sp.rmsnorm(source, gains)[-64:])
+    written, out = torch.empty_like(source), poison(tokens, 64, dtype=torch.bfloat16, device="cuda")
+    expected = sp.fused_linear(source[:tokens], sp.rmsnorm(source, gains)[-64:])
 
     def write_then_multiply():
         written.zero_()
         sp.rmsnorm(source, gains, out=written)
-        sp.fused_linear(gains[None], written[-64:], out=out)
+        sp.fused_linear(source[:tokens], written[-64:], out=out)
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

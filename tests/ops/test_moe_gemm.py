@@ -5,7 +5,7 @@ import sgl_prebuilt as sp
 from support.numerics import Framed, assert_rounded, poison
 
 
-@pytest.mark.parametrize("block_size", [16, 48, 64, 128, 256])
+@pytest.mark.parametrize("block_size", [16, 48, 64, 128, 192, 256])
 @pytest.mark.parametrize(
     ("n", "k", "offset"), [(128, 256, 0), (200, 72, 0), (520, 328, 0), (17, 33, 0), (64, 64, 1)]
 )

@@ -38,6 +38,7 @@ def check(tokens, experts, top_k, hidden, intermediate, dtype, device):
         (60, 8, 4, 256, 96),
         (300, 4, 2, 128, 128),
         (400, 3, 3, 328, 200),
+        (260, 4, 2, 72, 136),
         (7, 3, 3, 50, 35),
     ],
 )

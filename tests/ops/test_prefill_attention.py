@@ -59,6 +59,25 @@ def test_a_head_first_cache(head_dim, device):
     check(RUNS, 6, 2, head_dim, 16, torch.bfloat16, device, head_first=True)
 
 
+@pytest.mark.parametrize(("heads", "head_dim"), [(8, 64), (8, 128), (6, 40), (2, 72)])
+@pytest.mark.parametrize(
+    "runs",
+    [[(16, 4099)], [(70, 1100), (0, 5), (3, 3), (1, 300)], [(2, 9), (200, 2049), (33, 1024)]],
+)
+def test_a_few_tokens_after_a_long_prefix(runs, heads, head_dim, device):
+    check(runs, heads, 2, head_dim, 16, torch.bfloat16, device)
+
+
+@pytest.mark.parametrize("length", [40, 3000])
+def test_rows_of_no_sequence_are_left_alone(length, device):
+    problem = Problem([length], 4, 2, 64, 16, torch.float16, device)
+    query = torch.randn(9, 4, 64, device=device).half()
+    out, starts = torch.full_like(query, 7), problem.lengths.new_tensor([2, 6])
+    given = query, *problem.caches, problem.table, problem.lengths, starts
+    sp.paged_prefill_attention(*given, out=out)
+    assert (out == 7).flatten(1).all(1).tolist() == [True] * 2 + [False] * 4 + [True] * 3
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_batches(seed, device):
     pick = random.Random(seed)

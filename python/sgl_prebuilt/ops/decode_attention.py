@@ -1,10 +1,12 @@
 """Attention of one new token per sequence over a paged KV cache."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sgl_prebuilt.ops.attention_splits import PartialResults
 from sgl_prebuilt.ops.kv_store import CACHE_SHAPE, check_caches
 from sgl_prebuilt.ops.rows import ceil_div, empty_like
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
@@ -56,7 +58,16 @@ def check_attention(
         )
 
 
-def _plan(
+class NewToken(NamedTuple):
+    """What the kernel needs to rotate and store each sequence's last token itself."""
+
+    cos_sin: Layout | None = None
+    query_gains: Layout | None = None
+    key_gains: Layout | None = None
+    eps: float = 0.0
+
+
+def plan_decode_attention(
     planner: Planner,
     query: Layout,
     key_cache: Layout,
@@ -65,17 +76,19 @@ def _plan(
     seq_lens: Layout,
     scale: float | None,
     out: Layout,
+    token: NewToken | None = None,
 ) -> Plan:
-    if 0 in query.shape:
+    """With `token`, `query` also has the key heads and the value heads."""
+    if 0 in out.shape:
         return ()
-    batch, heads, head_dim = query.shape
+    batch, heads, head_dim = out.shape
+    angles, query_gains, key_gains, eps = token or NewToken()
     pages, page_size, kv_heads, _ = key_cache.shape
     dtype = TYPE_NAMES[query.dtype]
     group, max_length = heads // kv_heads, table.shape[1] * page_size
     attention = planner.variant(
         "decode_attention", f"{dtype}_{_shape(planner, query, key_cache, value_cache)}"
     )
-    merge = planner.variant("decode_attention_merge", dtype)
     head_tiles = kv_heads * ceil_div(group, attention.constants["kHeadsPerBlock"])
     blocks, multiprocessors = batch * head_tiles, planner.device.gpu.multiprocessors
     if attention.constants["kTensorCores"] and blocks <= multiprocessors // 4:
@@ -86,22 +99,20 @@ def _plan(
     # Split sequences only until one wave of blocks fills the GPU.
     wanted = multiprocessors * attention.constants["kResidentBlocks"] // blocks
     min_chunk = attention.constants["kMinChunk"]
-    splits = max(min(wanted, ceil_div(max_length, min_chunk), merge.constants["kMaxSplits"]), 1)
-
-    parts = log_masses = None
-    if splits > 1:
-        parts = planner.scratch(torch.float32, batch * heads * splits, head_dim)
-        log_masses = planner.scratch(torch.float32, batch * heads * splits)
+    partial = PartialResults(planner, out, min(wanted, ceil_div(max_length, min_chunk)))
     first = attention.launch(
-        (blocks, splits),
+        (blocks, partial.splits),
         out=out,
-        parts=parts,
-        log_masses=log_masses,
+        parts=partial.parts,
+        log_masses=partial.log_masses,
         query=query,
         key_cache=key_cache,
         value_cache=value_cache,
         page_table=table,
         seq_lens=seq_lens,
+        cos_sin=angles,
+        query_gains=query_gains,
+        key_gains=key_gains,
         out_batch_stride=out.strides[0],
         out_head_stride=out.strides[1],
         query_batch_stride=query.strides[0],
@@ -110,30 +121,19 @@ def _plan(
         token_stride=key_cache.strides[1],
         head_stride=key_cache.strides[2],
         table_stride=table.strides[0],
+        cos_sin_stride=angles.strides[0] if angles else 0,
+        cached_positions=angles.shape[0] if angles else 0,
         pages=pages,
         page_size=page_size,
         max_length=max_length,
         query_heads=heads,
         group=group,
         head_dim=head_dim,
+        takes_qkv=token is not None,
+        eps=eps,
         scale=attention_scale(scale, head_dim) * math.log2(math.e),
     )
-    if splits == 1:
-        return (first,)
-    grid = batch, heads, ceil_div(head_dim, merge.threads)
-    return first, merge.launch(
-        grid,
-        out=out,
-        parts=parts,
-        log_masses=log_masses,
-        seq_lens=seq_lens,
-        out_batch_stride=out.strides[0],
-        out_head_stride=out.strides[1],
-        max_length=max_length,
-        splits=splits,
-        head_dim=head_dim,
-        min_chunk=min_chunk,
-    )
+    return first, *partial.plan_merge(seq_lens, max_length, min_chunk)
 
 
 def _shape(planner: Planner, query: Layout, key_cache: Layout, value_cache: Layout) -> str:
@@ -201,6 +201,6 @@ _paged_decode_attention = declare(
         "out": Spec("query", "batch heads head_dim", written=True),
     },
     check=check_attention,
-    plan=_plan,
+    plan=plan_decode_attention,
     reference=_reference,
 )

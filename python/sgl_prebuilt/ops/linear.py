@@ -4,13 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sgl_prebuilt.ops.hopper.linear import KERNEL as HOPPER_KERNEL, plan_hopper_linear
 from sgl_prebuilt.ops.norm import normalise, plan_norm
 from sgl_prebuilt.ops.rows import blocks_in_y_and_z, ceil_div, empty_beside, has_rows
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
+from sgl_prebuilt.runtime.device import installed_device
 from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
+_PORTABLE_TOKENS = 8
 _MAX_SIZE = 2**30  # leaves room in the kernel's 32-bit arithmetic
 
 
@@ -28,9 +31,9 @@ def fused_linear(
 ) -> Tensor:
     """`residual + scale * silu_and_mul(rmsnorm(input) @ weight.T + bias)`, each part optional.
 
-    `out` may be `residual`, but not `input`. The weights are read once for every 8 tokens.
-    `constant_weight` promises that no kernel still in the stream writes `weight`, which lets it be
-    read while the previous kernel runs.
+    `out` may be `residual`, but not `input`. The weights are read once for every 8 tokens, or on
+    Hopper every 64. `constant_weight` promises that no kernel still in the stream writes `weight`,
+    which lets it be read while those kernels run.
     """
     if out is None:
         sized = has_rows(input) and has_rows(weight)
@@ -40,6 +43,14 @@ def fused_linear(
         input, weight, bias, norm_weight, eps, gated, residual, scale, constant_weight, out
     )
     return out
+
+
+def tokens_per_pass(weight: Tensor) -> int:
+    """For how many tokens `fused_linear` reads a contiguous 16-bit weight only once."""
+    if not weight.is_cuda or weight.shape[1] % 8:
+        return _PORTABLE_TOKENS
+    sizes = installed_device(weight.device.index).shipped(HOPPER_KERNEL, "kTokens")
+    return max(sizes, default=_PORTABLE_TOKENS)
 
 
 def _check(
@@ -92,6 +103,9 @@ def _plan(
         normed = planner.scratch(input.dtype, tokens, width)
         before = plan_norm("plain", 0.0, planner, input, gains, eps, normed, None)
         input, gains = normed, None
+    fused = bias, gains, eps, gated, residual, scale, constant_weight
+    if plan := plan_hopper_linear(planner, input, weight, *fused, out):
+        return (*before, *plan)
     kernel = planner.variant("linear", f"{TYPE_NAMES[input.dtype]}_{shape}")
     token_blocks = blocks_in_y_and_z(tokens, kernel.constants["kTokens"], "rows of input")
     product = kernel.launch(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.activation import moe_silu_and_mul, plan_activation
 from sgl_prebuilt.ops.grouped_product import GroupedProduct
-from sgl_prebuilt.ops.hopper.moe_gemm import plan_hopper_gemm
+from sgl_prebuilt.ops.hopper.moe_gemm import TALL_BLOCK, plan_hopper_gemm, suits_tall_blocks
 from sgl_prebuilt.ops.moe_alignment import MAX_EXPERTS, Alignment, moe_align, slots_needed
 from sgl_prebuilt.ops.moe_gemm import moe_grouped_gemm, plan_gemm
 from sgl_prebuilt.ops.moe_reduce import moe_sum, plan_sum
@@ -70,7 +70,8 @@ def _plan(
         return ()
     (tokens, top_k), (experts, width, intermediate) = ids.shape, w2.shape
     pairs = tokens * top_k
-    block_size = block_size_for(pairs, experts)
+    tall = suits_tall_blocks(planner, pairs / experts, hidden, w1, w2)
+    block_size = TALL_BLOCK if tall else block_size_for(pairs, experts)
     slots = slots_needed(pairs, experts, block_size)
     sorted_ids, expert_ids, total = (
         planner.scratch(torch.int32, n) for n in (slots, slots // block_size, 1)

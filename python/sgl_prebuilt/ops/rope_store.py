@@ -47,6 +47,10 @@ def _check(
     qkv: Layout, _positions: Layout, _angles: Layout, keys: Layout, values: Layout, *_others: object
 ) -> None:
     check_caches(keys, values)
+    check_qkv(qkv, keys)
+
+
+def check_qkv(qkv: Layout, keys: Layout) -> None:
     _, heads, head_dim = qkv.shape
     if not 0 < 2 * keys.shape[2] <= heads:
         raise ValueError(

@@ -5,8 +5,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import sgl_prebuilt as sp
-from sgl_prebuilt import ops
-from sgl_prebuilt.inference.model import attention
+from sgl_prebuilt.inference.model import batch
 from support.checkpoints import GRANITE_MOE, QWEN3_MOE, TINY, greedy, load_oracle, random_prompts
 from support.random_models import REAL_SHAPES, random_model
 
@@ -120,20 +119,21 @@ def test_a_thousand_requests_through_a_small_cache(tmp_path):
 def test_planted_faults_break_the_bound(device, tmp_path, monkeypatch):
     trial = Trial(tmp_path, MODELS["llama"], device)
     assert trial.error_ratio() <= BOUND
-    rotate, attend = ops.rope_and_store_kv, ops.paged_decode_attention
+    attend = batch.rope_and_attend
 
-    def decode_one_position_late(qkv, positions, *others):
-        rotate(qkv, positions + (len(positions) < sum(PROMPTS)), *others)
+    def one_position_late(qkv, cos_sin, *others):
+        attend(qkv, cos_sin[1:], *others)
 
-    def second_page_is_the_first(query, keys, values, table, *others):
+    def second_page_is_the_first(qkv, cos_sin, keys, values, table, *others):
         table = table.clone()
         table[:, 1] = table[:, 0]
-        return attend(query, keys, values, table, *others)
+        attend(qkv + 0, cos_sin, keys, values, table, *others)  # a kernel after the table's
 
-    for module, name, fault in (
-        (ops, "rope_and_store_kv", decode_one_position_late),
-        (attention, "paged_decode_attention", second_page_is_the_first),
-    ):
-        with monkeypatch.context() as patch:
-            patch.setattr(module, name, fault)
-            assert trial.error_ratio() > 2 * BOUND
+    for fault in (one_position_late, second_page_is_the_first):
+        monkeypatch.setattr(batch, "rope_and_attend", fault)
+        assert trial.error_ratio() > 2 * BOUND
+
+
+def test_a_prefill_that_finishes_only_the_last_rows(device, tmp_path):
+    settings = {**MODELS["qwen3"], "max_position_embeddings": 4096}
+    assert Trial(tmp_path, settings, device, (30, 2100, 1), (4, 4, 4)).error_ratio() <= BOUND

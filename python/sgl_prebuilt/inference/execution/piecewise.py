@@ -9,14 +9,15 @@ from sgl_prebuilt.graphs.capture import eager_break
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig
 from sgl_prebuilt.inference.execution.step_inputs import bucket
 from sgl_prebuilt.inference.model.attention import Attention
-from sgl_prebuilt.inference.model.decoder import Batch, KvCache, Model
+from sgl_prebuilt.inference.model.batch import PrefillBatch
+from sgl_prebuilt.inference.model.decoder import KvCache, Model
 
 # A graph helps only while the host takes longer to launch a layer than the GPU takes to run it.
 # With more tokens than that, its padding and breaks only add time. These figures give the limit,
 # and were measured on an H100 with a fast host.
 _HOST_LEAD_US = 35
 _MULTIPLY_ADDS_PER_US = 3e8
-_MAX_TOKENS = 2048
+MAX_GRAPH_TOKENS = 2048
 _STEP = 64
 _MAX_BYTES = 2 * 2**30
 
@@ -54,7 +55,7 @@ class PiecewiseLayers:
             read_only=True,
         )
 
-    def __call__(self, x: Tensor, batch: Batch, tokens: int) -> Tensor:
+    def __call__(self, x: Tensor, batch: PrefillBatch, tokens: int) -> Tensor:
         """The rows past `tokens` are padding."""
         self._attention.attention, self._attention.tokens = batch.attention, tokens
         return self.graphs(x, batch.positions, batch.slots)
@@ -68,11 +69,11 @@ def _run_layers(
     positions: Tensor,
     slots: Tensor,
 ) -> Tensor:
-    return model.run_layers(x.clone(), Batch(positions, slots, attention), kv_cache)
+    return model.run_layers(x.clone(), PrefillBatch(positions, slots, attention), kv_cache)
 
 
 def _most_tokens(config: ModelConfig, attention_host_us: float) -> int:
     mlp = config.moe.top_k * config.moe.intermediate if config.moe else config.intermediate
     per_token = config.attention_weights + 3 * config.hidden * mlp
     tokens = int((_HOST_LEAD_US + attention_host_us) * _MULTIPLY_ADDS_PER_US / per_token)
-    return min(max(tokens - tokens % _STEP, _STEP), _MAX_TOKENS)
+    return min(max(tokens - tokens % _STEP, _STEP), MAX_GRAPH_TOKENS)

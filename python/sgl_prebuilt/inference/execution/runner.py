@@ -10,15 +10,20 @@ import torch
 from torch import Tensor
 
 from sgl_prebuilt.graphs.breakable import BreakableGraph
-from sgl_prebuilt.inference.execution.piecewise import PiecewiseLayers, token_bucket
+from sgl_prebuilt.inference.execution.piecewise import (
+    MAX_GRAPH_TOKENS,
+    PiecewiseLayers,
+    token_bucket,
+)
 from sgl_prebuilt.inference.execution.step_inputs import (
     PackedInputs,
     bucket,
     fill_sampling,
     step_fields,
 )
-from sgl_prebuilt.inference.model.attention import DecodeAttention, PrefillAttention
-from sgl_prebuilt.inference.model.decoder import Batch, KvCache, Model
+from sgl_prebuilt.inference.model.attention import PrefillAttention
+from sgl_prebuilt.inference.model.batch import DecodeBatch, PrefillBatch
+from sgl_prebuilt.inference.model.decoder import KvCache, Model
 from sgl_prebuilt.inference.requests.request import ImageFeatures
 from sgl_prebuilt.inference.scheduling.scheduler import Step
 from sgl_prebuilt.ops.sampling import sample_and_check
@@ -26,7 +31,11 @@ from sgl_prebuilt.ops.sampling import sample_and_check
 #: The shortest context that gets a decode graph of its own.
 _MIN_GRAPH_TOKENS = 256
 _MAX_DECODE_GRAPHS = 512
-_BATCH_STEP = 32
+
+
+def _padded_batch(requests: int) -> int:
+    """Up to 64, `fused_linear` costs by eights of tokens."""
+    return bucket(requests, 8 if requests <= 64 else 32)
 
 
 class Runner:
@@ -49,7 +58,7 @@ class Runner:
         if prefill_graphs:
             self._piecewise = PiecewiseLayers(model, kv_cache, prefill_backend.host_us)
         self._decoders: dict[tuple[int, int], _Decoder] = {}
-        rows = bucket(max_requests, _BATCH_STEP)
+        rows = _padded_batch(max_requests)
         self.logits = model.embedding.new_empty((rows, model.config.vocabulary))
         #: Each row's token, then whether its logits were invalid. One copy fetches both.
         self._outputs = model.embedding.new_zeros((2, rows), dtype=torch.int32)
@@ -95,9 +104,10 @@ class Runner:
             rows = token_bucket(tokens)
         else:
             piecewise = None
-        counts = {"tokens": rows, "starts": len(starts), "outputs": len(requests)}
+        counts = dict.fromkeys(("tokens", "positions", "slots"), rows)
+        counts |= {"starts": len(starts), "outputs": len(requests)}
         inputs = PackedInputs(
-            step_fields(rows, len(requests), max_pages)
+            step_fields(len(requests), max_pages)
             | {k: (torch.int32, n) for k, n in counts.items()},
             self._device,
         )
@@ -120,23 +130,29 @@ class Runner:
         attention = self._prefill_backend(
             given["table"].view(len(requests), -1), given["seq_lens"], given["starts"], step.spans
         )
-        model, batch = self._model, Batch(given["positions"], given["slots"], attention)
+        model, batch = self._model, PrefillBatch(given["positions"], given["slots"], attention)
         x = model.embed(given["tokens"])
         for request, span, first_row in zip(requests, step.spans, starts, strict=False):
             if request.images:
                 _insert_images(x[first_row:], request.images, *span)
-        x = piecewise(x, batch, tokens) if piecewise else model.run_layers(x, batch, self._kv_cache)
-        _sample(model, x.index_select(0, given["outputs"]), given, self.logits, self._outputs)
+        wanted = given["outputs"]
+        if piecewise:
+            x = piecewise(x, batch, tokens).index_select(0, wanted)
+        elif tokens <= MAX_GRAPH_TOKENS:  # as a graph would; little could be saved
+            x = model.run_layers(x, batch, self._kv_cache).index_select(0, wanted)
+        else:
+            x = model.run_layers(x, batch, self._kv_cache, wanted)
+        _sample(model, x, given, self.logits, self._outputs)
 
     def _decode(self, step: Step) -> None:
         requests = step.requests
-        rows = bucket(len(requests), _BATCH_STEP) if self._decode_graphs else len(requests)
+        rows = _padded_batch(len(requests)) if self._decode_graphs else len(requests)
         longest = max(_MIN_GRAPH_TOKENS // self._page_size, *(len(r.pages) for r in requests))
         key = rows, 1 << (longest - 1).bit_length()
         if key not in self._decoders:
             if not self._decode_graphs:
                 self._decoders.clear()
-            self._decoders[key] = _Decoder(*key, self._page_size, self._device)
+            self._decoders[key] = _Decoder(*key, self._device)
         decoder = self._decoders[key]
         decoder.load(step)
         if not step.chained:
@@ -157,7 +173,7 @@ def _run_decoder(
 ) -> None:
     inputs = decoder.inputs.device
     x = model.embed(outputs[0, : len(inputs["seq_lens"])])
-    model.run_layers(x, Batch(inputs["positions"], inputs["slots"], decoder.attention), kv_cache)
+    model.run_layers(x, decoder.batch, kv_cache)
     _sample(model, x, inputs, logits, outputs)
 
 
@@ -173,17 +189,16 @@ def _sample(
 class _Decoder:
     """The inputs of decode steps of one size. A padding row has no context, and stores nothing."""
 
-    def __init__(self, rows: int, max_pages: int, page_size: int, device: torch.device) -> None:
-        self.inputs = PackedInputs(step_fields(rows, rows, max_pages), device)
+    def __init__(self, rows: int, max_pages: int, device: torch.device) -> None:
+        self.inputs = PackedInputs(step_fields(rows, max_pages), device)
         on_device = self.inputs.device
-        self.attention = DecodeAttention(on_device["table"].view(rows, -1), on_device["seq_lens"])
+        self.batch = DecodeBatch(on_device["table"].view(rows, -1), on_device["seq_lens"])
         self._table = self.inputs.host["table"].reshape(rows, -1)
-        self._page_size = page_size
         # For each row of the page table: the list it was filled from, and how many were copied.
         self._filled: list[tuple[list[int], int]] = [([], 0)] * rows
 
     def load(self, step: Step) -> None:
-        inputs, size, requests = self.inputs, self._page_size, step.requests
+        inputs, requests = self.inputs, step.requests
         regrouped = False
         for row, request in enumerate(requests):
             pages, done = self._filled[row]
@@ -195,11 +210,5 @@ class _Decoder:
         if regrouped:
             fill_sampling(inputs, requests)
             self._filled[len(requests) :] = [([], 0)] * (len(self._filled) - len(requests))
-        positions = [start for start, _ in step.spans]
-        slots = [
-            r.pages[p // size] * size + p % size for r, p in zip(requests, positions, strict=True)
-        ]
-        inputs.fill("positions", positions)
-        inputs.fill("slots", slots, padding=-1)
         inputs.fill("seq_lens", [end for _, end in step.spans])
         inputs.upload()

@@ -36,10 +36,10 @@ class PackedInputs:
             name: self._target[spans[name]].view(dtype) for name, (dtype, _) in fields.items()
         }
 
-    def fill(self, name: str, values: Sequence[float], padding: int = 0) -> None:
+    def fill(self, name: str, values: Sequence[float]) -> None:
         array = self.host[name]
         array[: len(values)] = values
-        array[len(values) :] = padding
+        array[len(values) :] = 0
 
     def upload(self) -> None:
         self._target.copy_(self._source, non_blocking=True)
@@ -50,10 +50,8 @@ def bucket(size: int, step: int) -> int:
     return 1 << (size - 1).bit_length() if size <= step else size + -size % step
 
 
-def step_fields(tokens: int, requests: int, max_pages: int) -> dict[str, Field]:
+def step_fields(requests: int, max_pages: int) -> dict[str, Field]:
     return {
-        "positions": (torch.int32, tokens),
-        "slots": (torch.int32, tokens),
         "seq_lens": (torch.int32, requests),
         "temperature": (torch.float32, requests),
         "top_k": (torch.int32, requests),

@@ -1,4 +1,4 @@
-"""How a step's tokens attend to the cache, which already holds their own keys and values."""
+"""How a prefill's tokens attend to the cache, which already holds their own keys and values."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -12,22 +12,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sgl_prebuilt.ops import paged_decode_attention, paged_prefill_attention
+from sgl_prebuilt.ops import paged_prefill_attention
 
 #: (query, key cache, value cache, scale) -> output, both `[tokens, heads, head_dim]`.
 Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 # Not cuDNN, which compiles a kernel for each new length.
 _PREBUILT_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-@dataclass(frozen=True)
-class DecodeAttention:
-    page_table: Tensor
-    seq_lens: Tensor
-
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        return paged_decode_attention(query, keys, values, self.page_table, self.seq_lens, scale)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The decoder that all the supported families share, written once for prefill and decode."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,25 +9,16 @@ from torch.nn import functional
 from sgl_prebuilt import ops
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig, MoeConfig
 from sgl_prebuilt.inference.checkpoint.weights import Weights, expect_experts
-from sgl_prebuilt.inference.model.attention import Attention
+from sgl_prebuilt.inference.model.batch import Batch, Heads
 from sgl_prebuilt.inference.model.linear import Linear
 
 #: Each layer's keys and values.
 KvCache = list[tuple[Tensor, Tensor]]
 
 
-class Batch(NamedTuple):
-    """The tokens of one step, from all its sequences, concatenated."""
-
-    positions: Tensor
-    #: Where each token's key and value go in the cache; -1 for nowhere.
-    slots: Tensor
-    attention: Attention
-
-
 class SelfAttention:
     def __init__(self, config: ModelConfig, weights: Weights, layer: str) -> None:
-        self.config, name = config, f"{layer}.self_attn"
+        self.head_dim, name = config.head_dim, f"{layer}.self_attn"
         q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         self.qkv = Linear(
@@ -40,30 +30,20 @@ class SelfAttention:
             *weights.projection({f"{name}.o_proj": config.hidden}, q, config.output_bias),
             scale=config.multipliers.residual,
         )
-        self.q_norm, self.k_norm = (
+        q_norm, k_norm = (
             weights.tensor(f"{name}.{part}_norm.weight", config.head_dim)
             if config.qk_norm
             else None
             for part in "qk"
         )
+        self.heads = Heads(config.heads, (q_norm, k_norm), config.eps, config.multipliers.attention)
 
-    def add_to(
+    def __call__(
         self, x: Tensor, batch: Batch, caches: tuple[Tensor, Tensor], cos_sin: Tensor
-    ) -> None:
-        config = self.config
-        qkv = self.qkv(x).view(len(x), -1, config.head_dim)
-        ops.rope_and_store_kv(
-            qkv,
-            batch.positions,
-            cos_sin,
-            *caches,
-            batch.slots,
-            self.q_norm,
-            self.k_norm,
-            config.eps,
-        )
-        attended = batch.attention(qkv[:, : config.heads], *caches, config.multipliers.attention)
-        self.output.add_to(x, attended.flatten(1))
+    ) -> Tensor:
+        """The input of `self.output`."""
+        qkv = self.qkv(x).view(len(x), -1, self.head_dim)
+        return batch.attend(qkv, cos_sin, caches, self.heads).flatten(1)
 
 
 class Mlp:
@@ -150,9 +130,14 @@ class Model:
         scale = self.config.multipliers.embedding
         return x if scale == 1 else x.mul_(scale)
 
-    def run_layers(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
-        """Updates the hidden states `x` in place."""
+    def run_layers(
+        self, x: Tensor, batch: Batch, kv_cache: KvCache, wanted: Tensor | None = None
+    ) -> Tensor:
+        """Updates the hidden states `x` in place. With `wanted`, only those rows are finished."""
         for layer, caches in zip(self.layers, kv_cache, strict=True):
-            layer.attention.add_to(x, batch, caches, self.cos_sin)
+            attended = layer.attention(x, batch, caches, self.cos_sin)
+            if wanted is not None and layer is self.layers[-1]:
+                x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
+            layer.attention.output.add_to(x, attended)
             layer.mlp.add_to(x)
         return x

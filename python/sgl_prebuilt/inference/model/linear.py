@@ -1,14 +1,14 @@
 """A projection with the ops around it: one kernel for a few tokens, and cuBLAS for more."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from sgl_prebuilt import ops
+from sgl_prebuilt.ops.linear import tokens_per_pass
 
-#: Up to this many tokens, fused_linear reads the weights once, and beats cuBLAS.
-_FUSED_TOKENS = 8
 _ACTIVATIONS = {
     "silu": ops.silu_and_mul,
     "gelu": ops.gelu_and_mul,
@@ -48,8 +48,14 @@ class Linear:
         else:
             residual += self(x)
 
+    @cached_property
+    def _most_fused(self) -> int:
+        """`fused_linear` beats cuBLAS for as long as it reads the weights once."""
+        suits = self.weight.itemsize == 2 and self.activation in (None, "silu")
+        return tokens_per_pass(self.weight) if suits else 0
+
     def _fuses(self, x: Tensor) -> bool:
-        return len(x) <= _FUSED_TOKENS and x.itemsize == 2 and self.activation in (None, "silu")
+        return len(x) <= self._most_fused
 
     def _fused(self, x: Tensor, residual: Tensor | None, out: Tensor | None) -> Tensor:
         gated = self.activation is not None

@@ -10,6 +10,13 @@ from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 _KERNEL = "hopper_moe_gemm"
 _BOX_ROWS = 128
+TALL_BLOCK = 192
+
+
+def suits_tall_blocks(planner: Planner, pairs_per_expert: float, *operands: Layout) -> bool:
+    """A tall block loads the weights less often, unless it mostly leaves a short one after it."""
+    has_kernel = TALL_BLOCK in planner.shipped(_KERNEL, "kTilePairs") and fits_panels(*operands)
+    return has_kernel and (112 < pairs_per_expert <= 160 or pairs_per_expert >= 448)
 
 
 def plan_hopper_gemm(
@@ -17,14 +24,15 @@ def plan_hopper_gemm(
 ) -> Plan | None:
     """With `pair_weights`, `[rows, top_k]`, the result is `silu(gate) * up * pair_weights`."""
     weights, out, block_size = product.weights, product.out, product.block_size
+    heights = [n for n in planner.shipped(_KERNEL, "kTilePairs") if block_size % n == 0]
     if not (
-        any(block_size % pairs == 0 for pairs in planner.shipped(_KERNEL, "kTilePairs"))
+        heights
         and fits_panels(product.input, weights, out)
         and (pair_weights is None or pair_weights.dtype is torch.float32)
     ):
         return None
     form = "gated" if pair_weights else "plain"
-    kernel = planner.variant(_KERNEL, f"{TYPE_NAMES[out.dtype]}_{form}")
+    kernel = planner.variant(_KERNEL, f"{TYPE_NAMES[out.dtype]}_{form}_pairs{heights[-1]}")
     row_tiles = product.row_tiles(kernel.constants["kTilePairs"])
     tiles = row_tiles * ceil_div(out.shape[1], kernel.constants["kTileColumns"])
     return (

@@ -1,0 +1,139 @@
+"""`Engine` beside SGLang's, by the same calls: python -m benchmarks.versus_sglang REPORT.json
+
+It needs SGLang 0.5.17 and an 80 GB Hopper GPU. Each engine has a process of its own, and they are
+timed one at a time.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import sgl_prebuilt as sp
+from sgl_prebuilt.bench.shapes import SHAPES
+
+#: (batch, prompt tokens) for each shape.
+CASES = {
+    "Llama-3.2-1B": [(1, 128), (8, 128), (9, 128), (32, 128), (128, 128), (32, 2048), (1, 16_384)],
+    "Llama-3.1-8B": [(1, 128), (32, 128), (1, 8192)],
+    "Qwen3-0.6B": [(1, 128), (32, 128)],
+}
+SIDES, NEW_TOKENS, REPEATS = ("ours", "peer"), 128, 3
+_FIRST_PORT = 29_612
+
+
+def start_engine(side: str, model: str, folder: Path, number: int) -> Any:
+    fields = SHAPES[model.lower()]
+    architecture = f"{fields['model_type'].capitalize()}ForCausalLM"
+    extra = {
+        "architectures": [architecture],
+        "torch_dtype": "bfloat16",
+        "rope_theta": 5e5,
+        "eos_token_id": 2,
+    }
+    (folder / "config.json").write_text(json.dumps(fields | extra))
+    tokens = max(20_000, *(batch * (prompt + 2 * NEW_TOKENS) for batch, prompt in CASES[model]))
+    both: dict[str, Any] = {
+        "load_format": "dummy",
+        "max_total_tokens": tokens,
+        "context_length": 20_000,
+    }
+    if side == "ours":
+        return sp.Engine(folder, **both)
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
+    import sglang
+
+    return sglang.Engine(
+        model_path=str(folder),
+        skip_tokenizer_init=True,
+        grammar_backend="none",
+        attention_backend="fa3",
+        cuda_graph_max_bs_decode=128,
+        host="127.0.0.1",
+        nccl_port=_FIRST_PORT + number,
+        log_level="warning",
+        **both,
+    )
+
+
+def milliseconds(engine: Any, batch: int, prompt: int, new_tokens: int) -> float:
+    """Fresh ids each time, so that no prefix is cached."""
+    ids = [random.choices(range(10_000), k=prompt) for _ in range(batch)]
+    params = {"temperature": 0, "ignore_eos": True, "max_new_tokens": new_tokens}
+    start = time.perf_counter()
+    results = engine.generate(input_ids=ids, sampling_params=params)
+    elapsed = time.perf_counter() - start
+    if any(result["meta_info"]["completion_tokens"] != new_tokens for result in results):
+        raise RuntimeError("a request did not get all its tokens")
+    return elapsed * 1e3
+
+
+def serve_cases(side: str, model: str, number: int, pipe: Connection) -> None:
+    """Answers each (batch, prompt) with the tokens a second, and the time to the first token."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        engine = start_engine(side, model, Path(folder), number)
+        stack.callback(engine.shutdown)
+        milliseconds(engine, 1, 128, 8)
+        pipe.send("ready")
+        while case := pipe.recv():
+            batch, prompt = case
+            milliseconds(engine, batch, prompt, NEW_TOKENS)
+            first, whole = (
+                statistics.median(milliseconds(engine, batch, prompt, n) for _ in range(REPEATS))
+                for n in (1, NEW_TOKENS)
+            )
+            pipe.send((round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3, 1), round(first, 2)))
+
+
+def start_engines(side: str, stack: ExitStack) -> dict[tuple[str, str], Connection]:
+    """Closing `stack` closes the pipes, which ends the processes."""
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for number, model in enumerate(CASES):
+        pipes[side, model], theirs = context.Pipe()
+        stack.callback(pipes[side, model].close)
+        context.Process(target=serve_cases, args=(side, model, number, theirs)).start()
+        theirs.close()  # so that a process that dies ends the wait for it
+    for pipe in pipes.values():
+        pipe.recv()
+    return pipes
+
+
+def compare(pipes: dict[tuple[str, str], Connection], report_file: Path) -> None:
+    results: list[dict[str, Any]] = []
+    report = {
+        "device": torch.cuda.get_device_name(),
+        "version": sp.__version__.partition("+")[0],
+        "peer": f"SGLang {importlib.metadata.version('sglang')}",
+        "results": results,
+    }
+    for model, cases in CASES.items():
+        for batch, prompt in cases:
+            rates, waits = {}, {}
+            for side in SIDES:
+                pipes[side, model].send((batch, prompt))
+                rates[side], waits[side] = pipes[side, model].recv()
+            case = {"model": model, "batch": batch, "prompt": prompt}
+            results.append(case | {"tokens_per_s": rates, "first_token_ms": waits})
+            print(json.dumps(results[-1]), flush=True)
+            report_file.write_text(json.dumps(report, indent=1) + "\n")
+    for pipe in pipes.values():
+        pipe.send(None)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    report_path = parser.parse_args().report
+    with ExitStack() as running:
+        compare(start_engines("peer", running) | start_engines("ours", running), report_path)

@@ -1,0 +1,79 @@
+// The new token of a decode step, which attention takes straight from the QKV projection.
+#pragma once
+
+#include "decode_attention_warp.cuh"
+#include "rope_head.cuh"
+
+namespace sglang {
+
+template <typename T>
+struct RawToken {
+  const T *queries, *key, *value;  // the queries start at the block's first head
+  int64_t head_stride;
+  // Each of these may be null.
+  const T *query_gains, *key_gains;
+  const float* cos_sin;  // at the token's position
+  T *cached_key, *cached_value;
+  int heads, head_dim;
+  float eps;
+};
+
+// The token after its norm and rotary embedding, in shared memory.
+template <typename T, int kDim>
+struct alignas(16) DecodeToken {
+  static constexpr int kStride = kDim + 8;  // padded to avoid bank conflicts
+  static constexpr int kKey = 0, kValue = 1, kQueries = 2, kRows = kQueries + kHeadTile;
+  T rows[kRows][kStride];
+
+  // Only `raw`'s heads come from the kernel before, so all else is read before the wait for it.
+  template <int kWarps>
+  __device__ __forceinline__ void prepare(const RawToken<T>& raw) {
+    using Head = Halves<T, 1, kDim / 2 / kWarp>;
+    constexpr int kOwnRows = ceil_div(kRows, kWarps);
+    const int size = raw.head_dim, warp = threadIdx.x / kWarp;
+    const auto angles = Halves<float, 1, kDim / 2 / kWarp>::read(raw.cos_sin, size);
+    Head gains[kOwnRows];
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      gains[i] = Head::read(warp + i * kWarps == kKey ? raw.key_gains : raw.query_gains, size);
+    }
+
+    await_predecessor();
+    Head heads[kOwnRows];
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      const int row = warp + i * kWarps;
+      const T* query =
+          row - kQueries < raw.heads ? raw.queries + (row - kQueries) * raw.head_stride : nullptr;
+      heads[i] = Head::read(row == kKey ? raw.key : row == kValue ? raw.value : query, size);
+    }
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      const int row = warp + i * kWarps;
+      if (row >= kQueries + raw.heads) break;
+      if (row != kValue) {
+        heads[i] = rotate_head(heads[i], row == kKey ? raw.key_gains : raw.query_gains, gains[i],
+                               raw.cos_sin, angles, size, raw.eps);
+      }
+      heads[i].write(rows[row], size);
+      if (row < kQueries && raw.cached_key) {
+        heads[i].write(row == kKey ? raw.cached_key : raw.cached_value, size);
+      }
+    }
+    __syncthreads();
+  }
+
+  // A query's product with the token's own key. Every lane gets it.
+  __device__ __forceinline__ float own_score(int head, int head_dim) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kDim; i += kWarp) {
+      if (const int dim = i + threadIdx.x % kWarp; dim < head_dim) {
+        sum += static_cast<float>(rows[kQueries + head][dim]) * static_cast<float>(rows[kKey][dim]);
+      }
+    }
+    return warp_reduce(sum, Sum{});
+  }
+};
+
+}  // namespace sglang

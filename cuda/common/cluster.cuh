@@ -1,0 +1,44 @@
+// Thread block clusters, whose blocks can write to each other's shared memory.
+#pragma once
+
+#include "pipeline.cuh"
+
+namespace sglang {
+
+__device__ __forceinline__ int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// After it, every block of the cluster has started, and has initialised its barriers.
+__device__ __forceinline__ void await_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
+__device__ __forceinline__ uint32_t address_in_block(int rank, const void* own) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
+  return address;
+}
+
+// Writes to `to` in the block `rank`, and counts the bytes on that block's `barrier`. This needs no
+// fence, which for a cluster would take a microsecond.
+__device__ __forceinline__ void send(int rank, float4& to, Barrier& barrier, float4 value) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2,%3,%4,%5}, "
+      "[%1];" ::"r"(address_in_block(rank, &to)),
+      "r"(address_in_block(rank, &barrier)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
+__device__ __forceinline__ void send(int rank, float& to, Barrier& barrier, float value) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
+          address_in_block(rank, &to)),
+      "r"(address_in_block(rank, &barrier)), "f"(value)
+      : "memory");
+}
+
+}  // namespace sglang

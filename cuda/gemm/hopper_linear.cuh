@@ -1,0 +1,164 @@
+// linear.cuh's product on Hopper, for up to 64 tokens in one pass over the weights.
+//
+// The weights are wgmma's 64 rows and the tokens are its columns, so that few tokens waste little.
+// The first warpgroup multiplies, and the second loads. Several blocks fit on an SM, so the next
+// product can fill its ring with weights while this one runs.
+#pragma once
+
+#include "linear_stages.cuh"
+
+namespace sglang {
+
+constexpr int kLinearThreads = 2 * kWarpgroup;
+
+// Hands over the sums of the first `pairs` pairs of tokens.
+template <typename T, int kTokens, int kSplit, int kStages>
+__device__ __forceinline__ void multiply_stages(LinearStages<T, kTokens, kSplit, kStages>& stages,
+                                                Barrier* ready, int steps, int rank, int pairs) {
+  float products[kTokens / 2] = {};
+  Cursor<kStages> at;
+  auto multiply = [&] {
+    ready[at.stage].wait(at.parity);
+    fence_async_proxy();  // for the inputs
+    begin_products();
+    multiply_panels<T>(products, stages.weights[at.stage], stages.inputs[at.stage], true);
+    commit_products();
+  };
+  pin(products);
+#pragma unroll 1
+  for (; steps > kStages; --steps, at.advance()) {
+    multiply();
+    await_products<0>();
+    stages.ring.release(at.stage);
+  }
+  // Nothing is loaded after the last lap, so its products need not wait for each other.
+#pragma unroll 1
+  for (; steps > 0; --steps, at.advance()) multiply();
+  await_products<0>();
+  pin(products);
+#pragma unroll
+  for (int i = 0; i < kTokens / 2; i += 4) {
+    if (const int pair = i + threadIdx.x % 4; pair < pairs) {
+      stages.hand_over(pair, stages.sums[rank][pair / kSplit][threadIdx.x / 4],
+                       float4{products[i], products[i + 1], products[i + 2], products[i + 3]});
+    }
+  }
+}
+
+// Adds up what each block of the cluster sent for a pair of tokens, always in the same order.
+template <int kSplit, typename Part>
+__device__ __forceinline__ Vec<float, 2> add_parts(Part part_from) {
+  Vec<float, 2> sum{};
+#pragma unroll
+  for (int block = 0; block < kSplit; ++block) {
+    const Vec<float, 2> part = load<2>(part_from(block));
+    sum = {sum[0] + part[0], sum[1] + part[1]};
+  }
+  return sum;
+}
+
+// A block takes 64 rows of weights: if gated, 32 gate rows and the matching up rows. The kSplit
+// blocks of a cluster divide the columns. Only bf16 takes `gains`, for linear.cuh's reason.
+template <typename T, int kTokens, int kSplit, int kStages, int kSharedBytes>
+__global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
+    hopper_linear(const __grid_constant__ CUtensorMap weight, T* out, const T* input, const T* bias,
+                  const T* gains, const T* residual, int64_t out_stride, int64_t input_stride,
+                  int64_t residual_stride, int tokens, int outputs, int width, int gated,
+                  int constant_weight, float eps, float scale) {
+  using Stages = LinearStages<T, kTokens, kSplit, kStages>;
+  Stages& stages = dynamic_shared<Stages, kSharedBytes>();
+  const int rank = kSplit > 1 ? cluster_rank() : 0;
+  const int first_output = blockIdx.x / kSplit * (gated ? kBoxRows : kTileRows);
+  const int first_token = block_in_y_and_z() * kTokens;
+  const int own_tokens = min(max(tokens - first_token, 0), kTokens),
+            pairs = ceil_div(own_tokens, 2);
+  const int panels = ceil_div(width, kPanelColumns), first_panel = rank * panels / kSplit;
+  const int steps = (rank + 1) * panels / kSplit - first_panel;
+  const int first_column = first_panel * kPanelColumns;
+  const LinearLoader<T, kTokens, kSplit, kStages> loader{
+      stages,
+      weight,
+      {stages, input + first_token * input_stride + first_column,
+       gains ? gains + first_column : nullptr, input_stride, own_tokens, width - first_column},
+      gains,
+      {first_output, first_output + (gated ? outputs : kBoxRows)},
+      first_panel,
+      steps,
+      width,
+      __shfl_sync(kAllLanes, int(threadIdx.x) / kWarp - 4, 0)};
+
+  if (constant_weight) launch_dependents();
+  if (threadIdx.x == 0) {
+    prefetch_map(weight);
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) stages.normalised[stage].init(1);
+    stages.gathered.init(1);
+    stages.ring.init(1 + kWarp, 4);
+    const int own_pairs = (pairs + kSplit - 1 - rank) / kSplit;
+    const int pair_bytes = 2 * sizeof(float) * (kTileRows + (gains != nullptr));
+    if (kSplit > 1) stages.gathered.arrive_expecting(kSplit * own_pairs * pair_bytes);
+  }
+  __syncthreads();
+  if (!constant_weight) await_predecessor();
+  loader.start_weights();
+  if (kSplit > 1) await_cluster();
+  await_predecessor();
+  loader.start_inputs();
+
+  // In the end a thread writes one column of `out`, for some of the block's pairs of tokens.
+  constexpr int kItems = ceil_div(Stages::kOwnPairs * kTileRows, kLinearThreads);
+  const int row_bits = gated ? 5 : 6, row = threadIdx.x & (1 << row_bits) - 1;
+  const int output = first_output + row;
+  auto pair_of = [&](int item) { return int(item * kLinearThreads + threadIdx.x) >> row_bits; };
+  auto token_of = [&](int item, int i) { return 2 * (pair_of(item) * kSplit + rank) + i; };
+  const int written_tokens = Stages::early(output < outputs ? own_tokens : 0);
+  auto writes = [&](int item, int i) { return token_of(item, i) < written_tokens; };
+  out += Stages::early(first_token * out_stride + output);
+  // Where its row is among a pair's sums. The matching up row is half of them further on.
+  const int place = Stages::early((row / 16 * 8 + row % 8) * 4 + row / 8 % 2 * 2);
+  T own_bias{}, up_bias{};
+  Vec<T, 2> residuals[kItems] = {};
+  if (bias && output < outputs) own_bias = bias[output];
+  if (bias && output < outputs && gated) up_bias = bias[outputs + output];
+  if (residual) {
+    const auto* column =
+        reinterpret_cast<const uint16_t*>(residual) + first_token * residual_stride + output;
+#pragma unroll
+    for (int item = 0; item < kItems; ++item) {
+      auto bits = [&](int i) -> uint32_t {
+        return writes(item, i) ? column[token_of(item, i) * residual_stride] : 0;
+      };
+      residuals[item].pairs[0] = bits(0) | bits(1) << 16;
+    }
+  }
+
+  if (loader.loader >= 0) {
+    loader.run(rank, pairs);
+  } else {
+    multiply_stages(stages, gains ? stages.normalised : stages.ring.filled, steps, rank, pairs);
+  }
+  kSplit > 1 ? stages.gathered.wait(0) : __syncthreads();
+
+#pragma unroll
+  for (int item = 0; item < kItems; ++item) {
+    if (!writes(item, 0)) break;
+    auto sums_at = [&](int at) {
+      return add_parts<kSplit>(
+          [&](int block) { return &stages.sums[block][pair_of(item)][0].x + at; });
+    };
+    const auto sums = sums_at(place), ups = sums_at(place | kTileRows);
+    const auto squares =
+        add_parts<kSplit>([&](int block) { return stages.squares[block][pair_of(item)]; });
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float rstd = gains ? rsqrtf(__fdividef(squares[i], width) + eps) : 1.f;
+      float y = sums[i] * rstd + static_cast<float>(own_bias);
+      if (gated) y = fast_silu(y) * (ups[i] * rstd + static_cast<float>(up_bias));
+      if (writes(item, i)) {
+        out[token_of(item, i) * out_stride] = static_cast<T>(residuals[item][i] + scale * y);
+      }
+    }
+  }
+}
+
+}  // namespace sglang

@@ -1,0 +1,215 @@
+// The shared memory of Hopper's linear layer, and the warps that fill it.
+#pragma once
+
+#include "../common/cluster.cuh"
+#include "../common/tensor_core.cuh"
+#include "../common/wgmma.cuh"
+
+namespace sglang {
+
+constexpr int kTileRows = 64, kBoxRows = kTileRows / 2;
+
+template <typename T, int kTokens, int kSplit, int kStages>
+struct LinearStages {
+  // Each of these warps has stages of its own.
+  static constexpr int kLoaders = kStages % 4 ? 3 : 4;
+  static constexpr int kOwnPairs = ceil_div(kTokens / 2, kSplit);
+  static_assert(kStages % kLoaders == 0);
+
+  Panel<kTileRows> weights[kStages];
+  Panel<kTokens> inputs[kStages];
+  Vec<T, 8> gains[kStages][kPanelColumns / 8];
+  // Pair p of tokens is finished by the block p % kSplit, to which every block sends its part. A
+  // float4 is as wgmma gives it: two tokens of a row, and of the row 8 further on. Two are padding.
+  float4 sums[kSplit][kOwnPairs][kTileRows / 2 + 2];
+  float squares[kSplit][kOwnPairs][2];
+  float loader_squares[4][kTokens];
+  Ring<kStages> ring;
+  Barrier normalised[kStages], gathered;
+
+  // Arithmetic after a wait delays the whole model. A block with many tokens to finish has no
+  // registers to spare for doing it earlier.
+  template <typename Value>
+  __device__ __forceinline__ static Value early(Value value) {
+    return kOwnPairs <= 8 ? computed_now(value) : value;
+  }
+
+  template <typename Value>
+  __device__ __forceinline__ void hand_over(int pair, Value& to, Value value) {
+    if constexpr (kSplit > 1) {
+      send(pair % kSplit, to, gathered, value);
+    } else {
+      to = value;
+    }
+  }
+};
+
+// Multiplies eight inputs by their gains in place, and returns the sum of their squares.
+__device__ __forceinline__ float apply_gains(uint4& inputs, Vec<__nv_bfloat16, 8> gains) {
+  auto values = reinterpret_cast<Vec<__nv_bfloat16, 8>&>(inputs);
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    values.pairs[i] = multiply_bf16_pairs(values.pairs[i], gains.pairs[i]);
+  reinterpret_cast<Vec<__nv_bfloat16, 8>&>(inputs) = values;
+  return squares;
+}
+
+// A lane's share of copying the inputs and the gains: eight columns of every fourth token. They do
+// not go by TMA, where they would queue behind the weights of the next kernels' blocks.
+template <typename T, int kTokens>
+class InputCopier {
+ public:
+  // `input` and `gains` are at the block's first token and column.
+  template <typename Stages>
+  __device__ __forceinline__ InputCopier(Stages& stages, const T* input, const T* gains,
+                                         int64_t stride, int tokens, int columns) {
+    const int lane = threadIdx.x % kWarp, token = lane / 8, chunk = lane % 8;
+    input_ = Stages::early(input + token * stride + 8 * chunk);
+    gains_ = Stages::early(gains && token == 0 ? gains + 8 * chunk : nullptr);
+    stride_ = Stages::early(4 * stride);
+    inputs_to_ = Stages::early(shared_address(&stages.inputs[0].chunk(token, chunk)));
+    gains_to_ = Stages::early(shared_address(&stages.gains[0][chunk]));
+    tokens_ = Stages::early(tokens - token);
+    columns_ = Stages::early(columns - 8 * chunk);
+  }
+
+  __device__ __forceinline__ void copy(int step, int stage) const {
+    const int column = step * kPanelColumns;
+#pragma unroll
+    for (int i = 0; i < kTokens; i += 4) {
+      // Four rows further on, the swizzle has the row's halves exchanged.
+      const uint32_t to = (inputs_to_ ^ i % 8 * 16) + (stage * kTokens + i) * kPanelRowBytes;
+      copy_async(to, input_ + i / 4 * stride_ + column, i < tokens_ && column < columns_);
+    }
+    if (gains_) copy_async(gains_to_ + stage * kPanelRowBytes, gains_ + column, column < columns_);
+  }
+
+ private:
+  const T *input_, *gains_;
+  int64_t stride_;
+  uint32_t inputs_to_, gains_to_;
+  int tokens_, columns_;
+};
+
+// A block's share of the product: two boxes of rows, and one panel of columns for each step.
+template <typename T, int kTokens, int kSplit, int kStages>
+struct LinearLoader {
+  using Stages = LinearStages<T, kTokens, kSplit, kStages>;
+
+  Stages& stages;
+  const CUtensorMap& weight;
+  InputCopier<T, kTokens> inputs;
+  const T* gains;
+  int first_rows[2], first_panel, steps, width;
+  // This warp's number among the loaders, which is negative in the other warpgroup.
+  int loader;
+
+  __device__ __forceinline__ bool loads() const { return loader >= 0 && loader < Stages::kLoaders; }
+  __device__ __forceinline__ int column_of(int step) const {
+    return (first_panel + step) * kPanelColumns;
+  }
+
+  __device__ __forceinline__ void load_weights(int step) const {
+    Barrier& barrier = stages.ring.filled[step % kStages];
+    barrier.arrive_expecting(kTileRows * kPanelRowBytes);
+#pragma unroll
+    for (int box = 0; box < 2; ++box) {
+      stream_box(stages.weights[step % kStages].rows[box * kBoxRows], barrier, weight,
+                 column_of(step), first_rows[box]);
+    }
+  }
+
+  __device__ __forceinline__ void load_inputs(int step) const {
+    const unsigned stage = unsigned(step) % kStages;
+    inputs.copy(step, stage);
+    stages.ring.filled[stage].arrive_after_copies();
+  }
+
+  template <typename Load>
+  __device__ __forceinline__ void for_first_lap(Load load) const {
+#pragma unroll 1
+    for (int step = loader; step < min(steps, kStages) && loads(); step += Stages::kLoaders) {
+      load(step);
+    }
+  }
+
+  // What can be done before the inputs exist. Past the ring, a few more steps go to the L2 cache.
+  __device__ __forceinline__ void start_weights() const {
+    constexpr int kAhead = 4;
+    for_first_lap([&](int step) {
+      if (elect_one_lane()) load_weights(step);
+      __syncwarp();
+    });
+    if (threadIdx.x < kWarp && elect_one_lane()) {
+#pragma unroll 1
+      for (int step = kStages; step < min(kStages + kAhead, steps); ++step) {
+        prefetch_box(weight, column_of(step), first_rows[0]);
+        prefetch_box(weight, column_of(step), first_rows[1]);
+      }
+    }
+    __syncwarp();
+    if (gains && threadIdx.x < 2 * steps) {
+      prefetch_line(gains + min(column_of(0) + threadIdx.x * 32, width - 1));
+    }
+  }
+
+  __device__ __forceinline__ void start_inputs() const {
+    for_first_lap([&](int step) { load_inputs(step); });
+  }
+
+  // Keeps the ring full. With gains it also applies them, and hands over the sums of squares of the
+  // first `pairs` pairs of tokens.
+  __device__ __forceinline__ void run(int rank, int pairs) const {
+    const int lane = threadIdx.x % kWarp;
+    float squares[kTokens / 8] = {};
+#pragma unroll 1
+    for (int step = loader; step < steps && loads(); step += Stages::kLoaders) {
+      if (gains) normalise(step, squares);
+      if (const int next = step + kStages; next < steps) {
+        stages.ring.claim(Cursor<kStages>::at(next));
+        if (elect_one_lane()) load_weights(next);
+        __syncwarp();
+        load_inputs(next);
+      }
+    }
+    if (!gains) return;
+#pragma unroll
+    for (int i = 0; i < kTokens / 8; ++i) {
+      squares[i] += __shfl_xor_sync(kAllLanes, squares[i], 8);
+      squares[i] += __shfl_xor_sync(kAllLanes, squares[i], 16);
+      if (lane < 8) stages.loader_squares[loader][8 * i + lane] = squares[i];
+    }
+    named_sync(1, kWarpgroup);
+    if (const int token = threadIdx.x % kWarpgroup; token < 2 * pairs) {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < Stages::kLoaders; ++i) sum += stages.loader_squares[i][token];
+      stages.hand_over(token / 2, stages.squares[rank][token / 2 / kSplit][token % 2], sum);
+    }
+  }
+
+  // Four lanes share a token.
+  __device__ __forceinline__ void normalise(int step, float (&squares)[kTokens / 8]) const {
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      const int lane = threadIdx.x % kWarp;
+      const auto at = Cursor<kStages>::at(step);
+      stages.ring.await(at);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int chunk = 4 * half + lane / 8;
+        const Vec<T, 8> own_gains = stages.gains[at.stage][chunk];
+#pragma unroll
+        for (int i = 0; i < kTokens / 8; ++i) {
+          squares[i] +=
+              apply_gains(stages.inputs[at.stage].chunk(8 * i + lane % 8, chunk), own_gains);
+        }
+      }
+      stages.normalised[at.stage].arrive_as_warp();
+    }
+  }
+};
+
+}  // namespace sglang

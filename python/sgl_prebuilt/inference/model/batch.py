@@ -1,0 +1,51 @@
+"""The tokens of one step, from all its sequences, and how they enter and attend to the cache."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sgl_prebuilt.inference.model.attention import Attention
+from sgl_prebuilt.ops import rope_and_store_kv
+from sgl_prebuilt.ops.decode_step import rope_and_attend
+
+
+class Heads(NamedTuple):
+    """A layer's settings for attention."""
+
+    query_heads: int
+    #: The weights of an RMSNorm of each query head and of each key head.
+    norms: tuple[Tensor | None, Tensor | None]
+    eps: float
+    scale: float
+
+
+class PrefillBatch(NamedTuple):
+    positions: Tensor
+    #: Where each token's key and value go in the cache; -1 for nowhere.
+    slots: Tensor
+    attention: Attention
+
+    def attend(
+        self, qkv: Tensor, cos_sin: Tensor, caches: tuple[Tensor, Tensor], heads: Heads
+    ) -> Tensor:
+        rope_and_store_kv(
+            qkv, self.positions, cos_sin, *caches, self.slots, *heads.norms, heads.eps
+        )
+        return self.attention(qkv[:, : heads.query_heads], *caches, heads.scale)
+
+
+class DecodeBatch(NamedTuple):
+    """One token for each sequence, which `seq_lens` already counts."""
+
+    page_table: Tensor
+    seq_lens: Tensor
+
+    def attend(
+        self, qkv: Tensor, cos_sin: Tensor, caches: tuple[Tensor, Tensor], heads: Heads
+    ) -> Tensor:
+        out = qkv.new_empty((len(qkv), heads.query_heads, qkv.shape[2]))
+        rope_and_attend(qkv, cos_sin, *caches, *self, *heads.norms, heads.eps, heads.scale, out)
+        return out
+
+
+Batch = PrefillBatch | DecodeBatch
