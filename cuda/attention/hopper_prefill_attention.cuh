@@ -76,7 +76,7 @@ __device__ __forceinline__ void attend_to_tiles(
   };
   auto finish_scores = [&] {
     pin(scores);
-    stages.key_ring.release(key_at.stage);
+    stages.key_ring.release_as_thread(key_at.stage);
     key_at.advance();
     if (!block.keys.all_visible()) {
 #pragma unroll
@@ -157,7 +157,7 @@ __device__ __forceinline__ void attend_to_tiles(
   };
   auto write_tile = [&](int stage, const Softmax& ended) {
     kSplit ? write_part(stage, ended) : write_whole(stage, ended.mass);
-    stages.query_ring.release(stage);
+    stages.query_ring.release_as_thread(stage);
   };
 
   if (!next_block()) return;
@@ -222,8 +222,8 @@ __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
   Stages& stages = dynamic_shared<Stages, kSharedBytes>();
   if (threadIdx.x == 0) {
     prefetch_map(query), prefetch_map(key_cache), prefetch_map(value_cache);
-    stages.query_ring.init(1, 4 * kConsumers);
-    stages.key_ring.init(1, 4 * kConsumers);
+    stages.query_ring.init(1, kWarpgroup * kConsumers);
+    stages.key_ring.init(1, kWarpgroup * kConsumers);
     stages.value_ring.init(1, 4 * kConsumers);
   }
   __syncthreads();

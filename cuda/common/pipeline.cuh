@@ -81,12 +81,13 @@ template <int kStages>
 struct Ring {
   Barrier filled[kStages], emptied[kStages];
 
-  // Called by one thread, before a __syncthreads().
-  __device__ __forceinline__ void init(int producers, int consumer_warps) {
+  // Called by one thread, before a __syncthreads(). `consumers` counts the warps or the threads
+  // that release a stage.
+  __device__ __forceinline__ void init(int producers, int consumers) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(producers);
-      emptied[stage].init(consumer_warps);
+      emptied[stage].init(consumers);
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -99,6 +100,9 @@ struct Ring {
 
   __device__ __forceinline__ void await(Cursor<kStages> at) { filled[at.stage].wait(at.parity); }
   __device__ __forceinline__ void release(uint32_t stage) { emptied[stage].arrive_as_warp(); }
+  // For a stage that threads read with ordinary loads. racecheck does not see one lane's arrival as
+  // covering the reads of the others.
+  __device__ __forceinline__ void release_as_thread(uint32_t stage) { emptied[stage].arrive(); }
 };
 
 // A barrier for some of a block's warps. __syncthreads() has the number 0.

@@ -45,13 +45,13 @@ __device__ __forceinline__ void multiply_stages(LinearStages<T, kTokens, kSplit,
   }
 }
 
-// Adds up what each block of the cluster sent for a pair of tokens, always in the same order.
-template <int kSplit, typename Part>
+// Adds up the parts of a sum for a pair of tokens, always in the same order.
+template <int kParts, typename Part>
 __device__ __forceinline__ Vec<float, 2> add_parts(Part part_from) {
   Vec<float, 2> sum{};
 #pragma unroll
-  for (int block = 0; block < kSplit; ++block) {
-    const Vec<float, 2> part = load<2>(part_from(block));
+  for (int i = 0; i < kParts; ++i) {
+    const Vec<float, 2> part = load<2>(part_from(i));
     sum = {sum[0] + part[0], sum[1] + part[1]};
   }
   return sum;
@@ -147,8 +147,8 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
           [&](int block) { return &stages.sums[block][pair_of(item)][0].x + at; });
     };
     const auto sums = sums_at(place), ups = sums_at(place | kTileRows);
-    const auto squares =
-        add_parts<kSplit>([&](int block) { return stages.squares[block][pair_of(item)]; });
+    const auto squares = add_parts<Stages::kSquareParts>(
+        [&](int part) { return stages.squares_of(part, pair_of(item)); });
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float rstd = gains ? rsqrtf(__fdividef(squares[i], width) + eps) : 1.f;

@@ -34,6 +34,12 @@ struct LinearStages {
     return kOwnPairs <= 8 ? computed_now(value) : value;
   }
 
+  // An unsplit block reads its loaders' sums of squares where they are.
+  static constexpr int kSquareParts = kSplit > 1 ? kSplit : kLoaders;
+  __device__ __forceinline__ const float* squares_of(int part, int own_pair) const {
+    return kSplit > 1 ? squares[part][own_pair] : &loader_squares[part][2 * own_pair];
+  }
+
   template <typename Value>
   __device__ __forceinline__ void hand_over(int pair, Value& to, Value value) {
     if constexpr (kSplit > 1) {
@@ -182,6 +188,7 @@ struct LinearLoader {
       squares[i] += __shfl_xor_sync(kAllLanes, squares[i], 16);
       if (lane < 8) stages.loader_squares[loader][8 * i + lane] = squares[i];
     }
+    if (kSplit == 1) return;
     named_sync(1, kWarpgroup);
     if (const int token = threadIdx.x % kWarpgroup; token < 2 * pairs) {
       float sum = 0;
