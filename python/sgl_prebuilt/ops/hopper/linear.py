@@ -21,19 +21,22 @@ _USABLE_BY_CLUSTERS = 0.8
 def _choose_variant(device: Device, dtype: str, tokens: int, tiles: int, panels: int) -> str:
     """Speed comes from having many weights on their way at once, in a single wave of blocks."""
     gpu, ranks = device.gpu, {}
+    # With a few waves of long blocks, much of the GPU idles during the last. Halves end it sooner.
+    halved = 2 < tiles / gpu.multiprocessors <= 8 and panels >= 64
     for name, entry in device.unit(KERNEL).variants.items():
         if not name.startswith(f"{dtype}_tokens{tokens}_"):
             continue
         split, stages = (int(str(entry.constants[key])) for key in ("kSplit", "kStages"))
         resident = min((gpu.max_shared + _RESERVED) // (entry.shared + _RESERVED), _MAX_RESIDENT)
         places, blocks = resident * gpu.multiprocessors, tiles * split
-        if split > 1 and (blocks > _USABLE_BY_CLUSTERS * places or panels < 4 * split):
+        fits = split == 1 or (blocks <= _USABLE_BY_CLUSTERS * places and panels >= 4 * split)
+        if not (split == 2 if halved else fits):
             continue
         # With several waves, the last is the one that is short of loads.
         in_flight = min(blocks, 2 * gpu.multiprocessors if split == 1 else places) * min(
             stages, ceil_div(panels, split)
         )
-        ranks[name] = in_flight, blocks, -stages
+        ranks[name] = in_flight, blocks >= gpu.multiprocessors, stages
     return max(ranks, key=ranks.__getitem__)
 
 
