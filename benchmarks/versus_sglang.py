@@ -93,7 +93,7 @@ def serve_cases(side: str, model: str, number: int, pipe: Connection) -> None:
                 statistics.median(milliseconds(engine, batch, prompt, n) for _ in range(REPEATS))
                 for n in (1, NEW_TOKENS)
             )
-            pipe.send((round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3, 1), round(first, 2)))
+            pipe.send((round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3), round(first, 1)))
 
 
 def start_engines(side: str, stack: ExitStack) -> dict[tuple[str, str], Connection]:
