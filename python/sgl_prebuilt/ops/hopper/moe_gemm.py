@@ -16,7 +16,8 @@ TALL_BLOCK = 192
 def suits_tall_blocks(planner: Planner, pairs_per_expert: float, *operands: Layout) -> bool:
     """A tall block loads the weights less often, unless it mostly leaves a short one after it."""
     has_kernel = TALL_BLOCK in planner.shipped(_KERNEL, "kTilePairs") and fits_panels(*operands)
-    return has_kernel and (112 < pairs_per_expert <= 160 or pairs_per_expert >= 448)
+    just_over = pairs_per_expert < 512 and (pairs_per_expert + 32) % TALL_BLOCK <= 64
+    return has_kernel and pairs_per_expert > 112 and not just_over
 
 
 def plan_hopper_gemm(
