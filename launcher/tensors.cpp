@@ -149,8 +149,9 @@ Ref make_layout(const TensorView& view, int position) {
   PyObject* dtype = PyDict_GetItem(hooks.dtype_by_code, own(PyLong_FromLong(view.dtype)).get());
   if (!dtype) return nullptr;
   uint64_t offsets = view.address | 16;
+  const bool by_columns = view.ndim == 2 && view.strides[0] == 1 && view.strides[1] > 1;
   for (int dim = 0; dim + 1 < view.ndim; ++dim)
-    offsets |= view.strides[dim] * (view.dtype % 256 / 8);
+    offsets |= view.strides[dim + by_columns] * (view.dtype % 256 / 8);
   const long alignment = offsets & -offsets;
 
   const Ref shape = int_tuple(view.shape, view.ndim);

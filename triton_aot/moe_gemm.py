@@ -23,6 +23,13 @@ def moe_grouped_gemm(
     pairs_per_row: tl.tensor,
     experts: tl.tensor,
     block_size: tl.tensor,
+    weight_scales: tl.tensor,
+    scales_expert_stride: tl.tensor,
+    weight_row_stride: tl.tensor,
+    weight_group_stride: tl.tensor,
+    weight_row_shift: tl.tensor,
+    input_scales: tl.tensor,
+    WIDENS: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -52,14 +59,28 @@ def moe_grouped_gemm(
 
     # A block of filtered pairs skips the loop, and so gives zeros.
     steps = tl.where((expert >= 0) & (expert < experts), tl.cdiv(k, TILE_K), 0)
-    products = tl.zeros((TILE_M, TILE_N), tl.float32)
+    # FP8 weights for 16-bit inputs are widened in registers, where only a product's left operand
+    # can be. So that product is computed transposed. With FP8, TILE_K columns share a scale.
+    products = tl.zeros((TILE_N, TILE_M) if WIDENS else (TILE_M, TILE_N), tl.float32)
+    row_scales = input_scales + (pair // pairs_per_row).to(tl.int64)[:, None] * tl.cdiv(k, TILE_K)
+    scales = weight_scales + expert * scales_expert_stride
+    scales += (columns >> weight_row_shift) * weight_row_stride
     for step in range(steps):
         in_depth = depth < k - step * TILE_K
         a = tl.load(rows, real & in_depth[None, :], other=0.0)
         b = tl.load(matrix, in_width & in_depth[:, None], other=0.0)
-        products = tl.dot(a, b, products, input_precision="ieee")
+        if WIDENS:
+            scale = tl.load(scales + step * weight_group_stride, columns < n, other=0.0)
+            products += tl.dot(b.T.to(a.dtype), a.T, input_precision="ieee") * scale[:, None]
+        elif a.dtype.is_fp8():
+            scale = tl.load(scales + step * weight_group_stride, columns < n, other=0.0)
+            products += tl.dot(a, b) * tl.load(row_scales + step, real, other=0.0) * scale[None, :]
+        else:
+            products = tl.dot(a, b, products, input_precision="ieee")
         rows += TILE_K
         matrix += TILE_K
+    if WIDENS:
+        products = products.T
     tl.store(
         out + pair.to(tl.int64)[:, None] * out_stride + columns[None, :], products, real & in_width
     )

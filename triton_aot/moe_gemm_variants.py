@@ -1,7 +1,8 @@
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
-from sgl_prebuilt.build import Target, TritonKernel, Variant
+from sgl_prebuilt.build import Excluded, Target, TritonKernel, Variant
 
 
 class Tile(NamedTuple):
@@ -12,31 +13,46 @@ class Tile(NamedTuple):
     stages: int
 
 
-def variants(target: Target) -> Iterator[Variant]:
+def tiles(target: Target) -> dict[str, Tile]:
+    """With w8a16 the weights are FP8, and with w8a8 the inputs are too."""
     roomy = target.max_shared > 200_000
-    tiles = {
+    return {
         "rows16": Tile(16, 64, 128, 128, 4),
         "rows64": Tile(64, 128, 64, 128, 4 if roomy else 3),
         "rows128": Tile(128, 128, 64, 256, 3),
         "general": Tile(16, 32, 32, 128, 2),
+        "w8a16_rows64": Tile(64, 128, 128, 256, 3),
+        "w8a16_general": Tile(16, 16, 128, 128, 1),
+        "w8a8_rows64": Tile(64, 128, 128, 128, 4 if roomy else 3),
     }
-    for dtype in ("bf16", "fp16", "fp32"):
-        for shape, tile in tiles.items():
-            if dtype == "fp32" and shape != "general":
-                continue
-            pointer, size = ("", "") if shape == "general" else ("% 16", "% 8")
-            yield Variant(
-                f"{dtype}_{shape}",
-                f"""out: *{dtype} {pointer}, input: *{dtype} {pointer}, weights: *{dtype} {pointer},
-                    sorted_ids: *i32, expert_ids: *i32, total: *i32, out_stride: i64 {size},
-                    input_stride: i64 {size}, expert_stride: i64 {size}, weight_stride: i64 {size},
-                    n: i32 {size}, k: i32 {size}, pairs: i32, pairs_per_row: i32, experts: i32,
-                    block_size: i32""",
-                {"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k, "PDL": target.has_pdl},
-                threads=tile.threads,
-                stages=tile.stages,
-                pdl=target.has_pdl,
-            )
+
+
+def variants(target: Target) -> Iterator[Variant | Excluded]:
+    for dtype, (shape, tile) in product(("bf16", "fp16", "fp32"), tiles(target).items()):
+        name, general, fp8 = f"{dtype}_{shape}", shape.endswith("general"), shape.startswith("w8")
+        if dtype == "fp32" and not general:
+            continue
+        if fp8 and not target.has_fp8:
+            yield Excluded(name, f"{target.name} has no FP8 instructions")
+            continue
+        pointer, size = ("", "") if general else ("% 16", "% 8")
+        weights, depth = ("fp8e4nv", pointer) if fp8 else (dtype, size)
+        input, row = (weights, depth) if shape.startswith("w8a8") else (dtype, size)
+        yield Variant(
+            name,
+            f"""out: *{dtype} {pointer}, input: *{input} {pointer}, weights: *{weights} {pointer},
+                sorted_ids: *i32, expert_ids: *i32, total: *i32, out_stride: i64 {size},
+                input_stride: i64 {row}, expert_stride: i64 {depth}, weight_stride: i64 {depth},
+                n: i32 {size}, k: i32 {depth}, pairs: i32, pairs_per_row: i32, experts: i32,
+                block_size: i32, weight_scales: *fp32, scales_expert_stride: i64,
+                weight_row_stride: i64, weight_group_stride: i64, weight_row_shift: i32,
+                input_scales: *fp32""",
+            {"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k}
+            | {"WIDENS": weights != input, "PDL": target.has_pdl},
+            threads=tile.threads,
+            stages=tile.stages,
+            pdl=target.has_pdl,
+        )
 
 
 KERNELS = [TritonKernel("moe_grouped_gemm", "moe_gemm.py", variants, fuse_multiply_add=True)]

@@ -23,6 +23,12 @@ __device__ __forceinline__ uint32_t address_in_block(int rank, const void* own) 
   return address;
 }
 
+__device__ __forceinline__ void arrive_in_block(int rank, Barrier& barrier) {
+  asm volatile(
+      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(rank, &barrier))
+      : "memory");
+}
+
 // Writes to `to` in the block `rank`, and counts the bytes on that block's `barrier`. This needs no
 // fence, which for a cluster would take a microsecond.
 __device__ __forceinline__ void send(int rank, float4& to, Barrier& barrier, float4 value) {

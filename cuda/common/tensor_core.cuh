@@ -24,6 +24,32 @@ __device__ __forceinline__ void mma(float (&c)[4], uint32_t a0, uint32_t a1, uin
 #undef SGLANG_MMA
 }
 
+// Two mma, for a lane that has eight adjacent columns of A's rows g and g + 8, and the same eight
+// of B's column g. The order of columns does not matter to a dot product.
+template <typename T>
+__device__ __forceinline__ void mma_eight(float (&c)[4], uint4 upper, uint4 lower, uint4 b) {
+  mma<T>(c, upper.x, lower.x, upper.y, lower.y, b.x, b.y);
+  mma<T>(c, upper.z, lower.z, upper.w, lower.w, b.z, b.w);
+}
+
+// Loads 8 or 16 bytes of weights that will not be read again, or gives zeros unless `wanted`. The
+// L2 cache fetches the kFetched bytes around them.
+template <int kBytes, int kFetched = 128>
+__device__ __forceinline__ uint4 stream_in(const void* from, bool wanted) {
+  uint4 words{};
+  if (!wanted) return words;
+  if constexpr (kBytes == 8) {
+    asm volatile("ld.global.L1::no_allocate.L2::%3B.v2.u32 {%0,%1}, [%2];"
+                 : "=r"(words.x), "=r"(words.y)
+                 : "l"(from), "n"(kFetched));
+  } else {
+    asm volatile("ld.global.L1::no_allocate.L2::%5B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(from), "n"(kFetched));
+  }
+  return words;
+}
+
 // Loads four 8 x 8 matrices from shared memory; each lane gives the address of one row.
 template <bool kTransposed>
 __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t shared_address) {

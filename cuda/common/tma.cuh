@@ -30,6 +30,22 @@ __device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUten
   SGLANG_LOAD_BOX("4d", "%3, %4, %5, %6", "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
+// With several blocks, the box goes to the same place in each block of the cluster, and signals
+// each one's barrier.
+template <int kBlocks = 1>
+__device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map, int x,
+                                         int y) {
+  if constexpr (kBlocks == 1) {
+    SGLANG_LOAD_BOX("2d", "%3, %4", "r"(x), "r"(y));
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(shared_address(to)),
+        "r"(barrier.address()), "l"(&map), "r"(x), "r"(y), "h"(uint16_t{(1 << kBlocks) - 1})
+        : "memory");
+  }
+}
+
 #undef SGLANG_LOAD_BOX
 
 // As load_box, for data that is read once. The L2 cache drops it first, and so keeps the small

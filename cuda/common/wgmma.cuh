@@ -10,7 +10,7 @@ namespace sglang {
 
 constexpr int kPanelColumns = 64, kPanelRowBytes = 128;
 
-// Rows of 64 16-bit elements, as TMA writes them with a swizzle of 128 bytes.
+// Rows of 64 16-bit elements or 128 FP8 ones, as TMA writes them with a swizzle of 128 bytes.
 template <int kRows>
 struct alignas(1024) Panel {
   uint4 rows[kRows][8];
@@ -92,19 +92,19 @@ __device__ __forceinline__ void await_products() {
 #define SGLANG_SUMS_64(i) SGLANG_SUMS_32(i), SGLANG_SUMS_32(i + 32)
 #define SGLANG_SUMS_128(i) SGLANG_SUMS_64(i), SGLANG_SUMS_64(i + 64)
 
-#define SGLANG_WGMMA_OF(type, n, size, add, operands, ...)                     \
+#define SGLANG_WGMMA_OF(type, shape, size, add, operands, ...)                 \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " add                     \
                ", 0;\n"                                                        \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+               "wgmma.mma_async.sync.aligned.m64n" shape ".f32." type "." type \
                " {" SGLANG_PLACES_##size "}, " operands ";\n}"                 \
                : SGLANG_SUMS_##size(0)                                         \
                : __VA_ARGS__)
 
 #define SGLANG_WGMMA(n, size, ...)                            \
   if constexpr (kSize == size && std::is_same_v<T, __half>) { \
-    SGLANG_WGMMA_OF("f16", n, size, __VA_ARGS__);             \
+    SGLANG_WGMMA_OF("f16", #n "k16", size, __VA_ARGS__);      \
   } else if constexpr (kSize == size) {                       \
-    SGLANG_WGMMA_OF("bf16", n, size, __VA_ARGS__);            \
+    SGLANG_WGMMA_OF("bf16", #n "k16", size, __VA_ARGS__);     \
   }
 
 // d (+)= a @ b.T over the 64 columns of two panels. `a` has 64 rows, and `b` has 2 * kSize.
@@ -125,6 +125,27 @@ __device__ __forceinline__ void multiply_panels(float (&d)[kSize], Operand a, Op
     SGLANG_WGMMA(128, 64, "%66", "%64, %65, add, 1, 1, 0, 0", SGLANG_INPUTS)
     SGLANG_WGMMA(256, 128, "%130", "%128, %129, add, 1, 1, 0, 0", SGLANG_INPUTS)
 #undef SGLANG_INPUTS
+  }
+}
+
+// d = a @ b.T over the 128 columns of two panels of FP8. The tensor cores keep only about 13 bits
+// of such a sum, so the caller adds the panels' sums up itself.
+template <int kSize>
+__device__ __forceinline__ void multiply_fp8_panels(float (&d)[kSize], Operand a, Operand b) {
+  static_assert((kSize <= 32 && kSize % 8 == 0) || kSize == 64);
+#pragma unroll
+  for (int bytes = 0; bytes < kPanelRowBytes; bytes += 32) {
+#define SGLANG_WGMMA_FP8(n, size, add, operands)                                           \
+  if constexpr (kSize == size) {                                                           \
+    SGLANG_WGMMA_OF("e4m3", #n "k32", size, add, operands ", add, 1, 1", "l"(a.at(bytes)), \
+                    "l"(b.at(bytes)), "r"(bytes));                                         \
+  }
+    SGLANG_WGMMA_FP8(16, 8, "%10", "%8, %9")
+    SGLANG_WGMMA_FP8(32, 16, "%18", "%16, %17")
+    SGLANG_WGMMA_FP8(48, 24, "%26", "%24, %25")
+    SGLANG_WGMMA_FP8(64, 32, "%34", "%32, %33")
+    SGLANG_WGMMA_FP8(128, 64, "%66", "%64, %65")
+#undef SGLANG_WGMMA_FP8
   }
 }
 

@@ -5,45 +5,11 @@
 // product can fill its ring with weights while this one runs.
 #pragma once
 
-#include "linear_stages.cuh"
+#include "linear_products.cuh"
 
 namespace sglang {
 
 constexpr int kLinearThreads = 2 * kWarpgroup;
-
-// Hands over the sums of the first `pairs` pairs of tokens.
-template <typename T, int kTokens, int kSplit, int kStages>
-__device__ __forceinline__ void multiply_stages(LinearStages<T, kTokens, kSplit, kStages>& stages,
-                                                Barrier* ready, int steps, int rank, int pairs) {
-  float products[kTokens / 2] = {};
-  Cursor<kStages> at;
-  auto multiply = [&] {
-    ready[at.stage].wait(at.parity);
-    fence_async_proxy();  // for the inputs
-    begin_products();
-    multiply_panels<T>(products, stages.weights[at.stage], stages.inputs[at.stage], true);
-    commit_products();
-  };
-  pin(products);
-#pragma unroll 1
-  for (; steps > kStages; --steps, at.advance()) {
-    multiply();
-    await_products<0>();
-    stages.ring.release(at.stage);
-  }
-  // Nothing is loaded after the last lap, so its products need not wait for each other.
-#pragma unroll 1
-  for (; steps > 0; --steps, at.advance()) multiply();
-  await_products<0>();
-  pin(products);
-#pragma unroll
-  for (int i = 0; i < kTokens / 2; i += 4) {
-    if (const int pair = i + threadIdx.x % 4; pair < pairs) {
-      stages.hand_over(pair, stages.sums[rank][pair / kSplit][threadIdx.x / 4],
-                       float4{products[i], products[i + 1], products[i + 2], products[i + 3]});
-    }
-  }
-}
 
 // Adds up the parts of a sum for a pair of tokens, always in the same order.
 template <int kParts, typename Part>
@@ -59,30 +25,35 @@ __device__ __forceinline__ Vec<float, 2> add_parts(Part part_from) {
 
 // A block takes 64 rows of weights: if gated, 32 gate rows and the matching up rows. The kSplit
 // blocks of a cluster divide the columns. Only bf16 takes `gains`, for linear.cuh's reason.
-template <typename T, int kTokens, int kSplit, int kStages, int kSharedBytes>
-__global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
-    hopper_linear(const __grid_constant__ CUtensorMap weight, T* out, const T* input, const T* bias,
-                  const T* gains, const T* residual, int64_t out_stride, int64_t input_stride,
+// The inputs have the type X, and the weights W. Either may be FP8, with scales.
+template <typename T, typename X, typename W, int kTokens, int kSplit, int kStages,
+          int kResidentBlocks, int kSharedBytes>
+__global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
+    hopper_linear(const __grid_constant__ CUtensorMap weight, T* out, const X* input, const T* bias,
+                  const X* gains, const T* residual, int64_t out_stride, int64_t input_stride,
                   int64_t residual_stride, int tokens, int outputs, int width, int gated,
-                  int constant_weight, float eps, float scale) {
-  using Stages = LinearStages<T, kTokens, kSplit, kStages>;
+                  int constant_weight, float eps, float scale, const float* weight_scales,
+                  int64_t weight_row_stride, int64_t weight_group_stride, int weight_row_shift,
+                  const float* input_scales) {
+  using Stages = LinearStages<X, W, kTokens, kSplit, kStages>;
   Stages& stages = dynamic_shared<Stages, kSharedBytes>();
   const int rank = kSplit > 1 ? cluster_rank() : 0;
   const int first_output = blockIdx.x / kSplit * (gated ? kBoxRows : kTileRows);
   const int first_token = block_in_y_and_z() * kTokens;
   const int own_tokens = min(max(tokens - first_token, 0), kTokens),
             pairs = ceil_div(own_tokens, 2);
-  const int panels = ceil_div(width, kPanelColumns), first_panel = rank * panels / kSplit;
-  const int steps = (rank + 1) * panels / kSplit - first_panel;
-  const int first_column = first_panel * kPanelColumns;
-  const LinearLoader<T, kTokens, kSplit, kStages> loader{
+  const int all_steps = ceil_div(width, Stages::kStepColumns),
+            first_step = rank * all_steps / kSplit;
+  const int steps = (rank + 1) * all_steps / kSplit - first_step;
+  const int first_column = first_step * Stages::kStepColumns;
+  const LinearLoader<X, W, kTokens, kSplit, kStages> loader{
       stages,
       weight,
       {stages, input + first_token * input_stride + first_column,
        gains ? gains + first_column : nullptr, input_stride, own_tokens, width - first_column},
       gains,
       {first_output, first_output + (gated ? outputs : kBoxRows)},
-      first_panel,
+      first_step,
       steps,
       width,
       __shfl_sync(kAllLanes, int(threadIdx.x) / kWarp - 4, 0)};
@@ -90,10 +61,11 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
   if (constant_weight) launch_dependents();
   if (threadIdx.x == 0) {
     prefetch_map(weight);
+    constexpr int kArrivals = Stages::kWidens ? kWarp : 1;  // see Ring::release_as_thread
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) stages.normalised[stage].init(1);
+    for (int stage = 0; stage < kStages; ++stage) stages.normalised[stage].init(kArrivals);
     stages.gathered.init(1);
-    stages.ring.init(1 + kWarp, 4);
+    stages.ring.init(1 + kWarp, 4 * kArrivals);
     const int own_pairs = (pairs + kSplit - 1 - rank) / kSplit;
     const int pair_bytes = 2 * sizeof(float) * (kTileRows + (gains != nullptr));
     if (kSplit > 1) stages.gathered.arrive_expecting(kSplit * own_pairs * pair_bytes);
@@ -101,6 +73,16 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
   __syncthreads();
   if (!constant_weight) await_predecessor();
   loader.start_weights();
+  const auto scales = [&] {
+    if constexpr (std::is_same_v<W, Fp8>) {
+      const int warp = threadIdx.x % kWarpgroup / kWarp;
+      return WarpScales({weight_scales, weight_row_stride, weight_group_stride, weight_row_shift},
+                        (warp < 2 ? loader.first_rows[0] : loader.first_rows[1]) + warp % 2 * 16,
+                        outputs << gated, first_step, steps);
+    } else {
+      return nullptr;
+    }
+  }();
   if (kSplit > 1) await_cluster();
   await_predecessor();
   loader.start_inputs();
@@ -135,7 +117,19 @@ __global__ void __launch_bounds__(kLinearThreads, kTokens <= 32 ? 4 : 3)
   if (loader.loader >= 0) {
     loader.run(rank, pairs);
   } else {
-    multiply_stages(stages, gains ? stages.normalised : stages.ring.filled, steps, rank, pairs);
+    constexpr bool kQuantised = std::is_same_v<X, Fp8>;
+    const TokenScales token_scales(input_scales + first_token, kQuantised ? own_tokens : 0);
+    float products[kTokens / 2] = {};
+    multiply_stages(products, stages, gains ? stages.normalised : stages.ring.filled, steps,
+                    scales);
+    if (kQuantised) token_scales.finish(products);
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; i += 4) {
+      if (const int pair = i + threadIdx.x % 4; pair < pairs) {
+        stages.hand_over(pair, stages.sums[rank][pair / kSplit][threadIdx.x / 4],
+                         float4{products[i], products[i + 1], products[i + 2], products[i + 3]});
+      }
+    }
   }
   kSplit > 1 ? stages.gathered.wait(0) : __syncthreads();
 

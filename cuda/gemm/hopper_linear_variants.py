@@ -7,36 +7,54 @@ from sgl_prebuilt.build import CudaKernel, Excluded, Target, Variant
 MAX_SHARED = 113 * 1024
 
 
-def shared_bytes(tokens: int, split: int, stages: int) -> int:
+def shared_bytes(panels: int, tokens: int, split: int, stages: int) -> int:
     """The size of LinearStages, which the kernel checks."""
-    stage, pair = 128 * (64 + tokens + 1) + 24, 16 * 34 + 8
+    stage, pair = 128 * (64 + panels * (tokens + 1)) + 24, 16 * 34 + 8
     pairs = tokens // 2 + -(tokens // 2) % split
     size = stages * stage + pairs * pair + 16 * tokens + 8
     return size + -size % 1024
 
 
+def shapes(dtype: str) -> Iterator[tuple[str, int, int, int]]:
+    """What is FP8, the tokens, the stages, and the blocks that the registers of an SM allow."""
+    for tokens, stages in product(range(8, 65, 8), (4, 6, 8)):
+        yield "", tokens, stages, 4 if tokens <= 32 else 3
+        if tokens % 16 == 0:
+            yield "w8a8_", tokens, stages, {48: 3, 64: 2}.get(tokens, 4)
+        if tokens in (8, 16, 32):
+            yield "w8a16_", tokens, stages, {8: 4 if dtype == "bf16" else 3, 16: 3}.get(tokens, 2)
+
+
 def variants(target: Target) -> Iterator[Variant | Excluded]:
-    for dtype, tokens, split, stages in product(
-        ("bf16", "fp16"), range(8, 65, 8), (1, 2, 4, 8), (4, 6, 8)
-    ):
-        name = f"{dtype}_tokens{tokens}_split{split}_stages{stages}"
-        if (shared := shared_bytes(tokens, split, stages)) > MAX_SHARED:
+    typed = ((dtype, shape) for dtype in ("bf16", "fp16") for shape in shapes(dtype))
+    for (dtype, shape), split in product(typed, (1, 2, 4, 8)):
+        fp8, tokens, stages, resident = shape
+        name = f"{dtype}_{fp8}tokens{tokens}_split{split}_stages{stages}"
+        input = "fp8e4nv" if fp8 == "w8a8_" else dtype
+        if (
+            shared := shared_bytes(2 if fp8 == "w8a16_" else 1, tokens, split, stages)
+        ) > MAX_SHARED:
             continue
         if target.capability != 90:
             yield Excluded(name, "it is written for Hopper's wgmma; linear serves this target")
             continue
         yield Variant(
             name,
-            f"""weight: tensormap, out: *{dtype}, input: *const {dtype} % 16,
-                bias: *const {dtype}, gains: *const {dtype} % 16, residual: *const {dtype},
+            f"""weight: tensormap, out: *{dtype}, input: *const {input} % 16,
+                bias: *const {dtype}, gains: *const {input} % 16, residual: *const {dtype},
                 out_stride: i64, input_stride: i64, residual_stride: i64, tokens: i32,
                 outputs: i32, width: i32, gated: i32,
-                constant_weight: i32, eps: fp32, scale: fp32""",
+                constant_weight: i32, eps: fp32, scale: fp32, weight_scales: *const fp32,
+                weight_row_stride: i64, weight_group_stride: i64, weight_row_shift: i32,
+                input_scales: *const fp32""",
             {
                 "T": dtype,
+                "X": input,
+                "W": "fp8e4nv" if fp8 else dtype,
                 "kTokens": tokens,
                 "kSplit": split,
                 "kStages": stages,
+                "kResidentBlocks": resident,
                 "kSharedBytes": shared,
             },
             threads=256,

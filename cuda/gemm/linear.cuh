@@ -2,37 +2,27 @@
 //   out = residual + scale * gate(weight @ rmsnorm(input) + bias)
 #pragma once
 
+#include "../common/fp8.cuh"
 #include "../common/tensor_core.cuh"
 
 namespace sglang {
 
 constexpr int kLinearRows = 16, kLinearTokens = 8;
 
-// Loads 16 bytes of weights that will not be read again, or gives zeros unless `wanted`.
-__device__ __forceinline__ uint4 stream_in(const void* from, bool wanted) {
-  uint4 words{};
-  if (wanted) {
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "l"(from));
-  }
-  return words;
-}
-
 // A block takes 16 rows of weights (if gated, 8 gate rows and the matching 8 up rows) and kTokens
-// tokens, and its warps divide the columns. Weights are loaded straight into tensor-core fragments:
-// the order of columns does not matter to a dot product, so each lane loads 16 contiguous bytes.
+// tokens, and its warps divide the columns. Weights are loaded straight into tensor-core fragments.
 //
 // RMSNorm's weights multiply the input, and its 1 / rms multiplies the result. The values in
 // between could overflow fp16, so this is for bf16 only. With `constant_weight`, the first weights
 // are loaded while the previous kernel is still running.
-template <typename T, bool kTensorCores, bool kNorm, int kRows, int kTokens, int kChunks,
-          int kThreads>
+template <typename T, typename W, bool kTensorCores, bool kNorm, int kRows, int kTokens,
+          int kChunks, int kThreads>
 __global__ void __launch_bounds__(kThreads, 2)
-    linear(T* out, const T* input, const T* weight, const T* bias, const T* gains,
+    linear(T* out, const T* input, const W* weight, const T* bias, const T* gains,
            const T* residual, int64_t out_stride, int64_t input_stride, int64_t weight_stride,
            int64_t residual_stride, int tokens, int outputs, int width, int gated,
-           int constant_weight, float eps, float scale) {
+           int constant_weight, float eps, float scale, const float* weight_scales,
+           int64_t weight_row_stride, int64_t weight_group_stride, int weight_row_shift) {
   static_assert(kRows == kLinearRows && kTokens == kLinearTokens,
                 "the plan sizes the grid by these");
   static_assert(!kNorm || (kTensorCores && std::is_same_v<T, __nv_bfloat16>));
@@ -43,7 +33,13 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int first_token = block_in_y_and_z() * kTokens;
   const int64_t upper_row = min(first_output + g, outputs - 1);
   const int64_t lower_row = gated ? upper_row + outputs : min(first_output + g + 8, outputs - 1);
-  const T *upper = weight + upper_row * weight_stride, *lower = weight + lower_row * weight_stride;
+  const W *upper = weight + upper_row * weight_stride, *lower = weight + lower_row * weight_stride;
+  constexpr bool kScaled = std::is_same_v<W, Fp8>;
+  // For element i of a thread's four products.
+  auto scale_of = [&](int i, int column) {
+    const Scales scales{weight_scales, weight_row_stride, weight_group_stride, weight_row_shift};
+    return scales.at(i < 2 ? upper_row : lower_row, min(column, width - 1) / kScaleGroup);
+  };
 
   // The output element that this thread writes, if any.
   const int own_row = threadIdx.x % kLinearRows, own_token = threadIdx.x / kLinearRows;
@@ -61,8 +57,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       const int column = column_of(start, c);
-      uppers[c] = stream_in(upper + column, column < width);
-      lowers[c] = stream_in(lower + column, column < width);
+      uppers[c] = stream_in<8 * sizeof(W)>(upper + column, column < width);
+      lowers[c] = stream_in<8 * sizeof(W)>(lower + column, column < width);
     }
   };
 
@@ -99,8 +95,14 @@ __global__ void __launch_bounds__(kThreads, 2)
           x = {multiply_bf16_pairs(x.x, gain.x), multiply_bf16_pairs(x.y, gain.y),
                multiply_bf16_pairs(x.z, gain.z), multiply_bf16_pairs(x.w, gain.w)};
         }
-        mma<T>(products, uppers[c].x, lowers[c].x, uppers[c].y, lowers[c].y, x.x, x.y);
-        mma<T>(products, uppers[c].z, lowers[c].z, uppers[c].w, lowers[c].w, x.z, x.w);
+        if constexpr (kScaled) {
+          float unscaled[4] = {};
+          mma_eight<T>(unscaled, widen_eight<T>(uppers[c]), widen_eight<T>(lowers[c]), x);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) products[i] += unscaled[i] * scale_of(i, column_of(start, c));
+        } else {
+          mma_eight<T>(products, uppers[c], lowers[c], x);
+        }
       }
       if (start + kRound < width) request_weights(start + kRound);
     }
@@ -109,8 +111,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const T* row = input + min(first_token + 2 * t + i % 2, tokens - 1) * input_stride;
-        products[i] +=
-            static_cast<float>((i < 2 ? upper : lower)[column]) * static_cast<float>(row[column]);
+        float value = static_cast<float>((i < 2 ? upper : lower)[column]);
+        if constexpr (kScaled) value *= scale_of(i, column);
+        products[i] += value * static_cast<float>(row[column]);
       }
     }
   }

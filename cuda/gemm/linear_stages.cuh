@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/cluster.cuh"
+#include "../common/fp8.cuh"
 #include "../common/tensor_core.cuh"
 #include "../common/wgmma.cuh"
 
@@ -9,16 +10,21 @@ namespace sglang {
 
 constexpr int kTileRows = 64, kBoxRows = kTileRows / 2;
 
-template <typename T, int kTokens, int kSplit, int kStages>
+// T is the type of the inputs, and W that of the weights.
+template <typename T, typename W, int kTokens, int kSplit, int kStages>
 struct LinearStages {
   // Each of these warps has stages of its own.
   static constexpr int kLoaders = kStages % 4 ? 3 : 4;
   static constexpr int kOwnPairs = ceil_div(kTokens / 2, kSplit);
   static_assert(kStages % kLoaders == 0);
+  static constexpr int kStepColumns = kPanelRowBytes / sizeof(W);
+  // FP8 weights are widened for 16-bit inputs, of which a step then has two panels.
+  static constexpr int kPanels = sizeof(T) / sizeof(W);
+  static constexpr bool kWidens = kPanels == 2;
 
   Panel<kTileRows> weights[kStages];
-  Panel<kTokens> inputs[kStages];
-  Vec<T, 8> gains[kStages][kPanelColumns / 8];
+  Panel<kTokens> inputs[kStages * kPanels];
+  Vec<__nv_bfloat16, 8> gains[kStages * kPanels][kPanelColumns / 8];
   // Pair p of tokens is finished by the block p % kSplit, to which every block sends its part. A
   // float4 is as wgmma gives it: two tokens of a row, and of the row 8 further on. Two are padding.
   float4 sums[kSplit][kOwnPairs][kTileRows / 2 + 2];
@@ -63,7 +69,7 @@ __device__ __forceinline__ float apply_gains(uint4& inputs, Vec<__nv_bfloat16, 8
   return squares;
 }
 
-// A lane's share of copying the inputs and the gains: eight columns of every fourth token. They do
+// A lane's share of copying the inputs and the gains: 16 bytes of every fourth token. They do
 // not go by TMA, where they would queue behind the weights of the next kernels' blocks.
 template <typename T, int kTokens>
 class InputCopier {
@@ -73,49 +79,50 @@ class InputCopier {
   __device__ __forceinline__ InputCopier(Stages& stages, const T* input, const T* gains,
                                          int64_t stride, int tokens, int columns) {
     const int lane = threadIdx.x % kWarp, token = lane / 8, chunk = lane % 8;
-    input_ = Stages::early(input + token * stride + 8 * chunk);
-    gains_ = Stages::early(gains && token == 0 ? gains + 8 * chunk : nullptr);
+    input_ = Stages::early(input + token * stride + kChunkColumns * chunk);
+    gains_ = Stages::early(gains && token == 0 ? gains + kChunkColumns * chunk : nullptr);
     stride_ = Stages::early(4 * stride);
     inputs_to_ = Stages::early(shared_address(&stages.inputs[0].chunk(token, chunk)));
     gains_to_ = Stages::early(shared_address(&stages.gains[0][chunk]));
     tokens_ = Stages::early(tokens - token);
-    columns_ = Stages::early(columns - 8 * chunk);
+    columns_ = Stages::early(columns - kChunkColumns * chunk);
   }
 
-  __device__ __forceinline__ void copy(int step, int stage) const {
-    const int column = step * kPanelColumns;
+  __device__ __forceinline__ void copy(int panel, int place) const {
+    const int column = panel * 8 * kChunkColumns;
 #pragma unroll
     for (int i = 0; i < kTokens; i += 4) {
       // Four rows further on, the swizzle has the row's halves exchanged.
-      const uint32_t to = (inputs_to_ ^ i % 8 * 16) + (stage * kTokens + i) * kPanelRowBytes;
+      const uint32_t to = (inputs_to_ ^ i % 8 * 16) + (place * kTokens + i) * kPanelRowBytes;
       copy_async(to, input_ + i / 4 * stride_ + column, i < tokens_ && column < columns_);
     }
-    if (gains_) copy_async(gains_to_ + stage * kPanelRowBytes, gains_ + column, column < columns_);
+    if (gains_) copy_async(gains_to_ + place * kPanelRowBytes, gains_ + column, column < columns_);
   }
 
  private:
+  static constexpr int kChunkColumns = 16 / sizeof(T);
   const T *input_, *gains_;
   int64_t stride_;
   uint32_t inputs_to_, gains_to_;
   int tokens_, columns_;
 };
 
-// A block's share of the product: two boxes of rows, and one panel of columns for each step.
-template <typename T, int kTokens, int kSplit, int kStages>
+// A block's share of the product: two boxes of rows, and one panel of weights for each step.
+template <typename T, typename W, int kTokens, int kSplit, int kStages>
 struct LinearLoader {
-  using Stages = LinearStages<T, kTokens, kSplit, kStages>;
+  using Stages = LinearStages<T, W, kTokens, kSplit, kStages>;
 
   Stages& stages;
   const CUtensorMap& weight;
   InputCopier<T, kTokens> inputs;
   const T* gains;
-  int first_rows[2], first_panel, steps, width;
+  int first_rows[2], first_step, steps, width;
   // This warp's number among the loaders, which is negative in the other warpgroup.
   int loader;
 
   __device__ __forceinline__ bool loads() const { return loader >= 0 && loader < Stages::kLoaders; }
   __device__ __forceinline__ int column_of(int step) const {
-    return (first_panel + step) * kPanelColumns;
+    return (first_step + step) * Stages::kStepColumns;
   }
 
   __device__ __forceinline__ void load_weights(int step) const {
@@ -130,7 +137,10 @@ struct LinearLoader {
 
   __device__ __forceinline__ void load_inputs(int step) const {
     const unsigned stage = unsigned(step) % kStages;
-    inputs.copy(step, stage);
+#pragma unroll
+    for (int i = 0; i < Stages::kPanels; ++i) {
+      inputs.copy(step * Stages::kPanels + i, stage * Stages::kPanels + i);
+    }
     stages.ring.filled[stage].arrive_after_copies();
   }
 
@@ -157,7 +167,7 @@ struct LinearLoader {
       }
     }
     __syncwarp();
-    if (gains && threadIdx.x < 2 * steps) {
+    if (gains && threadIdx.x < 2 * Stages::kPanels * steps) {
       prefetch_line(gains + min(column_of(0) + threadIdx.x * 32, width - 1));
     }
   }
@@ -205,16 +215,16 @@ struct LinearLoader {
       const auto at = Cursor<kStages>::at(step);
       stages.ring.await(at);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int chunk = 4 * half + lane / 8;
-        const Vec<T, 8> own_gains = stages.gains[at.stage][chunk];
+      for (int half = 0; half < 2 * Stages::kPanels; ++half) {
+        const int panel = at.stage * Stages::kPanels + half / 2, chunk = half % 2 * 4 + lane / 8;
+        const Vec<T, 8> own_gains = stages.gains[panel][chunk];
 #pragma unroll
         for (int i = 0; i < kTokens / 8; ++i) {
-          squares[i] +=
-              apply_gains(stages.inputs[at.stage].chunk(8 * i + lane % 8, chunk), own_gains);
+          squares[i] += apply_gains(stages.inputs[panel].chunk(8 * i + lane % 8, chunk), own_gains);
         }
       }
-      stages.normalised[at.stage].arrive_as_warp();
+      Barrier& done = stages.normalised[at.stage];
+      Stages::kWidens ? done.arrive() : done.arrive_as_warp();
     }
   }
 };

@@ -2,10 +2,7 @@
 // value.
 #pragma once
 
-#include <cuda_fp8.h>
-
-#include <cfloat>
-
+#include "../common/fp8.cuh"
 #include "../common/reduce.cuh"
 
 namespace sglang {
@@ -13,9 +10,8 @@ namespace sglang {
 // kLanes threads share a row. They read it twice, and the second read hits the cache.
 template <typename T, int kVec, int kLanes, int kThreads>
 __global__ void __launch_bounds__(kThreads)
-    quant_fp8(__nv_fp8_e4m3* out, float* scales, const T* input, int64_t rows, int64_t out_stride,
+    quant_fp8(Fp8* out, float* scales, const T* input, int64_t rows, int64_t out_stride,
               int64_t scale_stride, int64_t input_stride, int width) {
-  constexpr float kLargestFp8 = 448;
   const int64_t row = int64_t{blockIdx.x} * (kThreads / kLanes) + threadIdx.x / kLanes;
   const unsigned first = threadIdx.x % kLanes * kVec, end = row < rows ? width : 0;
   input += row * input_stride;
@@ -35,7 +31,7 @@ __global__ void __launch_bounds__(kThreads)
   for (unsigned column = first; column < end; column += kLanes * kVec) {
     const auto values = load<kVec>(input + column);
     store(out + row * out_stride + column,
-          Vec<__nv_fp8_e4m3, kVec>::from([&](int i) { return values[i] * inverse; }));
+          round_to_fp8<kVec>([&](int i) { return values[i] * inverse; }));
   }
 }
 

@@ -74,7 +74,8 @@ def test_each_wrong_argument_is_named(name, device):
         argument = op.__code__.co_varnames[position]
         wrong = ["text", [1]]
         if isinstance(value, torch.Tensor):
-            wrong += [value.double(), value.flatten()[0], value.float().to_sparse()]
+            other_rank = value[None, None] if argument.startswith("scales") else value.flatten()[0]
+            wrong += [value.double(), other_rank, value.float().to_sparse()]
         for bad in wrong:
             with pytest.raises((TypeError, ValueError), match=rf"^{name}: .*\b{argument}\b"):
                 op(*good[:position], bad, *good[position + 1 :])

@@ -1,5 +1,8 @@
 """Which calls get Hopper's own kernels."""
 
+import itertools
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -82,3 +85,30 @@ def test_other_gpus_get_the_portable_kernels(driver):
     driver.capabilities = [80]
     prefill(), linear(), moe()
     assert len(driver.launches) > 3 and hopper_launches(driver) == 0
+
+
+def fp8(*shape):
+    return empty(*shape, dtype=torch.float8_e4m3fn)
+
+
+def test_fp8_weights_have_a_variant_for_every_number_of_tokens(driver):
+    one = empty(1, dtype=torch.float32)
+    for rows, width in ((64, 128), (20_000, 8192)):
+        weight = fp8(rows, width)
+        for tokens, rounds in itertools.product(range(1, 80, 7), (False, True)):
+            before, given = len(driver.launches), {"weight_scale": one, "fp8_inputs": rounds}
+            sp.fused_linear(empty(tokens, width), weight, out=empty(tokens, rows), **given)
+            assert len(driver.launches) - before == 1 + (rounds and tokens > 8)
+    assert hopper_launches(driver) == 48
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100, 120])
+def test_fp8_experts_run_or_are_refused_by_name(capability, driver):
+    driver.capabilities = [capability]
+    scales = dict.fromkeys(("w1_scale", "w2_scale"), empty(4, dtype=torch.float32))
+    for tokens, rounds in itertools.product((2, 100), (False, True)):
+        x, routes = empty(tokens, 64), (empty(tokens, 2), empty(tokens, 2, dtype=torch.int32))
+        refusal = pytest.raises(sp.UnsupportedError, match="sm_80 has no FP8 instructions")
+        with refusal if capability == 80 else nullcontext():
+            sp.fused_moe(x, fp8(4, 32, 64), fp8(4, 64, 16), *routes, x, **scales, fp8_inputs=rounds)
+    assert len(driver.launches) == (0 if capability == 80 else 4 * 5 + 2)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import sgl_prebuilt as sp
+from support.fp8 import WEIGHT_FORMS, random_fp8
 from support.numerics import Framed, assert_rounded
 
 
@@ -51,3 +52,35 @@ def test_values(shape, dtype, device):
 @pytest.mark.parametrize("tokens", [1, 32, 2048, 8192])
 def test_a_layer_of_qwen3_30b_a3b(tokens):
     check(tokens, 128, 8, 2048, 768, torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize("form", WEIGHT_FORMS)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (3, 8, 2, 272, 144),
+        (17, 2, 1, 528, 40),
+        (23, 2, 1, 144, 400),
+        (60, 8, 4, 256, 96),
+        (300, 4, 2, 144, 272),
+        (7, 3, 3, 150, 35),
+    ],
+)
+@pytest.mark.parametrize("fp8_inputs", [False, True])
+def test_fp8_weights(shape, form, fp8_inputs, dtype, device):
+    tokens, experts, top_k, hidden, width = shape
+    x = torch.randn(tokens, hidden, device=device).to(dtype)
+    (w1, of_w1, exact_w1), (w2, of_w2, exact_w2) = (
+        random_fp8(experts, rows, columns, form=form, device=device, deviation=columns**-0.5)
+        for rows, columns in ((2 * width, hidden), (hidden, width))
+    )
+    weights = torch.rand(tokens, top_k, device=device) / 2 + 0.5
+    ids = torch.randint(-1, experts + 1, (tokens, top_k), device=device)
+    of_w2 = of_w2 if form == "block" else of_w2.squeeze((1, 2))
+    options = {"w1_scale": of_w1, "w2_scale": of_w2, "fp8_inputs": fp8_inputs}
+    result = sp.fused_moe(x, w1, w2, weights, ids, **options)
+    expected = per_expert_loop(x, exact_w1, exact_w2, weights, ids)
+    if fp8_inputs and tokens * top_k > 12 * experts:  # three factors are rounded to 4 bits
+        assert (result - expected).norm() < 0.06 * expected.norm()
+    else:
+        assert_rounded(result, expected, row_slack=max(2 * torch.finfo(dtype).eps, 1e-5))

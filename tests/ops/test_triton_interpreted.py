@@ -13,6 +13,7 @@ import sgl_prebuilt as sp
 from sgl_prebuilt.build.toolchain import triton_toolchain
 from sgl_prebuilt.pack.flavours import load_matrix
 from support import commands
+from support.fp8 import random_fp8
 
 _gaps = itertools.count(1)
 
@@ -71,6 +72,22 @@ def moe_layer(dtype):
     return lambda: sp.fused_moe(x, w1, w2, *routes)
 
 
+def fp8_moe_layer(dtype):
+    (w1, of_w1, _), (w2, of_w2, _) = (
+        random_fp8(3, *shape, form=form, device="cpu", deviation=0.05)
+        for shape, form in (((160, 144), "block"), ((144, 80), "row"))
+    )
+    x, routes = spaced(25, 144, dtype=dtype), (torch.rand(25, 2), torch.randint(-1, 3, (25, 2)))
+    return lambda: sp.fused_moe(x, w1, w2, *routes, w1_scale=of_w1, w2_scale=of_w2)
+
+
+def fp8_gemm(dtype):
+    a, of_a, _ = random_fp8(37, 150, form="group", device="cpu")
+    b, of_b, _ = random_fp8(131, 150, form="block", device="cpu", deviation=0.1)
+    bias = torch.randn(131).to(dtype)
+    return lambda: sp.fp8_scaled_mm(a, b.T, of_a, of_b.T, dtype, bias)
+
+
 def agrees(call, expected):
     return torch.allclose(call().float(), expected.float(), rtol=4e-3, atol=4e-3)
 
@@ -81,6 +98,7 @@ def check_every_plan():
     torch.manual_seed(0)
     seen = set()
     cases = activation, other_activations, alignment, prefill_attention, grouped_gemm, moe_layer
+    cases += fp8_moe_layer, fp8_gemm
     for case, dtype in itertools.product(cases, (torch.float32, torch.float16)):
         call = case(dtype)
         expected = call().clone()
@@ -96,6 +114,8 @@ def check_that_swapped_strides_show(call, expected, kernel, arguments):
     from support.interpreted_plans import interpreted
 
     strides = [name for name in arguments if re.search(r"_stride|(input|out)_(in|out)", name)]
+    if kernel == "moe_grouped_gemm":  # without scales, their strides are not used
+        strides = [name for name in strides if arguments[name]]
     assert len(strides) >= 4
     for a, b in itertools.pairwise(strides):
         with interpreted(lambda given, a=a, b=b: given.update({a: given[b], b: given[a]})):

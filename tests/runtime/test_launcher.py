@@ -102,6 +102,10 @@ def test_every_op_finds_its_variants_on_every_target(driver, target):
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         for width in (64, 128, 18):
             for name, arguments in op_samples(dtype, width=width).items():
+                if (name, target) == ("fp8_scaled_mm", "sm_80"):
+                    with pytest.raises(sp.UnsupportedError, match="sm_80 has no FP8 instructions"):
+                        sp.fp8_scaled_mm(*map_tensors(on_gpu, arguments))
+                    continue
                 launched = len(driver.launches)
                 getattr(sp, name)(*map_tensors(on_gpu, arguments))
                 assert len(driver.launches) > launched, name

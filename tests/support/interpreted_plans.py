@@ -41,7 +41,8 @@ def _layout(tensor, position):
         s if n > 1 else int(i == last)
         for i, (n, s) in enumerate(zip(tensor.shape, tensor.stride(), strict=True))
     ]
-    alignment = math.gcd(16, tensor.data_ptr(), *(s * tensor.itemsize for s in strides[:-1]))
+    apart = strides[1:] if last == 1 and strides[0] == 1 < strides[1] else strides[:-1]
+    alignment = math.gcd(16, tensor.data_ptr(), *(s * tensor.itemsize for s in apart))
     return Layout(position, tensor.dtype, tuple(tensor.shape), tuple(strides), alignment)
 
 

@@ -12,6 +12,9 @@ def op_samples(dtype=torch.bfloat16, rows=5, width=64):
     def ints(values):
         return torch.as_tensor(values, dtype=torch.int32)
 
+    def fp8(*shape):
+        return torch.randn(shape).to(torch.float8_e4m3fn)
+
     def caches():
         return floats(20, 16, 2, width), floats(20, 16, 2, width)
 
@@ -60,8 +63,16 @@ def op_samples(dtype=torch.bfloat16, rows=5, width=64):
         "top_k_renorm_prob": (floats(rows, width).softmax(1), index + 3),
         "top_p_renorm_prob": (floats(rows, width).softmax(1), 0.8),
         "sgl_per_token_quant_fp8": (
-            *(floats(rows, width), torch.zeros(rows, width).to(torch.float8_e4m3fn)),
+            *(floats(rows, width), fp8(rows, width)),
             torch.zeros(rows, 1),
+        ),
+        "sgl_per_token_group_quant_8bit": (
+            *(floats(rows, width), fp8(rows, width), torch.zeros(rows, -(-width // 16))),
+            *(16, 1e-10, -448.0, 448.0),
+        ),
+        "fp8_scaled_mm": (
+            *(fp8(rows, width), fp8(24, width).T, torch.rand(rows, 1), torch.rand(24)),
+            *(dtype, floats(24)),
         ),
         "layernorm_modulate": (
             floats(rows, 3, width),

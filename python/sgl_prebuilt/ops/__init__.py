@@ -10,6 +10,7 @@ from sgl_prebuilt.ops.activation import (
 )
 from sgl_prebuilt.ops.adaln import layernorm_modulate as layernorm_modulate
 from sgl_prebuilt.ops.decode_attention import paged_decode_attention as paged_decode_attention
+from sgl_prebuilt.ops.fp8_gemm import fp8_scaled_mm as fp8_scaled_mm
 from sgl_prebuilt.ops.kv_store import store_kv as store_kv
 from sgl_prebuilt.ops.linear import fused_linear as fused_linear
 from sgl_prebuilt.ops.moe_alignment import (
@@ -29,6 +30,9 @@ from sgl_prebuilt.ops.norm import (
 from sgl_prebuilt.ops.pointwise import bias_silu as bias_silu, gated_residual as gated_residual
 from sgl_prebuilt.ops.prefill_attention import paged_prefill_attention as paged_prefill_attention
 from sgl_prebuilt.ops.quant_fp8 import sgl_per_token_quant_fp8 as sgl_per_token_quant_fp8
+from sgl_prebuilt.ops.quant_groups import (
+    sgl_per_token_group_quant_8bit as sgl_per_token_group_quant_8bit,
+)
 from sgl_prebuilt.ops.renorm import (
     top_k_renorm_prob as top_k_renorm_prob,
     top_p_renorm_prob as top_p_renorm_prob,

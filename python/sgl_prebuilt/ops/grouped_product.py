@@ -16,6 +16,7 @@ class GroupedProduct(NamedTuple):
     block_size: int
     top_k: int
     out: Layout
+    weight_scale: Layout | None = None
 
     def row_tiles(self, tile_pairs: int) -> int:
         """The host does not know the padded total, so every block that might be used counts."""

@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
+from sgl_prebuilt.ops.fp8_scales import FP8, SCALES, check_weight, dequantise, find_scales
 from sgl_prebuilt.ops.grouped_product import GroupedProduct
 from sgl_prebuilt.ops.hopper.moe_gemm import plan_hopper_gemm
-from sgl_prebuilt.ops.rows import ceil_div, empty_beside, has_rows, is_count
+from sgl_prebuilt.ops.quant_groups import plan_groups_of_128
+from sgl_prebuilt.ops.rows import ceil_div, empty_beside, fits_vectors, has_rows, is_count
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
 from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
@@ -23,17 +25,21 @@ def moe_grouped_gemm(
     block_size: int,
     top_k: int = 1,
     out: Tensor | None = None,
+    *,
+    weight_scale: Tensor | None = None,
 ) -> Tensor:
     """`out[pair] = weights[expert of pair] @ input[pair // top_k]`, and zeros for a filtered pair.
 
     `input` is `[rows, k]`, `weights` `[experts, n, k]` and the result `[rows * top_k, n]`.
-    `block_size` is what the ids were aligned to, a multiple of 16.
+    `block_size` is what the ids were aligned to, a multiple of 16. FP8 `weights` need
+    `weight_scale`, which has for each expert what `fused_linear` takes.
     """
     if out is None:
         sized = has_rows(input) and has_rows(weights) and weights.dim() == 3 and is_count(top_k)
         out = empty_beside(input, (input.shape[0] * top_k, weights.shape[1]) if sized else (0, 0))
     _moe_grouped_gemm(
-        input, weights, sorted_ids, expert_ids, num_tokens_post_pad, block_size, top_k, out
+        *(input, weights, sorted_ids, expert_ids, num_tokens_post_pad, block_size, top_k),
+        *(out, weight_scale),
     )
     return out
 
@@ -47,7 +53,10 @@ def _check(
     block_size: int,
     top_k: int,
     out: Layout,
+    weight_scale: Layout | None,
 ) -> None:
+    check_weight("weights", weights, input)
+    find_scales("weight_scale", weight_scale, weights)
     if block_size <= 0 or block_size % _BLOCK_MULTIPLE:
         raise ValueError(f"block_size must be a multiple of {_BLOCK_MULTIPLE}, got {block_size}")
     if top_k <= 0:
@@ -64,27 +73,49 @@ def _check(
         raise ValueError(f"num_tokens_post_pad must have shape [1], got {list(total.shape)}")
 
 
-def plan_gemm(planner: Planner, product: GroupedProduct) -> Plan:
+def plan_gemm(planner: Planner, product: GroupedProduct, fp8_inputs: bool = False) -> Plan:
     weights, out = product.weights, product.out
     if 0 in out.shape:
         return ()
     if plan := plan_hopper_gemm(planner, product):
         return plan
     _, n, k = weights.shape
-    shape = "general"
-    aligned = product.input.alignment == weights.alignment == out.alignment == 16
-    if aligned and n % 8 == k % 8 == 0 and out.dtype.itemsize == 2:
-        heights = planner.shipped("moe_grouped_gemm", "TILE_M")
-        shape = f"rows{max(rows for rows in heights if product.block_size % rows == 0)}"
-    kernel = planner.variant("moe_grouped_gemm", f"{TYPE_NAMES[out.dtype]}_{shape}")
-    row_tiles = product.row_tiles(kernel.constants["TILE_M"])
+    dtype, scales = (
+        TYPE_NAMES[out.dtype],
+        find_scales("weight_scale", product.weight_scale, weights),
+    )
+    aligned = fits_vectors(k, weights, product.input, out) and n % 8 == 0 and dtype != "fp32"
+    before: Plan = ()
+    name, input_scales = "moe_grouped_gemm", None
+    if not aligned:
+        variant = f"{dtype}_w8a16_general" if scales.layout else f"{dtype}_general"
+    elif not scales.layout:
+        heights = planner.shipped(name, "TILE_M")
+        variant = f"{dtype}_rows{max(rows for rows in heights if product.block_size % rows == 0)}"
+    elif product.block_size % 64:
+        name, variant = "moe_fp8_gemv", dtype
+    elif fp8_inputs:
+        before, rounded, input_scales = plan_groups_of_128(planner, product.input)
+        product, variant = product._replace(input=rounded), f"{dtype}_w8a8_rows64"
+    else:
+        variant = f"{dtype}_w8a16_rows64"
+
+    kernel = planner.variant(name, variant)
+    arguments = product.launch_arguments() | scales.launch_arguments("weight")
+    if name == "moe_fp8_gemv":
+        pairs, columns = kernel.constants["kTilePairs"], kernel.constants["kTileColumns"]
+    else:
+        pairs, columns = kernel.constants["TILE_M"], kernel.constants["TILE_N"]
+        arguments["input_scales"] = input_scales
     return (
+        *before,
         kernel.launch(
-            (row_tiles * ceil_div(n, kernel.constants["TILE_N"]),),
+            (product.row_tiles(pairs) * ceil_div(n, columns),),
             weights=weights,
             expert_stride=weights.strides[0],
             weight_stride=weights.strides[1],
-            **product.launch_arguments(),
+            scales_expert_stride=scales.matrix_stride,
+            **arguments,
         ),
     )
 
@@ -98,13 +129,16 @@ def _reference(
     block_size: int,
     top_k: int,
     out: Tensor,
+    weight_scale: Tensor | None,
 ) -> None:
     blocks = min(ceil_div(max(int(total), 0), block_size), len(sorted_ids) // block_size)
     for block, expert in enumerate(expert_ids[:blocks].tolist()):
         pairs = sorted_ids[block * block_size :][:block_size].long()
         pairs = pairs[(pairs >= 0) & (pairs < len(out))]
         if 0 <= expert < len(weights):
-            out[pairs] = (input[pairs // top_k].float() @ weights[expert].float().T).to(out.dtype)
+            scales = None if weight_scale is None else weight_scale[expert]
+            matrix = dequantise(weights[expert], scales)
+            out[pairs] = (input[pairs // top_k].float() @ matrix.T).to(out.dtype)
         else:
             out[pairs] = 0
 
@@ -113,7 +147,8 @@ _moe_grouped_gemm = declare(
     moe_grouped_gemm,
     {
         "input": Spec(FLOATS, "rows k"),
-        "weights": Spec("input", "experts n k"),
+        "weights": Spec((*FLOATS, FP8), "experts n k"),
+        "weight_scale": SCALES,
         "sorted_ids": Spec(INT32, "slots"),
         "expert_ids": Spec(INT32, "blocks"),
         "num_tokens_post_pad": Spec(INT32, "one"),

@@ -21,6 +21,10 @@ class Target:
         return self.name.endswith("a")
 
     @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
     def has_pdl(self) -> bool:
         return self.capability >= 90
 

@@ -15,7 +15,7 @@ INT64 = (torch.int64,)
 
 
 class Spec(NamedTuple):
-    """What one tensor argument must be. Its last dimension is always contiguous."""
+    """What one tensor argument must be."""
 
     #: The dtypes allowed, or the name of an earlier argument whose dtype it shares.
     dtype: tuple[torch.dtype, ...] | str
@@ -23,6 +23,8 @@ class Spec(NamedTuple):
     #: every argument; a leading "*" for any dimensions at all.
     shape: str
     written: bool = False
+    #: If not, its last dimension must be contiguous.
+    strided: bool = False
 
 
 class Contract:
@@ -44,12 +46,12 @@ class Contract:
                     links.append((axis, *first_use[size]))
             like = arguments.index(spec.dtype) if isinstance(spec.dtype, str) else None
             ranks = range(len(sizes), MAX_DIMS + 1 if leading else len(sizes) + 1)
-            self._rules.append((name, position, like, spec.dtype, ranks, links, spec.written))
+            self._rules.append((name, position, like, ranks, links, *spec))
         self._arguments = arguments
 
     def check(self, given: Sequence[Any]) -> None:
         """`given` has a Layout for each tensor. Raises TypeError or ValueError."""
-        for name, position, like, dtypes, ranks, links, written in self._rules:
+        for name, position, like, ranks, links, dtypes, _, written, strided in self._rules:
             if given[position] is None:
                 continue
             _, dtype, shape, strides, _, _ = given[position]
@@ -69,7 +71,7 @@ class Contract:
                         f"{self._arguments[other]} is {self._pattern(self._arguments[other])} = "
                         f"{list(given[other][2])}"
                     )
-            if shape and strides[-1] != 1 and shape[-1] > 1 and 0 not in shape:
+            if shape and strides[-1] != 1 and shape[-1] > 1 and 0 not in shape and not strided:
                 raise ValueError(
                     f"the last dimension of {name} must be contiguous, got stride {strides[-1]}"
                 )

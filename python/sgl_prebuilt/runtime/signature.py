@@ -25,6 +25,9 @@ class Parameter(NamedTuple):
     default: object = inspect.Parameter.empty
     #: For `Tensor | int` and the like: the number type that the public function also takes.
     scalar: "builtins.type | None" = None
+    #: A parameter that joins a released op is keyword-only. It keeps its default in the primitive,
+    #: so that calls of `.into` without it still work.
+    keyword_only: bool = False
 
     @property
     def kind(self) -> str:
@@ -36,6 +39,8 @@ class Parameter(NamedTuple):
         """A dtype only shapes the result. A tensor or a number is both: None, then the number."""
         if self.type is torch.dtype:
             return []
+        if self.keyword_only:
+            return [self]
         if self.scalar:
             return [
                 Parameter(self.name, self.type, True),
@@ -72,14 +77,15 @@ def parameters_of(function: Callable[..., object]) -> list[Parameter]:
         options = typing.get_args(hints[name]) or (hints[name],)
         optional = type(None) in options
         scalar = options[1] if len(options) > 1 and not optional else None
-        parameters.append(Parameter(name, options[0], optional, parameter.default, scalar))
+        by_name = parameter.kind is parameter.KEYWORD_ONLY
+        parameters.append(Parameter(name, options[0], optional, parameter.default, scalar, by_name))
     return parameters
 
 
 def schema(parameters: Sequence[Parameter], written: Collection[str]) -> str:
     """The parameters in torch's schema language."""
     texts = []
-    for index, (name, type_, optional, default, _) in enumerate(parameters):
+    for index, (name, type_, optional, default, *_) in enumerate(parameters):
         alias = f"(a{index}!)" if name in written else ""
         value = "" if default is inspect.Parameter.empty else f"={default}"
         texts.append(f"{_SCHEMA_TYPES[type_]}{alias}{'?' if optional else ''} {name}{value}")

@@ -35,7 +35,8 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     #: In elements. A dimension of size 1 has stride 0, or 1 if it is the last.
     strides: tuple[int, ...]
-    #: The largest power of two, up to 16, that divides the address of every row.
+    #: The largest power of two, up to 16, that divides the address of every row; or of every
+    #: column, in a column-major matrix.
     alignment: int
     #: In bytes, from the start of that argument or of the scratch memory.
     offset: int = 0

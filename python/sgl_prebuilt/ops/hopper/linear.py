@@ -2,7 +2,10 @@
 
 import functools
 
-from sgl_prebuilt.ops.hopper.panels import PANEL_COLUMNS, fits_panels, in_panels
+import torch
+
+from sgl_prebuilt.ops.fp8_scales import FP8, Scales
+from sgl_prebuilt.ops.hopper.panels import fits_panels, in_panels, panel_columns
 from sgl_prebuilt.ops.rows import blocks_in_y_and_z, ceil_div
 from sgl_prebuilt.runtime.device import Device
 from sgl_prebuilt.runtime.planner import Plan, Planner
@@ -10,24 +13,30 @@ from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 KERNEL = "hopper_linear"
 _TILE_ROWS = 64
-#: Bytes of shared memory that the hardware reserves for a block, and the blocks that the registers
-#: of an SM allow.
-_RESERVED, _MAX_RESIDENT = 1024, 4
+_SHAPE = "kTokens", "kSplit", "kStages", "kResidentBlocks"
+#: Bytes of shared memory that the hardware reserves for a block.
+_RESERVED = 1024
 #: A cluster must lie within one group of SMs, so clusters cannot fill every place.
 _USABLE_BY_CLUSTERS = 0.8
 
 
 @functools.lru_cache(1024)
-def _choose_variant(device: Device, dtype: str, tokens: int, tiles: int, panels: int) -> str:
+def _choose_variant(device: Device, types: str, tokens: int, tiles: int, panels: int) -> str:
     """Speed comes from having many weights on their way at once, in a single wave of blocks."""
     gpu, ranks = device.gpu, {}
+    shapes = {
+        name: (entry.shared, *(int(str(entry.constants[key])) for key in _SHAPE))
+        for name, entry in device.unit(KERNEL).variants.items()
+        if name.startswith(f"{types}_tokens")
+    }
+    sizes = {shape[1] for shape in shapes.values()}
+    fewest = min((size for size in sizes if size >= tokens), default=max(sizes))
     # With a few waves of long blocks, much of the GPU idles during the last. Halves end it sooner.
     halved = 2 < tiles / gpu.multiprocessors <= 8 and panels >= 64
-    for name, entry in device.unit(KERNEL).variants.items():
-        if not name.startswith(f"{dtype}_tokens{tokens}_"):
+    for name, (shared, block_tokens, split, stages, by_registers) in shapes.items():
+        if block_tokens != fewest:
             continue
-        split, stages = (int(str(entry.constants[key])) for key in ("kSplit", "kStages"))
-        resident = min((gpu.max_shared + _RESERVED) // (entry.shared + _RESERVED), _MAX_RESIDENT)
+        resident = min((gpu.max_shared + _RESERVED) // (shared + _RESERVED), by_registers)
         places, blocks = resident * gpu.multiprocessors, tiles * split
         fits = split == 1 or (blocks <= _USABLE_BY_CLUSTERS * places and panels >= 4 * split)
         if not (split == 2 if halved else fits):
@@ -52,16 +61,37 @@ def plan_hopper_linear(
     scale: float,
     constant_weight: bool,
     out: Layout,
+    scales: Scales,
+    fp8_inputs: bool,
 ) -> Plan | None:
     if not (planner.shipped(KERNEL, "kTokens") and fits_panels(input, weight, gains)):
         return None
     (tokens, width), outputs = input.shape, out.shape[1]
-    block_tokens = planner.smallest(KERNEL, "kTokens", tokens)
-    tiles, panels = ceil_div(weight.shape[0], _TILE_ROWS), ceil_div(width, PANEL_COLUMNS)
-    name = _choose_variant(planner.device, TYPE_NAMES[input.dtype], block_tokens, tiles, panels)
-    kernel = planner.variant(KERNEL, name)
-    token_blocks = blocks_in_y_and_z(tokens, block_tokens, "rows of input")
+    if gated and scales.group_stride and outputs % 16:  # a warp's rows would be in two blocks
+        return None
+    tiles, panels = ceil_div(weight.shape[0], _TILE_ROWS), ceil_div(width, panel_columns(weight))
+    types, before, input_scales = TYPE_NAMES[input.dtype], [], None
+    if fp8_inputs:
+        given, input = input, planner.scratch(FP8, tokens, width)
+        input_scales = planner.scratch(torch.float32, tokens)
+        rounding = planner.variant("linear_inputs", types).launch(
+            (tokens,),
+            out=input,
+            scales=input_scales,
+            input=given,
+            gains=gains,
+            input_stride=given.strides[0],
+            width=width,
+            eps=eps,
+        )
+        types, before, gains = f"{types}_w8a8", [rounding], None
+    elif scales.layout:
+        types += "_w8a16"
+    rounded = planner.smallest(KERNEL, "kTokens", tokens)
+    kernel = planner.variant(KERNEL, _choose_variant(planner.device, types, rounded, tiles, panels))
+    token_blocks = blocks_in_y_and_z(tokens, kernel.constants["kTokens"], "rows of input")
     return (
+        *before,
         kernel.launch(
             (tiles * kernel.constants["kSplit"], *token_blocks),
             input=input,
@@ -80,5 +110,7 @@ def plan_hopper_linear(
             constant_weight=constant_weight,
             eps=eps,
             scale=scale,
+            input_scales=input_scales,
+            **scales.launch_arguments("weight"),
         ),
     )

@@ -28,6 +28,7 @@ def plan_hopper_gemm(
     heights = [n for n in planner.shipped(_KERNEL, "kTilePairs") if block_size % n == 0]
     if not (
         heights
+        and product.weight_scale is None
         and fits_panels(product.input, weights, out)
         and (pair_weights is None or pair_weights.dtype is torch.float32)
     ):
