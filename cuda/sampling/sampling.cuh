@@ -1,4 +1,4 @@
-// Draws one token for each row of logits, with that row's own temperature, top-k, top-p and seed.
+// Draws one token for each row of logits, with that row's own temperature, filters and seed.
 #pragma once
 
 #include "threshold.cuh"
@@ -62,10 +62,10 @@ __device__ __forceinline__ void draw(const BlockRow<T, kVec, kThreads>& row, flo
 // A block for each row. A NaN counts as masked, and a row with nothing left gives token 0.
 // `invalid` may be null. It marks the rows that have a NaN, or whose largest logit is infinite.
 template <typename T, int kVec, int kThreads, int kMassBits, int kGreedyBelowMillionths>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     sampling(int* tokens, int* invalid, const T* logits, const float* temperatures,
              const int64_t* seeds, const void* offsets, const int* top_ks, const float* top_ps,
-             int offsets_are_int64, int64_t row_stride, int vocabulary) {
+             const float* min_ps, int offsets_are_int64, int64_t row_stride, int vocabulary) {
   __shared__ RadixHistogram histogram;
   const int64_t request = blockIdx.x;
   const BlockRow<T, kVec, kThreads> row{logits + request * row_stride, vocabulary};
@@ -104,6 +104,9 @@ __global__ void __launch_bounds__(kThreads)
   float floor = kNoFloor;
   if (top_k > 0 && top_k < vocabulary) floor = top_k_threshold(row, histogram, own_largest, top_k);
   if (top_p < 1) floor = top_p_threshold(row, histogram, floor, weigh, top_p);
+  if (const float min_p = min_ps ? min_ps[request] : 0.f; min_p > 0) {
+    floor = fmaxf(floor, largest + __log2f(fminf(min_p, 1)) / scale);
+  }
   const uint64_t random =
       random_bits(seeds[request], load_index(offsets, offsets_are_int64, request));
   draw(row, floor, weigh, random, tokens + request);

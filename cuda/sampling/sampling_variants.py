@@ -14,8 +14,8 @@ def variants(target: Target) -> Iterator[Variant]:
                 f"""tokens: *i32, invalid: *i32,
                     logits: *const {dtype} {"% 16" if vec > 1 else ""},
                     temperatures: *const fp32, seeds: *const i64, offsets: *const void,
-                    top_ks: *const i32, top_ps: *const fp32, offsets_are_int64: i32,
-                    row_stride: i64, vocabulary: i32""",
+                    top_ks: *const i32, top_ps: *const fp32, min_ps: *const fp32,
+                    offsets_are_int64: i32, row_stride: i64, vocabulary: i32""",
                 {
                     "T": dtype,
                     "kVec": vec,

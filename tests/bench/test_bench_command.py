@@ -23,7 +23,9 @@ def test_a_model_with_random_weights(folder, capsys):
 def test_the_floor_counts_every_matrix_once(tmp_path):
     benchmark.save_shape(SHAPES["llama-3.2-1b"], tmp_path)
     norms = 33 * 2048
-    assert benchmark._step_weights(read_config(tmp_path), 1) == 1_235_814_400 - norms
+    assert (
+        benchmark._layer_weights(read_config(tmp_path), 1) == 1_235_814_400 - norms - 128_256 * 2048
+    )
 
 
 def test_startup_on_saved_random_weights(tiny, tmp_path, monkeypatch):

@@ -104,6 +104,7 @@ def test_a_hundred_requests_through_a_small_cache(tiny, engine):
 @pytest.mark.gpu
 def test_memory_beyond_the_weights_and_the_cache(tmp_path):
     save_shape(SHAPES["llama-3.2-1b"], tmp_path)
+    gc.collect()  # earlier tests' tensors must not count as memory that was there before
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before, tokens = torch.cuda.memory_reserved(), 200_000
@@ -180,8 +181,8 @@ def test_the_context_is_used_to_its_last_token(tiny):
         ({"prompt": "a", "sampling_params": {"temperature": float("nan")}}, "temperature must be"),
         ({"prompt": "a", "sampling_params": {"stop": [""]}}, "non-empty string"),
         (
-            {"prompt": "a", "sampling_params": {"min_p": 0.1, "n": 1}},
-            "min_p = 0.1 is not supported",
+            {"prompt": "a", "sampling_params": {"min_new_tokens": 1, "n": 1}},
+            "min_new_tokens = 1 is not supported",
         ),
     ],
 )

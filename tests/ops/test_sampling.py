@@ -46,6 +46,14 @@ SETTINGS = [
 ]
 
 
+def test_min_p_keeps_what_is_likely_enough_at_the_temperature(dtype, device):
+    logits = torch.tensor([0.0, -1, -2, -3, 0], device=device).to(dtype).expand(600, 5).contiguous()
+    seeds, ones = torch.arange(600, device=device), torch.ones(600, device=device)
+    for temperature, min_p, kept in ((1, 0.3, 2), (2, 0.3, 3), (2, 0, 4), (1, 1, 1)):
+        tokens = sp.sample(logits, ones * temperature, seeds, seeds * 0, min_p=ones * min_p)
+        assert set(tokens.tolist()) == {*range(kept), 4}
+
+
 @pytest.mark.parametrize("vocabulary", [2, 17, 1000, 50_257, 128_256, 300_000])
 def test_each_draw_inverts_the_distribution(vocabulary, dtype, device):
     settings = SETTINGS * (3 if device == "cuda" else 1)
@@ -124,7 +132,9 @@ def test_the_engine_learns_which_rows_are_invalid(vocabulary, temperature, dtype
     seeds = torch.arange(8, device=device)
     out, invalid = torch.full((2, 8), -7, dtype=torch.int32, device=device)
     temperatures = torch.full((8,), temperature, device=device)
-    sample_and_check(logits, temperatures, seeds, torch.zeros_like(seeds), None, None, out, invalid)
+    sample_and_check(
+        logits, temperatures, seeds, torch.zeros_like(seeds), None, None, out, None, invalid
+    )
     assert invalid.tolist() == [0, 1, 1, 1, 1, 1, 0, 0]
     assert out.tolist() == draw(logits, temperature)
 

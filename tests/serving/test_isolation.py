@@ -120,10 +120,10 @@ def test_every_client_gets_an_answer_whatever_the_limit_on_open_files(lone, clie
 
 def test_a_batchs_long_outputs_are_written_in_portions():
     async def portions():
-        generation = Generation()
+        generation = Generation(bytes)
         generation.outputs += [Output(generation, index, "", 1) for index in range(50)]
         for output in generation.outputs:
-            output.extend([0] * 10_000, "", {"type": "length"}, 0)
+            output.extend([0] * 10_000, "", {"type": "length"}, 0, None)
         return [[output.index for output in changed] async for changed in generation.changes()]
 
     given = asyncio.run(portions())
@@ -150,7 +150,9 @@ def test_images_that_wait_for_the_vision_tower_fill_a_bounded_space():
     async def parse(_):
         return SimpleNamespace(prompts=["an image"], ignored_keys=[], batched=False)
 
-    intake = SimpleNamespace(device=SimpleNamespace(type="cpu"), check_prompt=run_tower)
+    intake = SimpleNamespace(
+        device=SimpleNamespace(type="cpu"), check_prompt=run_tower, spell=bytes
+    )
     parsers, workers = SimpleNamespace(parse=parse), SimpleNamespace(prompts=0)
     endpoint = GenerationEndpoint(FrontEnd("", intake, parsers, workers, Limits(len(body), 1, 99)))
 

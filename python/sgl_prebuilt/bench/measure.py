@@ -23,7 +23,8 @@ _WARM_UPS = 2  # the second captures the prefill's graph
 
 _TO_FIRST_TOKEN = """
 import sys, sgl_prebuilt
-engine = sgl_prebuilt.Engine(sys.argv[1], sys.argv[2], device=sys.argv[3])
+folder, dtype, device, quantization = sys.argv[1:]
+engine = sgl_prebuilt.Engine(folder, dtype, device=device, quantization=quantization or None)
 engine.generate(input_ids=list(range(128)), sampling_params={"temperature": 0, "max_new_tokens": 1})
 print(flush=True)
 """
@@ -57,7 +58,9 @@ def measure_case(
     first = _request_seconds(engine, config, batch, prompt, 1)
     step = (_request_seconds(engine, config, batch, prompt, new_tokens) - first) / (new_tokens - 1)
     context = batch * (prompt + new_tokens / 2) * bytes_per_token(config, engine.dtype)
-    floor = (_step_weights(config, batch) * engine.dtype.itemsize + context) / bandwidth
+    head = config.hidden * config.vocabulary * engine.dtype.itemsize
+    layers = _layer_weights(config, batch) * (1 if engine.quantization else engine.dtype.itemsize)
+    floor = (head + layers + context) / bandwidth
     return {
         "batch": batch,
         "prompt": prompt,
@@ -69,10 +72,12 @@ def measure_case(
     }
 
 
-def measure_startup(folder: Path, dtype: str, device: torch.device) -> dict[str, float]:
+def measure_startup(
+    folder: Path, dtype: str, device: torch.device, quantization: str | None = None
+) -> dict[str, float]:
     """Times a new process to its first token, alternating with one that runs only `_FLOOR`."""
     commands = {
-        "first_token_s": [_TO_FIRST_TOKEN, str(folder), dtype, str(device)],
+        "first_token_s": [_TO_FIRST_TOKEN, str(folder), dtype, str(device), quantization or ""],
         "floor_s": [_FLOOR, str(device), *map(str, weight_files(folder))],
     }
     times: dict[str, list[float]] = {name: [] for name in commands}
@@ -97,7 +102,7 @@ def save_shape(
     if weights_on:
         weights = Weights(torch.bfloat16, weights_on)
         Model(read_config(folder), weights, None, 1)
-        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in weights.tensors.items()}
+        tensors = {name: m.values.to("cpu", copy=True) for name, m in weights.matrices.items()}
         save_file(tensors, folder / "model.safetensors")
 
 
@@ -116,13 +121,11 @@ def _request_seconds(
     return statistics.median(times[_WARM_UPS:])
 
 
-def _step_weights(config: ModelConfig, batch: int) -> float:
-    """How many matrix parameters a decode step reads, assuming that experts are chosen evenly."""
+def _layer_weights(config: ModelConfig, batch: int) -> float:
+    """How many of the layers' parameters a decode step reads, if experts are chosen evenly."""
     widths = [3.0 * config.intermediate] * config.layers
     if moe := config.moe:
         reached = moe.experts * (1 - (1 - moe.top_k / moe.experts) ** batch)
         for layer in moe.layers:
             widths[layer] = 3 * moe.intermediate * reached + moe.experts
-    return (
-        config.hidden * (config.vocabulary + sum(widths)) + config.layers * config.attention_weights
-    )
+    return config.hidden * sum(widths) + config.layers * config.attention_weights

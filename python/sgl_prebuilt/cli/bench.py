@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--attention-backend", default="auto", help="auto, triton or sdpa")
     add("--prefill-graph", default="auto", choices=("auto", "on", "off"))
     add("--dtype", default="bfloat16", help="default: %(default)s")
+    add("--quantization", choices=("fp8",), help="quantise the weights as they load")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--json", action="store_true", help="print JSON; the table goes to stderr")
 
@@ -91,6 +92,7 @@ def _measure(
             max_running_requests=max(batch for batch, _ in cases),
             attention_backend=args.attention_backend,
             prefill_graph=args.prefill_graph,
+            quantization=args.quantization,
             load_format="auto" if args.model and not args.random_weights else "dummy",
         ) as engine:
             config = read_config(folder)
@@ -99,7 +101,7 @@ def _measure(
                     engine, config, batch, prompt, args.new_tokens, bandwidth
                 )
         if args.startup:
-            yield benchmark.measure_startup(folder, args.dtype, device)
+            yield benchmark.measure_startup(folder, args.dtype, device, args.quantization)
 
 
 def _describe(result: dict[str, Any]) -> str:

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
     add("--ignore-eos", action="store_true")
     add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
+    add("--quantization", choices=("fp8",), help="quantise the weights as they load")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--prefill-graph", default="auto", choices=("auto", "on", "off"))
 
@@ -53,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
         device=args.device,
         max_running_requests=1,
         prefill_graph=args.prefill_graph,
+        quantization=args.quantization,
     )
     print(_describe_path(engine, chosen=args.device != "auto"), file=sys.stderr)
 
@@ -98,6 +100,7 @@ def _read_prompt(name: str) -> str:
 
 def _describe_path(engine: "Engine", *, chosen: bool) -> str:
     dtype = str(engine.dtype).removeprefix("torch.")
+    dtype += " with FP8 weights" if engine.quantization else ""
     if engine.device.type == "cuda":
         pack, gpu = installed_pack(), machine.gpus()[engine.device.index]
         target = machine.require_target(pack.manifest, gpu).name

@@ -16,6 +16,7 @@ _ENGINE_OPTIONS = (
     "prefill_graph",
     "disable_cuda_graph",
     "load_format",
+    "quantization",
 )
 _DEFAULT = "default: %(default)s"
 
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("each worker's engine").add_argument
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
+    add("--quantization", choices=("fp8",), help="quantise the weights as they load")
     add("--context-length", type=_positive)
     add("--max-total-tokens", type=_positive, help="the size of its KV cache, in tokens")
     add("--max-running-requests", type=_positive, default=256, help=_DEFAULT)

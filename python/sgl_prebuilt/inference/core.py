@@ -11,9 +11,9 @@ from sgl_prebuilt.inference.checkpoint.config import read_config, read_generatio
 from sgl_prebuilt.inference.checkpoint.files import locate
 from sgl_prebuilt.inference.checkpoint.generation_config import check_generation_settings
 from sgl_prebuilt.inference.execution.loading import Loader
-from sgl_prebuilt.inference.execution.placement import choose_device, choose_dtype
+from sgl_prebuilt.inference.execution.placement import choose_device, choose_dtype, choose_fp8
 from sgl_prebuilt.inference.execution.prefill_policy import resolve_prefill
-from sgl_prebuilt.inference.execution.runner import Runner
+from sgl_prebuilt.inference.execution.runner import Runner, StepResults
 from sgl_prebuilt.inference.memory import allocating
 from sgl_prebuilt.inference.model.attention import PREFILL_BACKENDS
 from sgl_prebuilt.inference.model.decoder import Model
@@ -25,7 +25,7 @@ from sgl_prebuilt.inference.scheduling.scheduler import Scheduler, Step
 _log = logging.getLogger("sgl_prebuilt")
 
 #: A step that has been launched, and a function that waits for its results.
-_Launched = tuple[Step, Callable[[], list[list[int]]]]
+_Launched = tuple[Step, Callable[[], StepResults]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,7 @@ class CoreOptions:
     disable_cuda_graph: bool
     load_format: str
     prefill_graph: str | bool | None
+    quantization: str | None
 
     def __post_init__(self) -> None:
         optional = ("context_length", "max_total_tokens")
@@ -53,6 +54,8 @@ class CoreOptions:
                 raise ValueError(f"{name} must be a positive integer, got {value!r}")
         if self.load_format not in ("auto", "dummy"):
             raise ValueError(f"load_format must be auto or dummy, got {self.load_format!r}")
+        if self.quantization not in (None, "fp8"):
+            raise ValueError(f"quantization must be fp8 or None, got {self.quantization!r}")
 
 
 class Core:
@@ -73,6 +76,8 @@ class Core:
         config = read_config(folder)
         check_generation_settings(read_generation_settings(folder))
         self.dtype = choose_dtype(options.dtype, config.saved_dtype, self.device)
+        fp8 = choose_fp8(options.quantization, config.fp8, self.device)
+        self.quantization = "fp8" if fp8 else None
         self.prefill_policy = resolve_prefill(
             prefill_graph=options.prefill_graph,
             attention_backend=options.attention_backend,
@@ -86,7 +91,7 @@ class Core:
         self.intake = Intake(folder, config, options.context_length, self.dtype, self.device)
         context_length, page_size = self.intake.context_length, options.page_size
 
-        loader = Loader(config, self.dtype, self.device, engine_count)
+        loader = Loader(config, self.dtype, self.device, engine_count, fp8)
         model = loader.model(folder if has_weights else None, context_length)
         if (tokens := options.max_total_tokens) is None:
             usable = options.max_running_requests * (context_length + page_size)
@@ -142,7 +147,7 @@ class Core:
                 # If a request stops at this token, its row in the next step is wasted.
                 step, wait = launched
                 self._ahead = _launch(runner, self._scheduler.step_after(step))
-                self._deliver(step, *wait())
+                self._deliver(step, wait())
         self._dirty = False
 
     def retire(self) -> None:
@@ -197,14 +202,19 @@ class Core:
                 self._scheduler.add(request)
         self._dirty = False
 
-    def _deliver(self, step: Step, tokens: list[int], invalid: list[int]) -> None:
-        rows = zip(step.requests, step.spans, tokens, invalid, strict=True)
-        for request, (_, end), token, is_invalid in rows:
+    def _deliver(self, step: Step, results: StepResults) -> None:
+        if results.scores:
+            results.scores.deliver_prompts()
+        rows = zip(step.requests, step.spans, results.tokens, results.invalid, strict=True)
+        for row, (request, (_, end), token, is_invalid) in enumerate(rows):
             # A prefill chunk that does not end the prompt yields no token.
             if end != len(request.tokens) or request.finish_reason:
                 continue
-            if is_invalid:
+            scores = request.scores
+            if is_invalid or (scores and step.prefill and not scores.is_finite):
                 self._handle_invalid_logits(request)
+            elif scores and results.scores:
+                request.append(token, *results.scores.outputs.read(row, 1, scores.options.top))
             else:
                 request.append(token)
             if request.finish_reason:
@@ -213,6 +223,8 @@ class Core:
     def _handle_invalid_logits(self, request: Request) -> None:
         # In a prefill, one token's NaN spreads to the KV of earlier tokens, in pages that other
         # requests may share. So a request with shared pages is retried once with its own.
+        if request.scores and not request.scores.is_finite:
+            request.scores.prompt.clear()
         if request.shares_pages:
             request.stop_sharing_pages()
         else:

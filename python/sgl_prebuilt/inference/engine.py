@@ -10,7 +10,7 @@ import torch
 
 from sgl_prebuilt.errors import NumericalError
 from sgl_prebuilt.inference.core import Core, CoreOptions
-from sgl_prebuilt.inference.requests.prompts import normalise
+from sgl_prebuilt.inference.requests.prompts import each_sample, normalise
 from sgl_prebuilt.inference.requests.request import Request
 
 Result = TypeVar("Result")
@@ -37,6 +37,7 @@ class Engine:
         disable_cuda_graph: bool = False,
         load_format: str = "auto",
         prefill_graph: str | bool | None = "auto",
+        quantization: str | None = None,
     ) -> None:
         options = CoreOptions(
             model_path=model_path,
@@ -51,10 +52,12 @@ class Engine:
             disable_cuda_graph=disable_cuda_graph,
             load_format=load_format,
             prefill_graph=prefill_graph,
+            quantization=quantization,
         )
         self._core = core = Core(options)
         self._intake = core.intake
         self.device, self.dtype, self.prefill_policy = core.device, core.dtype, core.prefill_policy
+        self.quantization = core.quantization
         self.attention_backend = core.prefill_policy.backend
         self.context_length = core.intake.context_length
         self._lock = threading.RLock()  # an RLock, since `_locked` must know which thread holds it
@@ -90,8 +93,12 @@ class Engine:
         image_data: Any = None,
         routed_dp_rank: int | None = None,
         data_parallel_rank: int | None = None,
+        return_logprob: bool | Sequence[bool] | None = False,
+        logprob_start_len: int | Sequence[int] | None = None,
+        top_logprobs_num: int | Sequence[int] | None = None,
+        return_text_in_logprobs: bool = False,
     ) -> Any:
-        """A dict with `text`, `output_ids` and `meta_info`; for a batch, a list of them.
+        """A dict with `text`, `output_ids` and `meta_info`; for a batch or `n` > 1, a list.
 
         With `stream`, an iterator of such dicts, each with everything so far and the prompt's
         `index`. No chat template is applied. Every prompt is checked before any of them runs.
@@ -104,10 +111,18 @@ class Engine:
             image_data=image_data,
             routed_dp_rank=routed_dp_rank,
             data_parallel_rank=data_parallel_rank,
+            return_logprob=return_logprob,
+            logprob_start_len=logprob_start_len,
+            top_logprobs_num=top_logprobs_num,
+            return_text_in_logprobs=return_text_in_logprobs,
         )
-        requests = list(map(self._intake.make_request, self._intake.check(prompts)))
+        requests = [
+            self._intake.make_request(checked._replace(params=params))
+            for checked in self._intake.check(prompts)
+            for params in each_sample(checked.params)
+        ]
         if stream:
-            return self._stream(requests, prompts.batched)
+            return self._stream(requests, prompts.has_many_results)
         try:
             self._locked(self._add, requests)
             for request in requests:
@@ -116,9 +131,9 @@ class Engine:
         finally:
             self._abort(requests)
         self._locked(self._core.retire)
-        _raise_failure(requests, prompts.batched)
-        results = [request.result() for request in requests]
-        return results if prompts.batched else results[0]
+        self._raise_failure(requests, prompts.has_many_results)
+        results = [request.result(self._intake.spell) for request in requests]
+        return results if prompts.has_many_results else results[0]
 
     def shutdown(self) -> None:
         """Frees the weights, the vision tower, the KV cache and the graphs."""
@@ -149,7 +164,7 @@ class Engine:
         finally:
             self._abort(requests)
         self._locked(self._core.retire)
-        _raise_failure(requests, batched)
+        self._raise_failure(requests, batched)
 
     def _add(self, requests: list[Request]) -> None:
         for request in requests:
@@ -164,7 +179,7 @@ class Engine:
     def _new_results(self, requests: list[Request], shown: dict[int, int]) -> list[dict[str, Any]]:
         self._core.repair()
         return [
-            {**requests[index].result(), "index": index}
+            {**requests[index].result(self._intake.spell), "index": index}
             for index, count in shown.items()
             if requests[index].generated > count or requests[index].finish_reason
         ]
@@ -185,10 +200,11 @@ class Engine:
                 self._lock.release()
             raise
 
-
-def _raise_failure(requests: list[Request], batched: bool) -> None:
-    for index, request in enumerate(requests):
-        if request.error:
-            error = NumericalError(f"prompt {index}: {request.error}" if batched else request.error)
-            error.results = [request.result() for request in requests]
-            raise error
+    def _raise_failure(self, requests: list[Request], batched: bool) -> None:
+        for index, request in enumerate(requests):
+            if request.error:
+                error = NumericalError(
+                    f"prompt {index}: {request.error}" if batched else request.error
+                )
+                error.results = [request.result(self._intake.spell) for request in requests]
+                raise error

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from sgl_prebuilt.inference.requests.intake import CheckedPrompt, Intake
+from sgl_prebuilt.inference.requests.logprobs import Scores
 from sgl_prebuilt.inference.requests.prompts import Prompt
 from sgl_prebuilt.inference.requests.request import ImageFeatures
 from sgl_prebuilt.serving.errors import HttpError
@@ -65,7 +66,7 @@ class FrontEnd:
     @contextmanager
     def new_generation(self) -> Iterator[Generation]:
         """When the block ends, for any reason, its unfinished prompts are aborted."""
-        generation = Generation()
+        generation = Generation(self.intake.spell)
         try:
             yield generation
         finally:
@@ -85,7 +86,8 @@ class FrontEnd:
         if self.closed:
             raise HttpError(503, "the server is shutting down")
         for index, (name, (job, images)) in enumerate(zip(parsed.ids, jobs, strict=True)):
-            generation.outputs.append(Output(generation, index, name, len(job.ids)))
+            scores = Scores.of(job.params.logprobs, job.ids)
+            generation.outputs.append(Output(generation, index, name, len(job.ids), scores))
             self.workers.submit(generation.outputs[-1], job, images, parsed.rank)
 
     async def _finish_checking(

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sgl_prebuilt.inference.requests.logprobs import Scores, TokenScore
 from sgl_prebuilt.serving.errors import HttpError
 
 #: `changes` yields about this many tokens at a time, so that no write blocks the loop for long.
@@ -20,6 +21,7 @@ class Output:
     index: int
     id: str
     prompt_tokens: int
+    scores: Scores | None = None
     rank: int = 0
     ids: list[int] = field(default_factory=list)
     text: str = ""
@@ -27,7 +29,28 @@ class Output:
     cached_tokens: int = 0
     latency: float = 0.0
 
-    def extend(self, ids: list[int], text: str, finish: dict[str, Any] | None, cached: int) -> None:
+    @property
+    def logprob_count(self) -> int:
+        if not self.scores:
+            return 0
+        return (len(self.scores.listed) + len(self.ids)) * (1 + self.scores.options.top)
+
+    def snapshot(self) -> "Output":
+        """A copy that does not grow, for another thread."""
+        scores = self.scores and replace(self.scores, output=list(self.scores.output))
+        return replace(self, ids=list(self.ids), scores=scores)
+
+    def extend(
+        self,
+        ids: list[int],
+        text: str,
+        finish: dict[str, Any] | None,
+        cached: int,
+        scores: tuple[list[TokenScore], list[TokenScore]] | None,
+    ) -> None:
+        if self.scores and scores:
+            self.scores.prompt += scores[0]
+            self.scores.output += scores[1]
         self.ids += ids
         self.text += text
         self.finish_reason, self.cached_tokens = finish, cached
@@ -36,7 +59,8 @@ class Output:
 
 
 class Generation:
-    def __init__(self) -> None:
+    def __init__(self, spell: Callable[[int], bytes]) -> None:
+        self.spell = spell
         self.started = time.perf_counter()
         self.outputs: list[Output] = []
         #: The outputs that `changes` has not yet yielded as finished.

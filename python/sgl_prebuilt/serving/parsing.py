@@ -12,7 +12,13 @@ from pydantic import ValidationError
 
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.requests.intake import Intake
-from sgl_prebuilt.inference.requests.prompts import Prompt, Prompts, check_rank, normalise
+from sgl_prebuilt.inference.requests.prompts import (
+    Prompt,
+    Prompts,
+    check_rank,
+    each_sample,
+    normalise,
+)
 from sgl_prebuilt.inference.requests.sampling_params import SAMPLING_KEYS
 from sgl_prebuilt.serving.api.extra_keys import ExtraKeys, UnsupportedKeyError
 from sgl_prebuilt.serving.api.openai_requests import Chat, Completion
@@ -33,6 +39,8 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_REQUEST_STOP_IDS = 2**18
 #: Limited because every event of a stream repeats the request id.
 MAX_RID_LENGTH = 1024
+#: In total, over the prompts of a request. Unlike the output's, they all come at once.
+MAX_PROMPT_LOGPROBS = 2**20
 _UNDERSTOOD = frozenset({"content", "include_usage", *SAMPLING_KEYS}).union(
     *(route.model_fields for route in ROUTES.values())
 )
@@ -96,13 +104,16 @@ def parse_request(raw: RawRequest, intake: Intake, options: ParseOptions) -> Par
             routed_dp_rank=body.routed_dp_rank if header is None else header,
             data_parallel_rank=body.data_parallel_rank,
             dp_size=options.dp_size,
+            **inputs.logprobs,
         )
-        _check_prompts(prompts)
+        _check_prompts(prompts, options)
         ids = _request_ids(body.rid, prompts)
         checked = _check_each(prompts, intake)
-    writer, rank = body.writer(options.model), prompts.items[0].rank
-    ignored = sorted(extra_keys.ignored)
-    return ParsedRequest(writer, checked, ids, rank, prompts.batched, bool(body.stream), ignored)
+        _check_logprobs(checked)
+        writer, rank = body.writer(options.model, prompts, intake), prompts.items[0].rank
+    samples = [p._replace(params=params) for p in checked for params in each_sample(p.params)]
+    many, ignored = prompts.has_many_results, sorted(extra_keys.ignored)
+    return ParsedRequest(writer, samples, ids, rank, many, bool(body.stream), ignored)
 
 
 def _load_json(body: bytes) -> dict[str, Any]:
@@ -141,12 +152,17 @@ def _check_batch(given: Any, options: ParseOptions) -> None:
         )
 
 
-def _check_prompts(prompts: Prompts) -> None:
+def _check_prompts(prompts: Prompts, options: ParseOptions) -> None:
     if not prompts.items:
         raise ValueError("the batch is empty")
+    if (samples := sum(item.params.n for item in prompts.items)) > options.max_batch_size:
+        raise ValueError(
+            f"with n, the request has {samples} samples, and the limit is {options.max_batch_size} "
+            "(--max-batch-size)"
+        )
     images, stop_ids = 0, set()
     for item in prompts.items:
-        images += len(item.images)
+        images += len(item.images) * item.params.n
         stop_ids.add(item.params.stop_token_ids)
         stops = item.params.stop
         if stops and (len(stops) > MAX_STOPS or max(map(len, stops)) > MAX_STOP_LENGTH):
@@ -159,6 +175,19 @@ def _check_prompts(prompts: Prompts) -> None:
         raise ValueError(f"a request takes at most {MAX_REQUEST_STOP_IDS} stop_token_ids")
 
 
+def _check_logprobs(prompts: list[Job | Prompt]) -> None:
+    count = 0
+    for job in prompts:
+        if isinstance(job, Job) and (options := job.params.logprobs):
+            listed = len(job.ids) - options.first_listed(len(job.ids))
+            count += listed * (1 + options.top) * job.params.n
+    if count > MAX_PROMPT_LOGPROBS:
+        raise ValueError(
+            f"the request asks for {count} log-probabilities of its prompts, and the limit is "
+            f"{MAX_PROMPT_LOGPROBS}; split the batch, or list fewer of the likeliest tokens"
+        )
+
+
 def _header_rank(header: bytes | None, dp_size: int) -> int | None:
     if header is None:
         return None
@@ -167,13 +196,16 @@ def _header_rank(header: bytes | None, dp_size: int) -> int | None:
 
 
 def _request_ids(rid: Any, prompts: Prompts) -> list[str]:
-    count = len(prompts.items)
+    """One for each sample."""
+    count, samples = len(prompts.items), [item.params.n for item in prompts.items]
     if rid is None:
-        return [secrets.token_hex(16) for _ in range(count)]
+        return [secrets.token_hex(16) for _ in range(sum(samples))]
     given = rid if isinstance(rid, list) and len(rid) == count else [rid]
     if not all(isinstance(item, str) for item in given):
         raise TypeError(f"rid must be a string, or a list of {count} of them")
     if any(len(item) > MAX_RID_LENGTH for item in given):
         raise ValueError(f"rid takes at most {MAX_RID_LENGTH} characters")
-    numbered = isinstance(rid, str) and prompts.batched
-    return [f"{rid}_{index}" for index in range(count)] if numbered else given
+    if isinstance(rid, str) and prompts.has_many_results:
+        return [f"{rid}_{index}" for index in range(sum(samples))]
+    pairs = zip(given, samples, strict=True)
+    return [f"{name}_{index}" if n > 1 else name for name, n in pairs for index in range(n)]

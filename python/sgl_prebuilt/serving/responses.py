@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -14,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from sgl_prebuilt.serving.bodies import Bodies
 from sgl_prebuilt.serving.errors import HttpError
 from sgl_prebuilt.serving.front_end import FrontEnd
-from sgl_prebuilt.serving.generation import Generation
+from sgl_prebuilt.serving.generation import Generation, Output
 from sgl_prebuilt.serving.parsing import ParsedRequest, RawRequest
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -22,6 +23,8 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 #: that it cannot monopolise the event loop.
 _LONG_WRITE, _REST_SECONDS_PER_BYTE = 16 * 2**10, 50e-9
 _MAX_IGNORED_HEADER = 2000
+#: An answer with more log-probabilities than this is written in a thread, off the event loop.
+_MANY_LOGPROBS = 4096
 
 
 def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
@@ -55,7 +58,7 @@ class GenerationEndpoint:
             if parsed.stream:
                 return await _stream(parsed, generation, path, send)
             await generation.wait()
-            text = await _encode_answer(parsed.writer.answer(generation.outputs, parsed.batched))
+            text = await _encode_answer(parsed, generation.outputs)
             answer = Response(text, media_type="application/json")
             answer.raw_headers += _ignored_keys_header(parsed)
             await answer(scope, receive, send)
@@ -90,7 +93,7 @@ async def _stream(parsed: ParsedRequest, generation: Generation, path: str, send
     writer, started, body = parsed.writer, False, b""
     try:
         async for changed in generation.changes():
-            body = _encode([e for output in changed for e in writer.events(output, parsed.batched)])
+            body = await _encode_events(parsed, changed)
             if not started:
                 started, headers = True, _STREAM_HEADERS + _ignored_keys_header(parsed)
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -106,12 +109,35 @@ async def _stream(parsed: ParsedRequest, generation: Generation, path: str, send
     await send({"type": "http.response.body", "body": body + b"data: [DONE]\n\n"})
 
 
-def _encode(events: list[Any]) -> bytes:
-    return "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+def _encode(events: list[Any], dumps: Callable[[Any], str] = json.dumps) -> bytes:
+    return "".join(f"data: {dumps(event)}\n\n" for event in events).encode()
 
 
-async def _encode_answer(answer: Any) -> str:
+def _dumps_in_pieces(content: Any) -> str:
+    """`json.dumps` would hold the GIL from start to end."""
+    return "".join(json.JSONEncoder().iterencode(content))
+
+
+def _has_many_logprobs(outputs: list[Output]) -> bool:
+    return sum(output.logprob_count for output in outputs if output.scores) > _MANY_LOGPROBS
+
+
+async def _encode_events(parsed: ParsedRequest, changed: list[Output]) -> bytes:
+    def events(outputs: list[Output]) -> list[Any]:
+        return [e for output in outputs for e in parsed.writer.events(output, parsed.batched)]
+
+    if not _has_many_logprobs(changed):
+        return _encode(events(changed))
+    copies = [output.snapshot() for output in changed]
+    return await asyncio.to_thread(lambda: _encode(events(copies), _dumps_in_pieces))
+
+
+async def _encode_answer(parsed: ParsedRequest, outputs: list[Output]) -> str:
     """Yields to the event loop between a batch's results, which may hold millions of ids."""
+    write = partial(parsed.writer.answer, outputs, parsed.batched)
+    if _has_many_logprobs(outputs):
+        return await asyncio.to_thread(lambda: _dumps_in_pieces(write()))
+    answer = write()
     if not isinstance(answer, list):
         return json.dumps(answer)
     parts = []

@@ -23,7 +23,7 @@ def assert_refused(folder, message):
     [
         ({"model_type": "gemma2"}, "unsupported architecture .*gemma2.*LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised checkpoints"),
+        ({"quantization_config": {"quant_method": "awq"}}, 'quant_method = "awq"'),
         ({"hidden_act": "relu"}, 'hidden_act = "relu": the supported values are silu'),
         ({"rope_scaling": {"type": "longrope"}}, 'rope_type = "longrope"'),
         ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
@@ -107,9 +107,9 @@ def test_other_files_that_would_change_the_tokens(folder, file, fields, message)
 
 
 def test_sampling_that_the_engine_lacks_is_named(folder, caplog):
-    edit_json(folder / "generation_config.json", repetition_penalty=1.1, min_p=0, top_k=20)
+    edit_json(folder / "generation_config.json", typical_p=0.9, num_beams=1, top_k=20)
     sp.Engine(folder, device="cpu")
-    assert "generation_config.json: not using repetition_penalty: " in caplog.text
+    assert "generation_config.json: not using typical_p: " in caplog.text
 
 
 def test_a_llama_with_a_window_stays_inside_it(folder):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields, read_settings
+from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config, read_quantization
 from sgl_prebuilt.inference.checkpoint.rope import Rope, read_rope
 from sgl_prebuilt.ops.decode_attention import MAX_HEAD_DIM
 from sgl_prebuilt.ops.moe_alignment import MAX_EXPERTS
@@ -25,7 +26,6 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _UNSUPPORTED = {
-    "quantization_config": "quantised checkpoints are not supported",
     "per_layer_config": "settings that differ by layer are not supported",
     "configuration_files": "only config.json is read",
     "transformers_weights": "the weights must be in model.safetensors or pytorch_model.bin",
@@ -77,6 +77,7 @@ class ModelConfig:
     saved_dtype: str
     #: The token that stands for an image feature, in a model that takes images.
     image_token: int | None
+    fp8: Fp8Config | None
 
     @property
     def attention_weights(self) -> int:
@@ -84,13 +85,17 @@ class ModelConfig:
         return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
 
     @property
+    def vocabulary_weights(self) -> int:
+        """The number of parameters in the embedding and the head, which are never quantised."""
+        return (1 if self.tied else 2) * self.vocabulary * self.hidden
+
+    @property
     def matrix_weights(self) -> int:
         """The number of parameters in all the matrices, which is nearly the whole model."""
         sparse = len(self.moe.layers) if self.moe else 0
         experts = self.moe.experts * (3 * self.moe.intermediate + 1) if self.moe else 0
-        rows = (1 if self.tied else 2) * self.vocabulary + sparse * experts
-        rows += (self.layers - sparse) * 3 * self.intermediate
-        return rows * self.hidden + self.layers * self.attention_weights
+        rows = sparse * experts + (self.layers - sparse) * 3 * self.intermediate
+        return self.vocabulary_weights + rows * self.hidden + self.layers * self.attention_weights
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -152,6 +157,7 @@ def read_config(folder: Path) -> ModelConfig:
         eos_ids=frozenset(i for s in (whole, config, generation) for i in s.ids("eos_token_id")),
         saved_dtype=str(config.fields.get("dtype", config.fields.get("torch_dtype", ""))),
         image_token=image_token,
+        fp8=read_quantization(whole) or read_quantization(config),
     )
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -76,16 +76,20 @@ def weight_files(folder: Path) -> list[Path]:
     raise CheckpointError(f"{folder} has no {' or '.join(_WEIGHT_FILES)}, nor an index of shards")
 
 
-def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every tensor of the checkpoint, on the CPU, one at a time."""
+def read_tensors(
+    folder: Path, wanted: Callable[[str], object] | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every tensor of the checkpoint whose name is wanted, on the CPU, one at a time."""
     for file in weight_files(folder):
         try:
             if file.suffix == ".safetensors":
                 with safe_open(file, framework="pt") as tensors:
-                    for name in tensors.keys():  # noqa: SIM118 (it is not a mapping)
+                    for name in filter(wanted, tensors.keys()):
                         yield name, tensors.get_tensor(name)
             else:
-                yield from torch.load(file, map_location="cpu", weights_only=True).items()
+                state = torch.load(file, map_location="cpu", weights_only=True)
+                yield from ((name, state[name]) for name in filter(wanted, state.keys()))
+                del state  # before the next shard is read
         except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
             if is_out_of_memory(error):
                 raise

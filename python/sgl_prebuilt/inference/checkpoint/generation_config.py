@@ -25,7 +25,15 @@ _RULES = (
     "watermarking_config",
 )
 #: Sampling defaults that each request sets for itself, with the value at which each does nothing.
-_PER_REQUEST = {"temperature": 1, "top_k": 0, "top_p": 1, "max_new_tokens": None}
+_PER_REQUEST = {
+    "temperature": 1,
+    "top_k": 0,
+    "top_p": 1,
+    "max_new_tokens": None,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "num_return_sequences": 1,
+}
 #: The same, for kinds of sampling that the engine lacks.
 _UNAVAILABLE = {
     "dola_layers": None,
@@ -33,11 +41,8 @@ _UNAVAILABLE = {
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "guidance_scale": 1,
-    "min_p": 0,
     "num_beams": 1,
-    "num_return_sequences": 1,
     "penalty_alpha": 0,
-    "repetition_penalty": 1,
     "top_h": None,
     "typical_p": 1,
 }

@@ -1,8 +1,9 @@
-"""Chooses an engine's device and dtype."""
+"""Chooses an engine's device, dtype and quantisation."""
 
 import torch
 
-from sgl_prebuilt.errors import DriverError
+from sgl_prebuilt.errors import DriverError, UnsupportedError
+from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config
 from sgl_prebuilt.runtime.device import installed_device
 
 _DTYPES = {
@@ -43,3 +44,18 @@ def choose_dtype(dtype: str | torch.dtype, saved: str, device: torch.device) -> 
     if name not in _DTYPES:
         raise ValueError(f"dtype must be auto, bfloat16, float16 or float32, got {dtype!r}")
     return _DTYPES[name]
+
+
+def choose_fp8(
+    quantization: str | None, saved: Fp8Config | None, device: torch.device
+) -> Fp8Config | None:
+    """A checkpoint that is FP8 already keeps its own scheme."""
+    fp8 = saved or (Fp8Config() if quantization else None)
+    if fp8 and device.type == "cuda":
+        gpu = installed_device(device.index)
+        if not gpu.target.has_fp8:
+            raise UnsupportedError(
+                f"FP8 weights cannot run on {gpu.gpu}: this wheel serves it with {gpu.target.name} "
+                "code, which has no FP8 instructions; use an unquantised model"
+            )
+    return fp8

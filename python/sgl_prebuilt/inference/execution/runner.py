@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,15 @@ from sgl_prebuilt.inference.execution.piecewise import (
     MAX_GRAPH_TOKENS,
     PiecewiseLayers,
     token_bucket,
+)
+from sgl_prebuilt.inference.execution.sampler import draw, penalised
+from sgl_prebuilt.inference.execution.scoring import (
+    PromptRun,
+    ScoredRows,
+    StepScores,
+    prompt_runs,
+    score_outputs,
+    score_prompts,
 )
 from sgl_prebuilt.inference.execution.step_inputs import (
     PackedInputs,
@@ -26,7 +36,6 @@ from sgl_prebuilt.inference.model.batch import DecodeBatch, PrefillBatch
 from sgl_prebuilt.inference.model.decoder import KvCache, Model
 from sgl_prebuilt.inference.requests.request import ImageFeatures
 from sgl_prebuilt.inference.scheduling.scheduler import Step
-from sgl_prebuilt.ops.sampling import sample_and_check
 
 #: The shortest context that gets a decode graph of its own.
 _MIN_GRAPH_TOKENS = 256
@@ -36,6 +45,13 @@ _MAX_DECODE_GRAPHS = 512
 def _padded_batch(requests: int) -> int:
     """Up to 64, `fused_linear` costs by eights of tokens."""
     return bucket(requests, 8 if requests <= 64 else 32)
+
+
+class StepResults(NamedTuple):
+    tokens: list[int]
+    #: Whether each row's logits were NaN or infinite.
+    invalid: list[int]
+    scores: StepScores | None
 
 
 class Runner:
@@ -65,6 +81,7 @@ class Runner:
         #: Decode steps also read their input here, so one can follow another without the host.
         self.sampled = self._outputs[0]
         self._run_decoder = partial(_run_decoder, model, kv_cache, self.logits, self._outputs)
+        self._scores: StepScores | None = None
         self._decode_graphs = None
         if decode_graphs:
             self._decode_graphs = BreakableGraph(
@@ -76,25 +93,29 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
-        (self._prefill if step.prefill else self._decode)(step)
+        runs, prompts = self._prefill(step) if step.prefill else self._decode(step)
+        self._scores = None
+        if any(request.scores for request in step.requests):
+            self._scores = StepScores(runs, prompts, score_outputs(step, self.logits, self.sampled))
 
     @torch.inference_mode()
-    def download(self, rows: int) -> Callable[[], list[list[int]]]:
-        """Starts copying the last step's results to the host. The returned function waits for the
-        copy, and gives two lists: the tokens, and whether each row's logits were invalid."""
+    def download(self, rows: int) -> Callable[[], StepResults]:
+        """Starts copying the last step's results to the host. The returned function waits."""
+        scores = self._scores
         self._downloads.reverse()
         outputs = self._downloads[0].copy_(self._outputs, non_blocking=True)
         on_gpu = self._device.type == "cuda"
         arrived = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
 
-        def wait() -> list[list[int]]:
+        def wait() -> StepResults:
             if arrived is not None:
                 arrived.synchronize()
-            return list(outputs.numpy()[:, :rows].tolist())
+            tokens, invalid = outputs.numpy()[:, :rows].tolist()
+            return StepResults(tokens, invalid, scores)
 
         return wait
 
-    def _prefill(self, step: Step) -> None:
+    def _prefill(self, step: Step) -> tuple[list[PromptRun], ScoredRows | None]:
         requests, size = step.requests, self._page_size
         starts = [0, *accumulate(end - start for start, end in step.spans)]
         max_pages = max(len(request.pages) for request in requests)
@@ -105,7 +126,10 @@ class Runner:
         else:
             piecewise = None
         counts = dict.fromkeys(("tokens", "positions", "slots"), rows)
-        counts |= {"starts": len(starts), "outputs": len(requests)}
+        runs = prompt_runs(step, starts)
+        outputs = [start - 1 for start in starts[1:]] + [row for run in runs for row in run.rows]
+        targets = [token for run in runs for token in run.targets]
+        counts |= {"starts": len(starts), "outputs": len(outputs), "targets": len(targets)}
         inputs = PackedInputs(
             step_fields(len(requests), max_pages)
             | {k: (torch.int32, n) for k, n in counts.items()},
@@ -123,7 +147,8 @@ class Runner:
         inputs.host["slots"][tokens:] = -1
         inputs.fill("seq_lens", [end for _, end in step.spans])
         inputs.fill("starts", starts)
-        inputs.fill("outputs", [start - 1 for start in starts[1:]])
+        inputs.fill("outputs", outputs)
+        inputs.fill("targets", targets)
         fill_sampling(inputs, requests)
         inputs.upload()
         given = inputs.device
@@ -142,9 +167,16 @@ class Runner:
             x = model.run_layers(x, batch, self._kv_cache).index_select(0, wanted)
         else:
             x = model.run_layers(x, batch, self._kv_cache, wanted)
-        _sample(model, x, given, self.logits, self._outputs)
+        logits = model.head(x[: len(requests)], out=self.logits[: len(requests)])
+        if any(request.token_counts for request in requests):
+            logits = penalised(logits, requests, None)
+        draw(logits, given, self._outputs)
+        if not runs:
+            return runs, None
+        scored, width = x[len(requests) :], model.config.vocabulary
+        return runs, score_prompts(runs, model.head, scored, given["targets"], width)
 
-    def _decode(self, step: Step) -> None:
+    def _decode(self, step: Step) -> tuple[list[PromptRun], None]:
         requests = step.requests
         rows = _padded_batch(len(requests)) if self._decode_graphs else len(requests)
         longest = max(_MIN_GRAPH_TOKENS // self._page_size, *(len(r.pages) for r in requests))
@@ -158,7 +190,13 @@ class Runner:
         if not step.chained:
             tokens = torch.tensor([request.tokens[-1] for request in requests], dtype=torch.int32)
             self.sampled[: len(requests)].copy_(tokens, non_blocking=True)
+        penalises = any(request.token_counts for request in requests)
+        unseen = self.sampled[: len(requests)].clone() if penalises and step.chained else None
         (self._decode_graphs or self._run_decoder)(decoder)
+        if penalises:  # drawn again, so that other steps' graphs need not know of penalties
+            logits = penalised(self.logits[: len(requests)], requests, unseen)
+            draw(logits, decoder.inputs.device, self._outputs)
+        return [], None
 
 
 def _insert_images(x: Tensor, images: ImageFeatures, start: int, end: int) -> None:
@@ -174,16 +212,7 @@ def _run_decoder(
     inputs = decoder.inputs.device
     x = model.embed(outputs[0, : len(inputs["seq_lens"])])
     model.run_layers(x, decoder.batch, kv_cache)
-    _sample(model, x, inputs, logits, outputs)
-
-
-def _sample(
-    model: Model, x: Tensor, inputs: dict[str, Tensor], logits: Tensor, outputs: Tensor
-) -> None:
-    logits = model.head(x, out=logits[: len(x)])
-    # The random offset is the sequence's length, so batching and preemption change no draw.
-    stream, filters = (inputs["seeds"], inputs["seq_lens"]), (inputs["top_k"], inputs["top_p"])
-    sample_and_check(logits, inputs["temperature"], *stream, *filters, *outputs[:, : len(x)])
+    draw(model.head(x, out=logits[: len(x)]), inputs, outputs)
 
 
 class _Decoder:

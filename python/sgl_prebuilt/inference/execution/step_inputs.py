@@ -56,6 +56,7 @@ def step_fields(requests: int, max_pages: int) -> dict[str, Field]:
         "temperature": (torch.float32, requests),
         "top_k": (torch.int32, requests),
         "top_p": (torch.float32, requests),
+        "min_p": (torch.float32, requests),
         "seeds": (torch.int64, requests),
         "table": (torch.int32, requests * max_pages),
     }
@@ -65,4 +66,5 @@ def fill_sampling(inputs: PackedInputs, requests: Sequence[Request]) -> None:
     inputs.fill("temperature", [request.params.temperature for request in requests])
     inputs.fill("top_k", [min(request.params.top_k, 2**31 - 1) for request in requests])
     inputs.fill("top_p", [request.params.top_p for request in requests])
+    inputs.fill("min_p", [request.params.min_p for request in requests])
     inputs.fill("seeds", [(request.seed + 2**63) % 2**64 - 2**63 for request in requests])

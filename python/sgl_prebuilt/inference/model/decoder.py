@@ -8,7 +8,9 @@ from torch.nn import functional
 
 from sgl_prebuilt import ops
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig, MoeConfig
-from sgl_prebuilt.inference.checkpoint.weights import Weights, expect_experts
+from sgl_prebuilt.inference.checkpoint.experts import expect_experts
+from sgl_prebuilt.inference.checkpoint.matrix import Matrix
+from sgl_prebuilt.inference.checkpoint.weights import Weights
 from sgl_prebuilt.inference.model.batch import Batch, Heads
 from sgl_prebuilt.inference.model.linear import Linear
 
@@ -62,7 +64,7 @@ class Mlp:
         )
 
     def add_to(self, x: Tensor) -> None:
-        self.down.add_to(x, self.gate_up(x))
+        self.down.add_after(self.gate_up, x)
 
 
 class Experts:
@@ -70,17 +72,24 @@ class Experts:
         self, config: ModelConfig, moe: MoeConfig, weights: Weights, layer: str, norm: Tensor
     ) -> None:
         self.config, self.moe, self.norm = config, moe, norm
-        self.router = weights.empty(moe.experts, config.hidden)
-        self.gate_up = weights.empty(moe.experts, 2 * moe.intermediate, config.hidden)
-        self.down = weights.empty(moe.experts, config.hidden, moe.intermediate)
-        expect_experts(weights, config.family, layer, self.router, self.gate_up, self.down)
+        self.router, self.gate_up, self.down = expect_experts(weights, config, moe, layer)
 
     def add_to(self, x: Tensor) -> None:
         normed = ops.rmsnorm(x, self.norm, self.config.eps)
         weights = x.new_empty((len(x), self.moe.top_k), dtype=torch.float32)
         ids = torch.empty_like(weights, dtype=torch.int32)
         ops.topk_softmax(weights, ids, self._scores(normed), self.moe.renormalize)
-        mixed = ops.fused_moe(normed, self.gate_up, self.down, weights, ids)
+        w1, w2 = self.gate_up, self.down
+        mixed = ops.fused_moe(
+            normed,
+            w1.values,
+            w2.values,
+            weights,
+            ids,
+            w1_scale=w1.scales,
+            w2_scale=w2.scales,
+            fp8_inputs=w1.quantises_inputs,
+        )
         x.add_(mixed, alpha=self.config.multipliers.residual)
 
     def _scores(self, x: Tensor) -> Tensor:
@@ -121,7 +130,7 @@ class Model:
             else weights.randomise(tied=config.tied)
         )
         self.head = Linear(
-            head, norm=norm, eps=config.eps, scale=1 / config.multipliers.logits_divisor
+            Matrix(head), norm=norm, eps=config.eps, scale=1 / config.multipliers.logits_divisor
         )
         self.cos_sin = config.rope.cos_sin_cache(context_length, head.device)
 

@@ -1,4 +1,4 @@
-"""A projection with the ops around it: one kernel for a few tokens, and cuBLAS for more."""
+"""A projection with the ops around it: one kernel for a few tokens, and a GEMM for more."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from sgl_prebuilt import ops
+from sgl_prebuilt.inference.checkpoint.matrix import Matrix
+from sgl_prebuilt.ops.fp8_scales import BLOCK, FP8, dequantise
 from sgl_prebuilt.ops.linear import tokens_per_pass
+from sgl_prebuilt.ops.quant_groups import FOR_PRODUCTS
 
 _ACTIVATIONS = {
     "silu": ops.silu_and_mul,
@@ -20,7 +23,7 @@ _ACTIVATIONS = {
 class Linear:
     """`scale * activation(rmsnorm(x) @ weight.T + bias)`."""
 
-    weight: Tensor
+    weight: Matrix
     bias: Tensor | None = None
     norm: Tensor | None = None
     eps: float = 0.0
@@ -30,29 +33,32 @@ class Linear:
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if self._fuses(x):
             return self._fused(x, None, out)
-        if self.norm is not None:
-            x = ops.rmsnorm(x, self.norm, self.eps)
-        if self.bias is None:
-            y = torch.mm(x, self.weight.T, out=out)
-        else:
-            y = torch.addmm(self.bias, x, self.weight.T, out=out)
+        y = self._project(x, out)
         if self.activation:
             y = _ACTIVATIONS[self.activation](y)
         return y if self.scale == 1 else y.mul_(self.scale)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
+        plain = self.bias is None and self.norm is None and self.activation is None
         if self._fuses(x):
             self._fused(x, residual, residual)
-        elif self.bias is None and self.norm is None and self.activation is None:
-            residual.addmm_(x, self.weight.T, alpha=self.scale)
+        elif plain and self.weight.scales is None:
+            residual.addmm_(x, self.weight.values.T, alpha=self.scale)
         else:
             residual += self(x)
 
+    def add_after(self, first: "Linear", x: Tensor) -> None:
+        """`x += self(first(x))`. SiLU joins the quantisation of the result, if there is one."""
+        if self.weight.quantises_inputs and first.activation == "silu" and not self._fuses(x):
+            x.add_(self._in_fp8(first._project(x), gated=True), alpha=self.scale)
+        else:
+            self.add_to(x, first(x))
+
     @cached_property
     def _most_fused(self) -> int:
-        """`fused_linear` beats cuBLAS for as long as it reads the weights once."""
-        suits = self.weight.itemsize == 2 and self.activation in (None, "silu")
-        return tokens_per_pass(self.weight) if suits else 0
+        """`fused_linear` beats a GEMM for as long as it reads the weights once."""
+        suits = self.weight.values.itemsize <= 2 and self.activation in (None, "silu")
+        return tokens_per_pass(self.weight.values) if suits else 0
 
     def _fuses(self, x: Tensor) -> bool:
         return len(x) <= self._most_fused
@@ -60,7 +66,36 @@ class Linear:
     def _fused(self, x: Tensor, residual: Tensor | None, out: Tensor | None) -> Tensor:
         gated = self.activation is not None
         return ops.fused_linear(
-            *(x, self.weight, self.bias, self.norm, self.eps, gated, residual, self.scale),
+            *(x, self.weight.values, self.bias, self.norm, self.eps, gated, residual, self.scale),
             constant_weight=True,
             out=out,
+            weight_scale=self.weight.scales,
+            fp8_inputs=self.weight.quantises_inputs,
         )
+
+    def _project(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """Only the model's head, which is never FP8, is given `out`."""
+        if self.norm is not None:
+            x = ops.rmsnorm(x, self.norm, self.eps)
+        if self.weight.quantises_inputs:
+            return self._in_fp8(x)
+        weight = self.weight.values
+        if self.weight.scales is not None:
+            weight = dequantise(weight, self.weight.scales).to(x.dtype)
+        if self.bias is None:
+            return torch.mm(x, weight.T, out=out)
+        return torch.addmm(self.bias, x, weight.T, out=out)
+
+    def _in_fp8(self, x: Tensor, *, gated: bool = False) -> Tensor:
+        weight, weight_scales = self._by_columns
+        quantised = x.new_empty((len(x), len(weight)), dtype=FP8)
+        scales = x.new_empty((len(x), -(-len(weight) // BLOCK)), dtype=torch.float32)
+        ops.sgl_per_token_group_quant_8bit(
+            x, quantised, scales, *FOR_PRODUCTS, fuse_silu_and_mul=gated
+        )
+        return ops.fp8_scaled_mm(quantised, weight, scales, weight_scales, x.dtype, self.bias)
+
+    @cached_property
+    def _by_columns(self) -> tuple[Tensor, Tensor]:
+        assert self.weight.scales is not None
+        return self.weight.values.T, self.weight.scales.T

@@ -63,6 +63,10 @@ class Intake:
     def has_chat_template(self) -> bool:
         return self._tokenizer is not None and self._tokenizer.has_chat_template
 
+    @property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self._tokenizer.special_texts if self._tokenizer else ())
+
     @cached_property
     def tower(self) -> SmolVlmTower:
         with allocating("the vision tower", "lower max_total_tokens", self.device):
@@ -78,6 +82,16 @@ class Intake:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         self._check_text(text)
         return self._require_tokenizer().encode(text, add_special_tokens=add_special_tokens)
+
+    def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
+        if not self._tokenizer:
+            return ""
+        return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def spell(self, token: int) -> bytes:
+        """The token's own text, which need not be whole characters."""
+        spelling = self._tokenizer.spell(token) if self._tokenizer else None
+        return f"token_id:{token}".encode() if spelling is None else spelling
 
     def check(self, prompts: Prompts) -> list[CheckedPrompt]:
         checked = []
@@ -126,6 +140,7 @@ class Intake:
                 f"token ids must be from 0 to {self._config.vocabulary - 1}, "
                 f"got {min(ids) if min(ids) < 0 else max(ids)}"
             )
+        self._check_options(params, len(ids))
         limit = min(self.context_length, self.cache_tokens)
         new = max(limit - len(ids), 1) if params.max_new_tokens is None else params.max_new_tokens
         if len(ids) + new > limit:
@@ -136,6 +151,20 @@ class Intake:
                 f"(max_new_tokens) exceed {what} of {limit}"
             )
         return new
+
+    def _check_options(self, params: SamplingParams, prompt_length: int) -> None:
+        vocabulary, logprobs = self._config.vocabulary, params.logprobs
+        for token, _ in (*params.logit_bias[:1], *params.logit_bias[-1:]):  # they are sorted
+            if not 0 <= token < vocabulary:
+                raise ValueError(
+                    f"logit_bias has the token {token}, but ids are from 0 to {vocabulary - 1}"
+                )
+        if logprobs and logprobs.start > prompt_length:
+            raise ValueError(
+                f"logprob_start_len is {logprobs.start}, but the prompt has {prompt_length} tokens"
+            )
+        if logprobs and logprobs.top > vocabulary:
+            raise ValueError(f"the model has only {vocabulary} tokens to list, not {logprobs.top}")
 
     def _check_text(self, text: str) -> None:
         if len(text) > _MAX_CHARACTERS_PER_TOKEN * self.context_length:

@@ -5,10 +5,13 @@ import logging
 import operator
 import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sgl_prebuilt.inference.requests.images import inline_images
-from sgl_prebuilt.inference.requests.sampling_params import SamplingParams, is_number
+from sgl_prebuilt.inference.requests.logprobs import parse_logprob_options
+from sgl_prebuilt.inference.requests.numbers import is_number
+from sgl_prebuilt.inference.requests.sampling_params import SamplingParams
 
 
 class Prompt(NamedTuple):
@@ -21,8 +24,12 @@ class Prompt(NamedTuple):
 
 class Prompts(NamedTuple):
     items: list[Prompt]
-    #: Whether the caller expects a list of results.
+    #: Whether the caller gave a list.
     batched: bool
+
+    @property
+    def has_many_results(self) -> bool:
+        return self.batched or self.items[0].params.n > 1
 
 
 def normalise(
@@ -34,6 +41,10 @@ def normalise(
     routed_dp_rank: Any = None,
     data_parallel_rank: Any = None,
     dp_size: int = 1,
+    return_logprob: Any = None,
+    logprob_start_len: Any = None,
+    top_logprobs_num: Any = None,
+    return_text_in_logprobs: Any = None,
 ) -> Prompts:
     """Checks the arguments of `Engine.generate`, and pairs each prompt with its settings."""
     rank = _rank(routed_dp_rank, data_parallel_rank, dp_size)
@@ -45,6 +56,14 @@ def normalise(
         params = [SamplingParams.parse(item) for item in sampling_params]
     else:
         raise ValueError(f"sampling_params must be a dict, or a list of {count} of them")
+    logprobs = parse_logprob_options(
+        count,
+        return_logprob=return_logprob,
+        logprob_start_len=logprob_start_len,
+        top_logprobs_num=top_logprobs_num,
+        return_text_in_logprobs=return_text_in_logprobs,
+    )
+    params = [replace(p, logprobs=o) if o else p for p, o in zip(params, logprobs, strict=True)]
 
     if not batched or not isinstance(image_data, list | tuple) or not image_data:
         images = [inline_images(image_data)] * count
@@ -54,6 +73,13 @@ def normalise(
         raise ValueError(f"image_data must have an entry for each of the {count} prompts")
     items = [Prompt(*fields, rank) for fields in zip(contents, params, images, strict=True)]
     return Prompts(items, batched)
+
+
+def each_sample(params: SamplingParams) -> list[SamplingParams]:
+    """The settings of a prompt's `n` samples. A seed goes up by one from each to the next."""
+    if params.sampling_seed is None or params.n == 1:
+        return [params] * params.n
+    return [replace(params, sampling_seed=params.sampling_seed + i) for i in range(params.n)]
 
 
 def check_rank(name: str, rank: Any, dp_size: int) -> int:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from sgl_prebuilt.inference.requests.logprobs import Scores, TokenScore
 from sgl_prebuilt.inference.requests.output_text import OutputText
 from sgl_prebuilt.inference.requests.sampling_params import SamplingParams
+from sgl_prebuilt.inference.requests.token_counts import TokenCounts
 
 
 class ImageFeatures(NamedTuple):
@@ -45,6 +47,8 @@ class Request:
         self.finish_reason: dict[str, Any] | None = None
         #: The error message, if it failed.
         self.error: str | None = None
+        self.scores = Scores.of(params.logprobs, prompt)
+        self.token_counts = self._new_counts()
 
         self._id = uuid.uuid4().hex
         self._prompt_length = len(prompt)
@@ -55,7 +59,7 @@ class Request:
         #: If set, it replaces the first token in `cache_keys`, so that no cached prefix matches.
         self._private_key: int | None = None
         self._started = self._last_token = time.perf_counter()
-        if max_new_tokens == 0:
+        if max_new_tokens == 0 and not (self.scores and self.scores.unscored):
             self._finish({"type": "length", "length": 0})
 
     @property
@@ -65,6 +69,12 @@ class Request:
     @property
     def remaining(self) -> int:
         return self._max_new_tokens - self.generated
+
+    @property
+    def first_needed(self) -> int:
+        """The first position whose logits are needed, so that a cached prefix cannot skip it."""
+        unscored = self.scores.unscored if self.scores else ()
+        return unscored[0] if unscored else len(self.tokens) - 1
 
     @property
     def text(self) -> str:
@@ -89,15 +99,20 @@ class Request:
     def stop_sharing_pages(self) -> None:
         self._private_key = -1 - secrets.randbits(128)
 
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
+    def append(self, token: int, score: TokenScore | None = None) -> None:
         self._last_token = time.perf_counter()
+        if self._max_new_tokens == 0:  # it ran only to score its prompt
+            return self._finish({"type": "length", "length": 0})
+        if self.scores and score:
+            self.scores.output[self.generated :] = [score]  # an interrupt may have left one here
+        self.tokens.append(token)
         self._process_token(token, self.generated)
 
     def restart(self) -> None:
         """Rebuilds its state from its tokens, after an exception may have left it half updated."""
         self.pages, self.shared_tokens, self.scheduled = [], 0, 0
         self._text = self._new_text() if self._new_text else None
+        self.token_counts = self._new_counts()
         for count, token in enumerate(self.tokens[self._prompt_length :], 1):
             self._process_token(token, count)
 
@@ -109,10 +124,11 @@ class Request:
         """Sets only `finish_reason`, so any thread may call this in the middle of a step."""
         self.finish_reason = self.finish_reason or {"type": "abort"}
 
-    def result(self) -> dict[str, Any]:
+    def result(self, spell: Callable[[int], bytes]) -> dict[str, Any]:
+        output = self.tokens[self._prompt_length :]
         return {
             "text": self.text,
-            "output_ids": self.tokens[self._prompt_length :],
+            "output_ids": output,
             "meta_info": {
                 "id": self._id,
                 "finish_reason": self.finish_reason,
@@ -121,11 +137,17 @@ class Request:
                 "cached_tokens": self.cached_tokens or 0,
                 "dp_rank": 0,
                 "e2e_latency": self._last_token - self._started,
+                **(self.scores.meta_info(output, spell) if self.scores else {}),
             },
         }
 
+    def _new_counts(self) -> TokenCounts | None:
+        return TokenCounts(self.params) if self.params.penalises or self.params.logit_bias else None
+
     def _process_token(self, token: int, count: int) -> None:
         """Decodes `token`, the `count`th new one, and finishes the request if it is the last."""
+        if self.token_counts:
+            self.token_counts.add(token)
         stops = token in self._eos_ids or token in self.params.stop_token_ids
         if self._text and (not stops or self.params.no_stop_trim):
             self._text.push(token)

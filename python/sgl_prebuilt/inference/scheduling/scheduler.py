@@ -107,7 +107,7 @@ class Scheduler:
             return None
         request = self._waiting.popleft()
         request.pages, request.shared_tokens = taken
-        request.scheduled = min(request.shared_tokens, len(request.tokens) - 1)
+        request.scheduled = min(request.shared_tokens, request.first_needed)
         if request.cached_tokens is None:
             request.cached_tokens = request.scheduled
         self._running.append(request)

@@ -10,6 +10,7 @@ from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.files import read_json_text
 from sgl_prebuilt.inference.checkpoint.json_fields import read_settings
 from sgl_prebuilt.inference.text.chat_template import ChatTemplate, read_chat_templates
+from sgl_prebuilt.inference.text.spelling import Spelling
 from sgl_prebuilt.inference.text.stream import ByteTokens, TextStream
 from sgl_prebuilt.inference.text.tokenizer_settings import apply_settings
 
@@ -37,6 +38,7 @@ class Tokenizer:
         #: By id, the tokens that `skip_special_tokens` drops.
         self.special_texts: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
         self._byte_tokens = ByteTokens(self._tokenizer)
+        self.spell = Spelling(self._tokenizer, self._byte_tokens)
         self._template_sources = read_chat_templates(folder, config)
         self._templates: dict[str, ChatTemplate] = {}
 
@@ -57,6 +59,9 @@ class Tokenizer:
             batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             return list(batch[0].ids)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def text_stream(self, context: Sequence[int]) -> TextStream:
         return TextStream(self._tokenizer, self._byte_tokens, context)

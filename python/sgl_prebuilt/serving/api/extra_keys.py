@@ -16,8 +16,8 @@ def _each(names: str, values: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
     return dict.fromkeys(names.split(), values)
 
 
-#: Options of SGLang 1.0, OpenAI and vLLM that this server lacks, with the values at which each has
-#: no effect. Those values are accepted, since clients such as sglang-router always send them.
+#: Options of SGLang 1.0, OpenAI and vLLM that some or all routes lack, with the values at which
+#: each has no effect. Those are accepted, since clients such as sglang-router always send them.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **_each(
         """add_special_tokens annotations audio audio_data bad_words bidir_prefix_len bootstrap_host
@@ -44,7 +44,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         return_indexer_topk return_input_ids_in_sglext return_logprob return_meta_info
         return_output_ids_in_sglext return_prompt_token_ids return_routed_experts
         return_sampling_mask return_spec_tokens_details return_text_in_logprobs return_token_ids
-        routed_experts_start_len store top_logprobs top_logprobs_num use_audio_in_video""",
+        routed_experts_start_len top_logprobs top_logprobs_num use_audio_in_video""",
         (False,),
     ),
     **_each(
@@ -58,7 +58,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         "parallel_tool_calls return_flat_raw_sampling_mask_b64 return_flat_raw_top_logprobs_b64",
         (True, False),
     ),
-    # Among the sampling parameters, the engine checks these. Here they are checked elsewhere.
+    # Sampling parameters, when they come outside `sampling_params`.
     **_each("frequency_penalty min_new_tokens min_p min_tokens presence_penalty", (0,)),
     **_each("n repetition_penalty", (1,)),
     "logprob_start_len": (-1, 0),
@@ -73,7 +73,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _LABELS = frozenset(
     """cache_control detail external_trace_header http_worker_ipc include_obfuscation metadata
     model parsed prompt_cache_breakpoint prompt_cache_key prompt_cache_options
-    prompt_cache_retention received_time safety_identifier service_tier user""".split()  # noqa: SIM905
+    prompt_cache_retention received_time safety_identifier service_tier store user""".split()  # noqa: SIM905
 )
 #: An unknown key with one of these words in its name would probably change the answer.
 _OPTION_WORDS = frozenset(
@@ -104,7 +104,8 @@ class ExtraKeys:
                 continue
             if key in _UNSUPPORTED:
                 shown = json.dumps(value)[:100]
-                raise UnsupportedKeyError(f"{prefix}{key} = {shown} is not supported")
+                where = " in this place, or on this route" if key in self._understood else ""
+                raise UnsupportedKeyError(f"{prefix}{key} = {shown} is not supported{where}")
             self._check_unknown(key[:_MAX_KEY_LENGTH], value, prefix)
 
     def _check_unknown(self, key: str, value: Any, prefix: str) -> None:

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from sgl_prebuilt.inference.requests.intake import Intake
-from sgl_prebuilt.serving.api.extra_keys import EMPTY, ExtraKeys
+from sgl_prebuilt.inference.requests.logprobs import MAX_TOP_LOGPROBS
+from sgl_prebuilt.inference.requests.prompts import Prompts
+from sgl_prebuilt.serving.api.extra_keys import EMPTY, ExtraKeys, has_no_effect
 from sgl_prebuilt.serving.api.openai_answers import ChatWriter, CompletionWriter
 from sgl_prebuilt.serving.api.protocol import Body, Inputs, Integer, Number, Object, Writer
 
@@ -54,6 +56,16 @@ def _none_if_empty(given: Any) -> Any:
     return given or None  # PHP and Lua clients write an empty object as []
 
 
+def _unless_off(given: Any) -> Any:
+    return None if given is False or given in EMPTY else given
+
+
+_Flag = Annotated[bool | None, BeforeValidator(_unless_off)]
+_Top = Annotated[
+    Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None, BeforeValidator(_unless_off)
+]
+
+
 class _OpenAiBody(Body, _Sampling):
     max_tokens: Integer | None = None
     max_completion_tokens: Integer | None = None
@@ -78,21 +90,29 @@ class _OpenAiBody(Body, _Sampling):
 
 class Completion(_OpenAiBody):
     prompt: Any = None
-    logprobs: Any = None
+    #: 0 is a real request: it asks for the chosen token's log-probability.
+    logprobs: _Top = None
+    echo: _Flag = None
 
     def inputs(self, intake: Intake, extra_keys: ExtraKeys) -> Inputs:
-        # 0 is a real request: it asks for the chosen token's log-probability.
-        if self.logprobs is not None and self.logprobs is not False:
-            raise ValueError("logprobs is not supported")
-        prompt, params = self.prompt, self._sampling_params(16)
+        prompt, params, logprobs = self.prompt, self._sampling_params(16), {}
+        if self.logprobs is not None:
+            logprobs = {"return_logprob": True, "top_logprobs_num": self.logprobs}
+            logprobs["logprob_start_len"] = 0 if self.echo else -1
         if not isinstance(prompt, str | list):
             raise TypeError("prompt must be a string, token ids, or a list of either")
         if isinstance(prompt, str) or (prompt and isinstance(prompt[0], str)):
-            return Inputs(prompt=prompt, sampling_params=params)
-        return Inputs(input_ids=prompt, sampling_params=params)
+            return Inputs(prompt=prompt, sampling_params=params, logprobs=logprobs)
+        return Inputs(input_ids=prompt, sampling_params=params, logprobs=logprobs)
 
-    def writer(self, model: str) -> Writer:
-        return CompletionWriter(model, self._include_usage)
+    def writer(self, model: str, prompts: Prompts, intake: Intake) -> Writer:
+        params, echoes = prompts.items[0].params, []
+        for content, *_ in prompts.items if self.echo else ():
+            if not isinstance(content, str):
+                content = intake.decode(content, skip_special_tokens=params.skip_special_tokens)
+            echoes.append(content)
+        special = frozenset() if self.logprobs is None else intake.special_ids
+        return CompletionWriter(model, self._include_usage, params, echoes, special)
 
 
 class ImageUrl(Object):
@@ -152,6 +172,10 @@ class Chat(_OpenAiBody):
     chat_template_kwargs: dict[str, Any] | None = None
     #: As in SGLang, they take the place of the rendered messages.
     input_ids: Any = None
+    logprobs: _Flag = None
+    top_logprobs: _Top = None
+    tools: Any = None
+    tool_choice: Any = None
 
     def inputs(self, intake: Intake, extra_keys: ExtraKeys) -> Inputs:
         if len(self.messages) > intake.context_length:
@@ -159,17 +183,26 @@ class Chat(_OpenAiBody):
                 f"the request is too long: {len(self.messages)} messages, for a context length "
                 f"of {intake.context_length} tokens"
             )
+        if self.tool_choice != "none" and not (
+            has_no_effect("tools", self.tools) and has_no_effect("tool_choice", self.tool_choice)
+        ):
+            raise ValueError(
+                'tool calling is not supported; leave tools out, or set tool_choice to "none"'
+            )
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        logprobs = {"return_logprob": self.logprobs, "top_logprobs_num": self.top_logprobs}
         images: list[str] = []
         params, variables = self._sampling_params(None), self.chat_template_kwargs or {}
         messages = [message.for_template(images, intake.takes_images) for message in self.messages]
         if (ids := self.input_ids) is not None:
             if not isinstance(ids, list) or (ids and isinstance(ids[0], list)):
                 raise TypeError("input_ids must be one list of token ids")
-            return Inputs(None, ids, params, images)
+            return Inputs(None, ids, params, images, logprobs)
         text = intake.render_chat(messages, **{"add_generation_prompt": True, **variables})
         if images:
-            return Inputs(text, None, params, images)
-        return Inputs(None, intake.encode(text, add_special_tokens=False), params)
+            return Inputs(text, None, params, images, logprobs)
+        return Inputs(None, intake.encode(text, add_special_tokens=False), params, None, logprobs)
 
-    def writer(self, model: str) -> Writer:
-        return ChatWriter(model, self._include_usage)
+    def writer(self, model: str, prompts: Prompts, intake: Intake) -> Writer:
+        return ChatWriter(model, self._include_usage, prompts.items[0].params.n)

@@ -1,11 +1,13 @@
 """The base classes of a generation route: `Body` parses a request, `Writer` makes the answer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
 from sgl_prebuilt.inference.requests.intake import Intake
+from sgl_prebuilt.inference.requests.prompts import Prompts
 from sgl_prebuilt.serving.api.extra_keys import ExtraKeys
 from sgl_prebuilt.serving.generation import Output
 
@@ -43,6 +45,8 @@ class Inputs(NamedTuple):
     input_ids: Any = None
     sampling_params: Any = None
     image_data: Any = None
+    #: Its keywords for log-probabilities.
+    logprobs: Mapping[str, Any] = {}
 
 
 class Writer(ABC):
@@ -72,4 +76,4 @@ class Body(Object):
     def inputs(self, intake: Intake, extra_keys: ExtraKeys) -> Inputs: ...
 
     @abstractmethod
-    def writer(self, model: str) -> Writer: ...
+    def writer(self, model: str, prompts: Prompts, intake: Intake) -> Writer: ...

@@ -3,9 +3,12 @@
 from typing import Any
 
 from sgl_prebuilt.inference.requests.intake import Intake
-from sgl_prebuilt.serving.api.extra_keys import ExtraKeys, has_no_effect
+from sgl_prebuilt.inference.requests.prompts import Prompts
+from sgl_prebuilt.serving.api.extra_keys import EMPTY, ExtraKeys, has_no_effect
 from sgl_prebuilt.serving.api.protocol import Body, Inputs, Writer
 from sgl_prebuilt.serving.generation import Output
+
+_LOGPROB_KEYS = "return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"
 
 
 class Generate(Body):
@@ -13,6 +16,10 @@ class Generate(Body):
     input_ids: Any = None
     sampling_params: Any = None
     image_data: Any = None
+    return_logprob: Any = None
+    logprob_start_len: Any = None
+    top_logprobs_num: Any = None
+    return_text_in_logprobs: Any = None
 
     def inputs(self, intake: Intake, extra_keys: ExtraKeys) -> Inputs:
         if (self.text is None) == (self.input_ids is None):
@@ -20,9 +27,11 @@ class Generate(Body):
         _check_image_keys(self.image_data, extra_keys)
         given = self.sampling_params
         params = list(map(_tidy, given)) if isinstance(given, list) else _tidy(given)
-        return Inputs(self.text, self.input_ids, params, self.image_data)
+        asked = {key: getattr(self, key) for key in _LOGPROB_KEYS}
+        logprobs = {key: _whole(v) for key, v in asked.items() if v not in EMPTY and v is not False}
+        return Inputs(self.text, self.input_ids, params, self.image_data, logprobs)
 
-    def writer(self, model: str) -> Writer:
+    def writer(self, model: str, prompts: Prompts, intake: Intake) -> Writer:
         return _Results()
 
 
@@ -39,10 +48,14 @@ def _tidy(params: Any) -> Any:
     if not isinstance(params, dict):
         return params
     return {
-        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        key: _whole(value)
         for key, value in params.items()
         if key == "max_new_tokens" or not has_no_effect(key, value)  # null there means no limit
     }
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _check_image_keys(given: Any, extra_keys: ExtraKeys) -> None:
@@ -54,6 +67,7 @@ def _check_image_keys(given: Any, extra_keys: ExtraKeys) -> None:
 
 
 def _result(output: Output) -> dict[str, Any]:
+    scores = output.scores
     return {
         "text": output.text,
         "output_ids": output.ids,
@@ -65,5 +79,6 @@ def _result(output: Output) -> dict[str, Any]:
             "cached_tokens": output.cached_tokens,
             "dp_rank": output.rank,
             "e2e_latency": output.latency,
+            **(scores.meta_info(output.ids, output.generation.spell) if scores else {}),
         },
     }

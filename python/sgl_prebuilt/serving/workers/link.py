@@ -136,9 +136,9 @@ class WorkerLink:
         self._watchdog.answered()
         if isinstance(message, messages.Progress):
             self.used_pages, self.last_progress = message.used_pages, self._loop.time()
-            for key, ids, text, finish, cached in message.deltas:
+            for key, ids, text, finish, cached, scores in message.deltas:
                 if output := self.outputs.pop(key, None) if finish else self.outputs.get(key):
-                    output.extend(ids, text, finish, cached)
+                    output.extend(ids, text, finish, cached, scores)
         elif isinstance(message, messages.Acknowledge):
             self._sender.acknowledge(message.name, self.serial)
         elif isinstance(message, messages.Rejected):

@@ -4,6 +4,7 @@ from array import array
 from typing import Any, NamedTuple
 
 from sgl_prebuilt.inference.requests.intake import CheckedPrompt
+from sgl_prebuilt.inference.requests.logprobs import TokenScore
 from sgl_prebuilt.inference.requests.sampling_params import SamplingParams
 from sgl_prebuilt.serving.transport.parcels import Parcel
 
@@ -76,8 +77,10 @@ class Rejected(NamedTuple):
     status: int = 503
 
 
-#: (key, new ids, new text, finish reason, cached tokens). A plain tuple pickles faster.
-Delta = tuple[int, list[int], str, dict[str, Any] | None, int]
+#: The prompt's scores, which come only once, and those of the new ids.
+NewScores = tuple[list[TokenScore], list[TokenScore]]
+#: (key, new ids, new text, finish reason, cached tokens, scores). A plain tuple pickles faster.
+Delta = tuple[int, list[int], str, dict[str, Any] | None, int, NewScores | None]
 
 
 class Progress(NamedTuple):

@@ -103,7 +103,8 @@ class _Worker:
             elif request.finish_reason or (fresh and (due or fresh == request.generated)):
                 text = request.text
                 news = request.tokens[live.reported_tokens :], text[live.reported_characters :]
-                deltas.append((key, *news, request.finish_reason, request.cached_tokens or 0))
+                state = request.finish_reason, request.cached_tokens or 0
+                deltas.append((key, *news, *state, _new_scores(request, fresh)))
                 live.reported_tokens, live.reported_characters = len(request.tokens), len(text)
                 if request.finish_reason:
                     del self._live[key]
@@ -117,6 +118,13 @@ class _Worker:
 
     def _send_progress(self, deltas: list[messages.Delta]) -> None:
         self._channel.send(messages.Progress(deltas, self._core.pages_in_use))
+
+
+def _new_scores(request: Request, fresh: int) -> messages.NewScores | None:
+    if not (scores := request.scores):
+        return None
+    reported = request.generated - fresh
+    return [] if reported else scores.prompt, scores.output[reported:]
 
 
 def main() -> None:

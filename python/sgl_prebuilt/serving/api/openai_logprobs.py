@@ -1,0 +1,70 @@
+"""Log-probabilities in the two shapes that OpenAI has for them."""
+
+import codecs
+from collections.abc import Callable
+from typing import Any
+
+from sgl_prebuilt.inference.requests.logprobs import TokenScore
+
+Scored = list[tuple[int, TokenScore | None]]
+Spell = Callable[[int], bytes]
+
+
+def for_chat(scored: Scored, spell: Spell) -> dict[str, Any]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        return {"token": _name(spell(token)), "logprob": logprob, "bytes": list(spell(token))}
+
+    content = [
+        entry(token, score.logprob)
+        | {"top_logprobs": list(map(entry, score.top_ids, score.top_logprobs))}
+        for token, score in scored
+        if score
+    ]
+    return {"content": content, "refusal": None}
+
+
+def for_completion(scored: Scored, offsets: list[int], spell: Spell) -> dict[str, Any]:
+    def likeliest(token: int, score: TokenScore) -> dict[str, float]:
+        """The chosen token is always among them. Of two with one name, the likelier is kept."""
+        named: dict[str, float] = {}
+        for other, logprob in zip(
+            [*score.top_ids, token], [*score.top_logprobs, score.logprob], strict=True
+        ):
+            named.setdefault(_name(spell(other)), logprob)
+        return named
+
+    return {
+        "tokens": [_name(spell(token)) for token, _ in scored],
+        "token_logprobs": [score and score.logprob for _, score in scored],
+        "top_logprobs": [score and likeliest(token, score) for token, score in scored],
+        "text_offset": offsets,
+    }
+
+
+class TextOffsets:
+    """Follows tokens through their text, and tells at which character each starts."""
+
+    def __init__(self, hidden: frozenset[int], start: int = 0) -> None:
+        """The text may lack the tokens in `hidden`. `start` is added to each offset."""
+        self._hidden, self._start, self._at = hidden, start, 0
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def follow(self, tokens: list[int], text: str, spell: Spell, *, is_whole: bool) -> list[int]:
+        """Until it is whole, `text` may lag behind the tokens. Then it may end before them."""
+        offsets = []
+        for token in tokens:
+            offsets.append(self._start + (min(self._at, len(text)) if is_whole else self._at))
+            piece = self._utf8.decode(spell(token))
+            if token in self._hidden and not text.startswith(piece, self._at):
+                continue
+            # Some tokenizers put a space before a text.
+            dropped = piece.startswith(" ") and text[self._at : self._at + 1] not in (" ", "")
+            self._at += len(piece) - dropped
+        return offsets
+
+
+def _name(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
