@@ -12,7 +12,7 @@ from benchmarks.timing import print_machine
 from sgl_prebuilt.bench.measure import save_shape
 from sgl_prebuilt.bench.shapes import SHAPES
 
-LARGEST, PROMPT, STEPS = 64, 128, 32
+LARGEST, PROMPT, STEPS = 64, 128, 48
 
 
 def seconds(engine: sp.Engine, prompts: list[list[int]], tokens: int) -> float:
@@ -26,8 +26,9 @@ def seconds(engine: sp.Engine, prompts: list[list[int]], tokens: int) -> float:
 
 def step_ms(engine: sp.Engine, prompts: list[list[int]]) -> float:
     """The prompts stay in the prefix cache, which keeps the noise of a prefill out."""
-    seconds(engine, prompts, 3)
-    short, long = (min(seconds(engine, prompts, n) for _ in range(2)) for n in (2, 2 + STEPS))
+    for _ in range(4):  # a new size captures its graphs over several requests
+        seconds(engine, prompts, 3)
+    short, long = (min(seconds(engine, prompts, n) for _ in range(3)) for n in (2, 2 + STEPS))
     return (long - short) / STEPS * 1e3
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import sgl_prebuilt as sp
+from benchmarks import kernels
 
 Comparison = tuple[str, Tensor, Tensor]
 theirs = torch.ops.sgl_kernel
@@ -94,15 +95,33 @@ def others() -> Iterator[Comparison]:
     yield "top_k_renorm_prob", sp.top_k_renorm_prob(probs, 50), out
     theirs.top_p_renorm_probs(probs, out := torch.empty_like(probs), None, 0.6)
     yield "top_p_renorm_prob", sp.top_p_renorm_prob(probs, 0.6), out
-    x = randn(33, 4096)
-    quantised, scales = (
-        torch.stack([x, x]).to(torch.float8_e4m3fn),
-        torch.empty(2, 33, 1, device="cuda"),
-    )
+
+
+def fp8() -> Iterator[Comparison]:
+    x = randn(300, 4096)
+    quantised = torch.stack([x, x]).to(torch.float8_e4m3fn)
+    scales = torch.empty(2, 300, 1, device="cuda")
     sp.sgl_per_token_quant_fp8(x, quantised[0], scales[0])
     theirs.sgl_per_token_quant_fp8(x, quantised[1], scales[1])
     yield "sgl_per_token_quant_fp8", quantised[0], quantised[1]
     yield "sgl_per_token_quant_fp8: scales", scales[0], scales[1]
+    weight, of_weight = kernels.quantised(randn(256, 4096))
+    for tokens, bias in ((1, None), (300, randn(256) * 50)):
+        given = quantised[0, :tokens], weight.T, scales[0, :tokens], of_weight, torch.bfloat16, bias
+        yield (
+            f"fp8_scaled_mm, {tokens} tokens",
+            sp.fp8_scaled_mm(*given),
+            theirs.fp8_scaled_mm(*given),
+        )
+    for size, by_column in ((128, False), (128, True), (32, False)):
+        scales = torch.empty(2, 300, 4096 // size, device="cuda")
+        scales = scales.mT.contiguous().mT if by_column else scales
+        settings = size, 1e-10, -448.0, 448.0, False, False, None
+        sp.sgl_per_token_group_quant_8bit(x, quantised[0], scales[0], *settings)
+        theirs.sgl_per_token_group_quant_8bit_v2(x, quantised[1], scales[1], *settings)
+        label = f"sgl_per_token_group_quant_8bit, {size}, by_column={by_column}"
+        yield label, quantised[0], quantised[1]
+        yield f"{label}: scales", scales[0], scales[1]
 
 
 def main() -> None:
@@ -111,7 +130,7 @@ def main() -> None:
     torch.ops.load_library(parser.parse_args().library)
     torch.manual_seed(0)
     failed = False
-    for name, ours, expected in chain(dense(), routing(), alignment(), others()):
+    for name, ours, expected in chain(dense(), routing(), alignment(), others(), fp8()):
         error = (ours.double() - expected.double()).abs().amax(-1) / expected.double().abs().amax(
             -1
         )
@@ -119,7 +138,7 @@ def main() -> None:
         allowed = 2 * max(torch.finfo(ours.dtype).eps, 1e-5) if ours.is_floating_point() else 0
         worst = float(error.max())
         failed |= not worst <= allowed
-        print(f"{name:60}{'ok' if worst <= allowed else 'DIFFERS':8}worst row error {worst:.1e}")
+        print(f"{name:64}{'ok' if worst <= allowed else 'DIFFERS':8}worst row error {worst:.1e}")
     raise SystemExit(failed)
 
 

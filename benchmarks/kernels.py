@@ -16,6 +16,14 @@ def randn(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
+def quantised(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As FP8, with a scale for each row."""
+    values = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    sp.sgl_per_token_quant_fp8(x.flatten(0, -2), values.flatten(0, -2), scales.flatten())
+    return values, scales
+
+
 def report(name: str, ours: float, size: int, peer: float | None = None) -> None:
     beside = f"  torch {peer:8.2f} us" if peer else ""
     print(f"{name:48}{ours:8.2f} us {size / ours / 1e6:5.2f} TB/s{beside}", flush=True)

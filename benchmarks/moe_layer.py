@@ -1,6 +1,7 @@
 """All of `fused_moe`, beside only the two products of torch's grouped GEMM, which is CUTLASS's.
 
-The layer is Qwen3-30B-A3B's. The peer gets its rows already sorted by expert.
+The layer is Qwen3-30B-A3B's. The peer gets its rows already sorted by expert. The last figure is
+`fused_moe` with FP8 weights.
 """
 
 from functools import partial
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import sgl_prebuilt as sp
-from benchmarks.kernels import randn
+from benchmarks.kernels import quantised, randn
 from benchmarks.timing import Checked, print_machine, rested_us
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
@@ -25,10 +26,15 @@ def compare(w1: Tensor, w2: Tensor, tokens: int) -> None:
     gate, up = first().chunk(2, 1)
     second = partial(torch._grouped_mm, functional.silu(gate) * up, w2.mT, ends)
     by_token = second()[order.argsort()].view(tokens, TOP_K, HIDDEN)
-    with Checked(out, (by_token * weights[..., None]).sum(1)):
+    expected = (by_token * weights[..., None]).sum(1)
+    with Checked(out, expected):
         ours = rested_us(partial(sp.fused_moe, x, w1, w2, weights, ids.int(), out))
     peer = rested_us(lambda: (first(), second()))
-    print(f"{tokens:5} tokens: fused_moe {ours:6.0f} us, two products {peer:6.0f}", flush=True)
+    (q1, of_q1), (q2, of_q2) = quantised(w1), quantised(w2)
+    with Checked(out, expected, tolerance=0.1):
+        layer = partial(sp.fused_moe, x, q1, q2, weights, ids.int(), out)
+        fp8 = rested_us(partial(layer, w1_scale=of_q1, w2_scale=of_q2, fp8_inputs=True))
+    print(f"{tokens:5} tokens, us: fused_moe {ours:.0f}  two products {peer:.0f}  FP8 {fp8:.0f}")
 
 
 if __name__ == "__main__":

@@ -23,18 +23,19 @@ import torch
 import sgl_prebuilt as sp
 from sgl_prebuilt.bench.shapes import SHAPES
 
-#: (batch, prompt tokens) for each shape.
+#: (batch, prompt tokens) for each shape. With -FP8, both engines get `quantization="fp8"`.
 CASES = {
     "Llama-3.2-1B": [(1, 128), (8, 128), (9, 128), (32, 128), (128, 128), (32, 2048), (1, 16_384)],
     "Llama-3.1-8B": [(1, 128), (32, 128), (1, 8192)],
     "Qwen3-0.6B": [(1, 128), (32, 128)],
+    "Llama-3.1-8B-FP8": [(1, 128), (32, 128), (1, 8192)],
 }
-SIDES, NEW_TOKENS, REPEATS = ("ours", "peer"), 128, 3
+NEW_TOKENS, REPEATS = 128, 3
 _FIRST_PORT = 29_612
 
 
 def start_engine(side: str, model: str, folder: Path, number: int) -> Any:
-    fields = SHAPES[model.lower()]
+    fields = SHAPES[model.removesuffix("-FP8").lower()]
     architecture = f"{fields['model_type'].capitalize()}ForCausalLM"
     extra = {
         "architectures": [architecture],
@@ -48,6 +49,7 @@ def start_engine(side: str, model: str, folder: Path, number: int) -> Any:
         "load_format": "dummy",
         "max_total_tokens": tokens,
         "context_length": 20_000,
+        "quantization": "fp8" if model.endswith("-FP8") else None,
     }
     if side == "ours":
         return sp.Engine(folder, **both)
@@ -96,20 +98,27 @@ def serve_cases(side: str, model: str, number: int, pipe: Connection) -> None:
             pipe.send((round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3), round(first, 1)))
 
 
-def start_engines(side: str, stack: ExitStack) -> dict[tuple[str, str], Connection]:
-    """Closing `stack` closes the pipes, which ends the processes."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for number, model in enumerate(CASES):
-        pipes[side, model], theirs = context.Pipe()
-        stack.callback(pipes[side, model].close)
-        context.Process(target=serve_cases, args=(side, model, number, theirs)).start()
-        theirs.close()  # so that a process that dies ends the wait for it
-    for pipe in pipes.values():
+def start_process(side: str, model: str, stack: ExitStack) -> Connection:
+    """Closing `stack` closes the pipe, which ends the process."""
+    context = multiprocessing.get_context("spawn")
+    pipe, theirs = context.Pipe()
+    stack.callback(pipe.close)
+    context.Process(
+        target=serve_cases, args=(side, model, list(CASES).index(model), theirs)
+    ).start()
+    theirs.close()  # so that a process that dies ends the wait for it
+    return pipe
+
+
+def start_peers(stack: ExitStack) -> dict[str, Connection]:
+    """All at once, since each compiles for minutes."""
+    peers = {model: start_process("peer", model, stack) for model in CASES}
+    for pipe in peers.values():
         pipe.recv()
-    return pipes
+    return peers
 
 
-def compare(pipes: dict[tuple[str, str], Connection], report_file: Path) -> None:
+def compare(peers: dict[str, Connection], report_file: Path, stack: ExitStack) -> None:
     results: list[dict[str, Any]] = []
     report = {
         "device": torch.cuda.get_device_name(),
@@ -118,17 +127,19 @@ def compare(pipes: dict[tuple[str, str], Connection], report_file: Path) -> None
         "results": results,
     }
     for model, cases in CASES.items():
+        pipes = {"ours": start_process("ours", model, stack), "peer": peers[model]}
+        pipes["ours"].recv()
         for batch, prompt in cases:
             rates, waits = {}, {}
-            for side in SIDES:
-                pipes[side, model].send((batch, prompt))
-                rates[side], waits[side] = pipes[side, model].recv()
+            for side, pipe in pipes.items():
+                pipe.send((batch, prompt))
+                rates[side], waits[side] = pipe.recv()
             case = {"model": model, "batch": batch, "prompt": prompt}
             results.append(case | {"tokens_per_s": rates, "first_token_ms": waits})
             print(json.dumps(results[-1]), flush=True)
             report_file.write_text(json.dumps(report, indent=1) + "\n")
-    for pipe in pipes.values():
-        pipe.send(None)
+        for pipe in pipes.values():
+            pipe.send(None)
 
 
 if __name__ == "__main__":
@@ -136,4 +147,4 @@ if __name__ == "__main__":
     parser.add_argument("report", type=Path)
     report_path = parser.parse_args().report
     with ExitStack() as running:
-        compare(start_engines("peer", running) | start_engines("ours", running), report_path)
+        compare(start_peers(running), report_path, running)

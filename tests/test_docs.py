@@ -79,7 +79,7 @@ def test_enable_pdl_is_offered_for_the_ops_that_take_it():
     assert set(re.findall(r"`(\w+)`", rule)) & OPS.keys() == taking
 
 
-@pytest.mark.parametrize("name", ["docs/ops.md", "docs/moe.md", "docs/adaln.md"])
+@pytest.mark.parametrize("name", ["docs/ops.md", "docs/moe.md", "docs/fp8.md", "docs/adaln.md"])
 def test_a_written_signature_has_the_ops_arguments(name):
     written = [call for call in re.findall(r"`(\w+)\(([^`]+)\)`", page(name)) if call[0] in OPS]
     assert written
