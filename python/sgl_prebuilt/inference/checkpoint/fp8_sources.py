@@ -65,7 +65,7 @@ class Fp8Checkpoint(Fp8Source):
         for name in saved:
             possible &= self._forms(name, parts[name])
         if possible and len(saved) == len(parts):
-            return max(possible)
+            return "row" if "row" in possible else "block"
         if not self._warned:
             self._warned = True
             logging.getLogger("sgl_prebuilt").warning(
@@ -91,15 +91,17 @@ class Fp8Checkpoint(Fp8Source):
         return _with_dimensions(self._scales.pop(name), tensor.dim())
 
     def check_all_taken(self) -> None:
-        for name in self._scales:
+        if name := next(iter(self._scales), None):
             raise CheckpointError(f"{self._folder} has a scale for {name}, but not that tensor")
 
     def _forms(self, name: str, shape: tuple[int, ...]) -> set[Form]:
         """The forms that the tensor's scales can be stored in."""
-        scales, (*stack, rows, width) = self._scales[name], shape if shape[1:] else (0, *shape)
+        if len(shape) < 2:
+            raise CheckpointError(f"{self._folder}: {name} has a scale, but is not a matrix")
+        scales, (*stack, rows, width) = self._scales[name], shape
         given = tuple(_with_dimensions(scales, len(shape)).shape)
         every: tuple[Form, ...] = "row", "block"
-        if shape[1:] and given in ((*stack, 1, 1), (1,) * len(shape)):
+        if given in ((*stack, 1, 1), (1,) * len(shape)):
             return set(every)
         if forms := {form for form in every if given == (*stack, *scales_shape(form, rows, width))}:
             return forms
