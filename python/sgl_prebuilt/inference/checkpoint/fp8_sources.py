@@ -65,7 +65,7 @@ class Fp8Checkpoint(Fp8Source):
         for name in saved:
             possible &= self._forms(name, parts[name])
         if possible and len(saved) == len(parts):
-            return "row" if "row" in possible else "block"
+            return max(possible)
         if not self._warned:
             self._warned = True
             logging.getLogger("sgl_prebuilt").warning(
@@ -91,17 +91,15 @@ class Fp8Checkpoint(Fp8Source):
         return _with_dimensions(self._scales.pop(name), tensor.dim())
 
     def check_all_taken(self) -> None:
-        if name := next(iter(self._scales), None):
+        for name in self._scales:
             raise CheckpointError(f"{self._folder} has a scale for {name}, but not that tensor")
 
     def _forms(self, name: str, shape: tuple[int, ...]) -> set[Form]:
         """The forms that the tensor's scales can be stored in."""
-        if len(shape) < 2:
-            raise CheckpointError(f"{self._folder}: {name} has a scale, but is not a matrix")
-        scales, (*stack, rows, width) = self._scales[name], shape
+        scales, (*stack, rows, width) = self._scales[name], shape if shape[1:] else (0, *shape)
         given = tuple(_with_dimensions(scales, len(shape)).shape)
         every: tuple[Form, ...] = "row", "block"
-        if given in ((*stack, 1, 1), (1,) * len(shape)):
+        if shape[1:] and given in ((*stack, 1, 1), (1,) * len(shape)):
             return set(every)
         if forms := {form for form in every if given == (*stack, *scales_shape(form, rows, width))}:
             return forms
