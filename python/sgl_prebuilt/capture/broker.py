@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from sgl_prebuilt.capture import events, folders, nesting
 from sgl_prebuilt.capture.context import Context
 from sgl_prebuilt.capture.events import Event, Outcome
-from sgl_prebuilt.capture.keeper import Keeper
 from sgl_prebuilt.capture.misses import Miss, Reason, differences
 from sgl_prebuilt.capture.nesting import Parent
 from sgl_prebuilt.capture.requests import Made, Request
@@ -18,6 +17,9 @@ from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.recording.artifacts.keys import compared
 from sgl_prebuilt.recording.artifacts.shipped import Shipped
+
+if TYPE_CHECKING:
+    from sgl_prebuilt.capture.keeper import Keeper
 
 Result = TypeVar("Result")
 #: Why a request is a miss. It is called only if the answer is needed.
@@ -30,19 +32,21 @@ class Broker:
         self.is_on = False
         #: In a stand-in, whose own output libraries swallow: finds the `relay` of its events.
         self.relay: Callable[[], Sequence[int]] = tuple
-        #: The packs of libraries that serve their own kernels, and those libraries.
+        #: The packs of libraries that serve their own kernels, by their packages.
         self.bundles: dict[str, Pack] = {}
-        self.bundled_packages: set[str] = set()
         self._counted: set[tuple[object, ...]] = set()
         self.configure(Context())
 
     def configure(self, context: Context) -> None:
         self.context, self.shelves = context, Shelves(context)
-        self.keeper = Keeper(context.journal) if context.journal else None
+        self.keeper: Keeper | None = None
+        if context.journal:
+            from sgl_prebuilt.capture import keeper  # slow, and only recording needs it
+
+            self.keeper = keeper.Keeper(context.journal)
 
     def add_bundle(self, package: str, pack: Pack) -> None:
         self.bundles[package] = pack
-        self.bundled_packages.add(package.partition(".")[0])
         self.shelves = Shelves(self.context)  # which tells kernels to look again
 
     @property

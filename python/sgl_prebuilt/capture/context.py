@@ -38,8 +38,7 @@ class Context:
         """None if capture is switched off."""
         if (mode := variables.mode()) == variables.OFF:
             return None
-        text = os.environ.get(variables.CONTEXT)
-        context = cls(**known_fields(cls, json.loads(text))) if text else cls(installed=True)
+        context = cls._in_environment() or cls(installed=True)
         return replace(
             context,
             strict=context.serving and (context.strict or mode == variables.STRICT),
@@ -49,8 +48,13 @@ class Context:
     @classmethod
     def of_the_outer_command(cls) -> "Context | None":
         """That of a `record` or a counting `run` around this process, whatever the switch says."""
-        outer = cls(**known_fields(cls, json.loads(os.environ.get(variables.CONTEXT, "{}"))))
-        return outer if outer.counted and os.access(outer.events, os.W_OK) else None
+        outer = cls._in_environment()
+        return outer if outer and outer.counted and os.access(outer.events, os.W_OK) else None
+
+    @classmethod
+    def _in_environment(cls) -> "Context | None":
+        text = os.environ.get(variables.CONTEXT)
+        return cls(**known_fields(cls, json.loads(text))) if text else None
 
     def within(self, outer: "Context") -> "Context":
         """It adds to the outer one, and takes nothing away. It needs a folder of its own."""

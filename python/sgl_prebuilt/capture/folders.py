@@ -6,7 +6,6 @@ from inside a sandbox, and a lock shows the latter, but not on every file system
 
 import fcntl
 import os
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -45,7 +44,7 @@ def make(holds_code: bool) -> str:
 
 def make_events_file(folder: str) -> str:
     """Any user may append to it, but only the run's processes know its name."""
-    path = Path(folder, f"events-{secrets.token_hex(12)}")
+    path = Path(folder, f"events-{os.urandom(12).hex()}")
     path.write_bytes(b"\n")  # an empty file cannot be mapped
     path.chmod(0o666)
     return str(path)

@@ -1,6 +1,6 @@
 """The packs that a process is served from, and their artifacts by kind and key."""
 
-import platform
+import os
 import shutil
 import tempfile
 from collections import defaultdict
@@ -50,7 +50,7 @@ class Shelves:
 
     def _of_kind(self, kind: str) -> list[Shipped]:
         shipped = (Shipped(pack, found) for pack in self.packs for found in pack.artifacts(kind))
-        return [found for found in shipped if found.artifact.cpu in ("", platform.machine())]
+        return [found for found in shipped if found.artifact.cpu in ("", os.uname().machine)]
 
     def _index(self, kind: str) -> dict[str, list[Shipped]]:
         index = defaultdict(list)

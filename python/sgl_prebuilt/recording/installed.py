@@ -1,5 +1,8 @@
 """Finds the wheels of recordings that are installed for this Python."""
 
+import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 #: The entry point group in which an installed wheel says that it holds recorded kernels.
@@ -7,7 +10,19 @@ ENTRY_POINTS = "sgl_prebuilt.recordings"
 
 
 def installed_recordings() -> list[Path]:
-    from importlib.metadata import entry_points  # slow
+    """`importlib.metadata` would add 20 ms to each process, and `build` wrote these files."""
+    found: dict[str, Path] = {}
+    for folder in sys.path:
+        with suppress(OSError):
+            for name in sorted(os.listdir(folder or ".")):  # noqa: PTH208 (pathlib is slower)
+                if name.endswith(".dist-info") and (package := _package(folder, name)):
+                    found.setdefault(package, Path(folder, package))
+    return sorted(found.values())
 
-    entries = entry_points(group=ENTRY_POINTS)
-    return sorted(Path(str(e.dist.locate_file(e.module))) for e in entries if e.dist)
+
+def _package(folder: str, metadata: str) -> str:
+    with suppress(OSError):
+        words = Path(folder, metadata, "entry_points.txt").read_bytes().split()
+        if words[:1] == [f"[{ENTRY_POINTS}]".encode()]:
+            return os.fsdecode(words[-1])
+    return ""

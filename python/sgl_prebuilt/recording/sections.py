@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 KERNELS = "triton"
+OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 _TITLES = {
     KERNELS: "@triton.jit kernels",
     "triton_cache": "compiled Triton kernels and stubs",

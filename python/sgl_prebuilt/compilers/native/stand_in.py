@@ -17,6 +17,7 @@ from sgl_prebuilt.capture.context import Context
 from sgl_prebuilt.capture.misses import Miss, Reason
 from sgl_prebuilt.capture.nesting import Parent
 from sgl_prebuilt.capture.requests import Made
+from sgl_prebuilt.capture.supervisor import shell_status
 from sgl_prebuilt.compilers.native import questions, relay, serving
 from sgl_prebuilt.compilers.native.calls import Call, read_call
 from sgl_prebuilt.compilers.native.drivers import drivers_of
@@ -78,8 +79,7 @@ class _Tool:
         self.environment = environment_for_real_tools()
 
     def run_real(self) -> int:
-        status = subprocess.call(self._command(), env=self.environment, close_fds=False)
-        return status if status >= 0 else 128 - status
+        return shell_status(subprocess.call(self._command(), env=self.environment, close_fds=False))
 
     def become_real(self) -> NoReturn:
         command = self._command()

@@ -6,8 +6,7 @@ from sgl_prebuilt.capture.adapters import Adapter
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch
 from sgl_prebuilt.capture.requests import Request
-from sgl_prebuilt.recording.kernels.section import NEWEST_TRITON, OLDEST_TRITON
-from sgl_prebuilt.recording.sections import KERNELS
+from sgl_prebuilt.recording.sections import KERNELS, NEWEST_TRITON, OLDEST_TRITON
 
 TESTED = {"triton": (OLDEST_TRITON, NEWEST_TRITON)}
 

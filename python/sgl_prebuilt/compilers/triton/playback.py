@@ -36,7 +36,8 @@ def _request_named(name: str) -> Request:
 def _is_served(function: Any) -> bool:
     if broker.is_on:
         return broker.context.serving
-    return str(function.__module__).partition(".")[0] in broker.bundled_packages
+    library = str(function.__module__).partition(".")[0]
+    return any(package.partition(".")[0] == library for package in broker.bundles)
 
 
 def _launcher_of(function: Any) -> "RecordedLauncher":

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.manifest import NAME, Constant, TunedChoice, digest, split_signature
 from sgl_prebuilt.recording.kernels.provenance import Provenance
+from sgl_prebuilt.recording.sections import NEWEST_TRITON, OLDEST_TRITON
 
-OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 #: After a parameter's type in a signature.
 ALIGNED = " % 16"
 
