@@ -11,13 +11,14 @@ from pathlib import Path
 
 from sgl_prebuilt._shared.folders import is_noexec
 from sgl_prebuilt._shared.import_hook import after_import
-from sgl_prebuilt.capture import adapters, events, folders, nesting
+from sgl_prebuilt.capture import adapters, caches, events, folders, nesting
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.context import Context
-from sgl_prebuilt.capture.libraries import ADAPTERS
+from sgl_prebuilt.capture.libraries import ADAPTERS, EARLY_ADAPTERS
 from sgl_prebuilt.capture.shelves import checked_packs, installed_packs
 from sgl_prebuilt.errors import Error, RecordingError
 from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.recording.sections import TITLES
 
 #: The variables that this process has set, and what each was before.
 adopted: dict[str, str] = {}
@@ -102,9 +103,9 @@ def prepare(context: Context, command: Sequence[str] = ()) -> dict[str, str]:
     counted = context.counted and (bool(is_reachable) or not context.events)
     broker.configure(context := replace(context, folder=folder, events=log, counted=counted))
     variables = context.to_environment()
-    for name in ADAPTERS:
+    for name in EARLY_ADAPTERS:
         variables |= adapters.adapter_named(name).variables()
-    return variables
+    return variables | caches.variables()
 
 
 def program_signs(command: Sequence[str]) -> list[str]:
@@ -121,9 +122,9 @@ def _adopt(variables: dict[str, str]) -> None:
 def _start_adapters() -> None:
     import subprocess  # noqa: F401 (whose adapter also serves those who call os.system)
 
-    kinds = {adapters.adapter_named(name).subject.kind for name in ADAPTERS}
     for pack in broker.shelves.packs:
-        for kind in sorted(pack.manifest.artifacts.keys() - kinds):
-            adapters.report_unknown_kind(str(pack), kind)
+        for kind in sorted(pack.manifest.artifacts.keys() - TITLES.keys()):
+            if all(adapters.adapter_named(name).subject.kind != kind for name in ADAPTERS):
+                adapters.report_unknown_kind(str(pack), kind)
     for name, module in ADAPTERS.items():
         after_import(module, partial(adapters.start, name))

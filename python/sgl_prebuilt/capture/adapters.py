@@ -37,6 +37,8 @@ class Adapter:
     variables: Callable[[], Mapping[str, str]] = dict
     #: Called after its patches are applied, and again if the broker gets more packs.
     started: Callable[[], object] = lambda: None
+    #: Called by `record` and `run`, once their command has ended.
+    finished: Callable[[], object] = lambda: None
 
 
 #: For each adapter that has started, its patches that are still to be applied. None if unfit.
@@ -63,6 +65,16 @@ def start(name: str) -> None:
             waiting.remove(patch)
             patch.apply()
         adapter.started()
+
+
+def shortcut(subject: Request, *patches: Patch) -> Adapter:
+    """One that only saves time. If it does not fit, the library just takes the longer way."""
+
+    def fitting() -> Sequence[Patch]:
+        usable = broker.is_in_use(subject.kind) and not any(patch.lack() for patch in patches)
+        return patches if usable else ()
+
+    return Adapter(subject, fitting)
 
 
 def _checked(adapter: Adapter) -> tuple[list[Patch], str]:

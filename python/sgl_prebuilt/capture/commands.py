@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sgl_prebuilt._shared.settings import respelled
-from sgl_prebuilt.capture import activation, events, folders, processes, supervisor
+from sgl_prebuilt.capture import activation, adapters, events, folders, processes, supervisor
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.context import Context
+from sgl_prebuilt.capture.libraries import EARLY_ADAPTERS
 from sgl_prebuilt.capture.misses import Miss, Reason
 from sgl_prebuilt.capture.requests import Request
 from sgl_prebuilt.capture.unseen import Watcher
@@ -45,6 +46,8 @@ def run_command(command: Sequence[str], context: Context) -> Ended:
         os.execvpe(command[0], list(command), env)
     watcher = Watcher(folder) if folder and context.counted else None
     status = supervisor.supervise(command, env, lambda: _report_unseen(watcher))
+    for name in EARLY_ADAPTERS if folder else ():
+        adapters.adapter_named(name).finished()
     ended = Ended(status, events.read(broker.context.events, start)[0])
     for pause in _GRACE if folder else ():
         time.sleep(pause)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from sgl_prebuilt.capture.misses import Miss
+from sgl_prebuilt.capture.misses import Miss, Reason
 from sgl_prebuilt.capture.patches import Patch, around
 
 #: Tells a stand-in, in a process of its own, of its parent.
@@ -49,11 +49,14 @@ class Parent:
         del _thread.parents[-1:]
 
     def to_environment(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(asdict(replace(self, doubt=None)))}
+        return {VARIABLE: json.dumps(asdict(self))}
 
     @classmethod
     def inherited(cls) -> "Parent":
-        return cls(**json.loads(os.environ.get(VARIABLE, '{"names": []}')))
+        fields = json.loads(os.environ.get(VARIABLE, '{"names": []}'))
+        if doubt := fields.get("doubt"):
+            fields["doubt"] = Miss(**doubt | {"reason": Reason(doubt["reason"])})
+        return cls(**fields)
 
 
 class _Thread(threading.local):
@@ -67,6 +70,11 @@ os.register_at_fork(after_in_child=lambda: _thread.parents.clear())
 
 def current() -> Parent | None:
     return _thread.parents[-1] if _thread.parents else None
+
+
+def origin_or(own: str) -> str:
+    """For what is a part of whatever asks for it, as a C++ kernel is of its graph."""
+    return parent.origin if (parent := current()) and parent.key else own
 
 
 def absorbed(kind: str) -> bool:

@@ -10,9 +10,11 @@ from types import CodeType
 from typing import Any
 
 from sgl_prebuilt._shared.import_hook import after_import
+from sgl_prebuilt.errors import UnsupportedError
 
 #: Makes a replacement from the original.
 Maker = Callable[[Any], Any]
+_MAX_WRAPPERS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +48,13 @@ class Patch:
         except (ImportError, AttributeError):
             return
         if self.make:
-            new = self.make(getattr(owner, name))
+            # A class method takes its class as the first argument, which may be a subclass.
+            is_class_method = isinstance(stored, classmethod)
+            new = self.make(stored.__func__ if is_class_method else getattr(owner, name))
             hide_from_dynamo(new.__code__)
             new.__module__, new.__qualname__ = self.module, self.name  # so that it can be pickled
-            is_unbound = isinstance(stored, staticmethod | classmethod)
-            setattr(owner, name, staticmethod(new) if is_unbound else new)
+            is_unbound = is_class_method or isinstance(stored, staticmethod)
+            setattr(owner, name, type(stored)(new) if is_unbound else new)
 
     def _place(self) -> tuple[Any, str]:
         *owners, name = self.name.split(".")
@@ -72,6 +76,21 @@ def around(wrapper: Callable[..., Any]) -> Maker:
 
 def switched_off(original: Callable[..., Any]) -> Callable[..., None]:
     return lambda *args, **kwargs: None
+
+
+def unwrapping(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Lets a miss reach the program as UnsupportedError, which a compiler has put in its own."""
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        cause: BaseException | None = error
+        for _ in range(_MAX_WRAPPERS):
+            if isinstance(cause, UnsupportedError):
+                raise cause from None
+            if cause is None or not type(cause).__module__.startswith(("torch.", "cutlass.")):
+                break
+            cause = getattr(cause, "inner_exception", None) or cause.__context__
+        raise
 
 
 @cache

@@ -64,12 +64,12 @@ class Request:
 
 
 @cache
-def version_of(package: str) -> str:
-    """As a requirement would name it. The package has been imported."""
+def version_of(package: str, module: str = "") -> str:
+    """As a requirement would name it. Its module, if that has another name, has been imported."""
     import importlib.metadata  # slow
     import sys
 
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        return str(sys.modules[package].__version__)
+        return str(sys.modules[module or package].__version__)

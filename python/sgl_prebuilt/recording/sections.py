@@ -9,16 +9,21 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 KERNELS = "triton"
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
-_TITLES = {
+TITLES = {
     KERNELS: "@triton.jit kernels",
     "triton_cache": "compiled Triton kernels and stubs",
     "inductor": "torch.compile's graphs and tunings",
     "native": "native modules",
+    "toolkit": "what the compilers say of themselves",
+    "vllm": "vLLM's saved work",
+    "cute": "CuTe DSL kernels",
+    "nvrtc": "NVRTC kernels",
+    "flashinfer": "FlashInfer's tunings and downloads",
 }
 
 
 def title_of(kind: str) -> str:
-    return _TITLES.get(kind, kind)
+    return TITLES.get(kind, kind)
 
 
 class Section(Protocol):

@@ -7,16 +7,16 @@ from sgl_prebuilt.compilers.inductor.state import SUBJECT, TESTED
 
 def _patches() -> list[Patch]:
     from sgl_prebuilt.compilers.inductor import (
+        cpp,
         decisions,
         entries,
-        errors,
         graphs,
         keys,
         libdevice,
         tunings,
     )
 
-    parts = keys, entries, graphs, libdevice, tunings, decisions, errors
+    parts = keys, entries, graphs, libdevice, tunings, decisions, cpp
     return [patch for part in parts for patch in part.PATCHES]
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,10 +16,7 @@ _SIZE = re.compile(r"[\d\s()*/+-]*([su]\d+[\d\s()*/+-]*)+")
 _BUILDS = {"torch_version": "the build of torch", "system_info": "the build of Triton or CUDA"}
 #: The values that a miss may quote. No secret looks like one.
 _PUBLIC = re.compile(r"|True|False|None|-?\d{1,6}(\.\d{1,6})?|torch\.\w+|cpu|cuda(:\d+)?")
-_TIMING = (
-    *("max_autotune", "max_autotune_gemm", "benchmark_fusion"),
-    "triton.autotune_at_compile_time",
-)
+_TIMING = "max_autotune", "max_autotune_gemm", "benchmark_fusion"
 
 
 def graph_request(key: str = "", for_cpu: bool = False) -> Request:
@@ -67,7 +63,7 @@ def hardware() -> dict[str, str]:
 def timing_option() -> str:
     """A setting with which Inductor times kernels in order to choose a graph's code."""
     config = torch._inductor.config
-    return next((name for name in _TIMING if attrgetter(name)(config)), "")
+    return next((name for name in _TIMING if getattr(config, name)), "")
 
 
 def shown(value: object) -> str:
@@ -75,6 +71,13 @@ def shown(value: object) -> str:
     text = str(value)
     is_public = _PUBLIC.fullmatch(text) and (not isinstance(value, str) or not text)
     return text if is_public else f"#{digest(text.encode(errors='replace'))[:24]}"
+
+
+def outline(value: Any) -> str:
+    """Of a graph's input."""
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return str(value) if isinstance(value, int | torch.SymInt) else type(value).__name__
 
 
 def key_parts(debug_lines: Iterable[str]) -> dict[str, str]:
@@ -111,4 +114,4 @@ def summary(parts: Mapping[str, str]) -> dict[str, str]:
 def constants_of(graph: Any) -> str:
     """The tensors whose values a compiled graph holds."""
     tensors = (graph.constants or {}).values()
-    return ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors)
+    return ", ".join(map(outline, tensors))

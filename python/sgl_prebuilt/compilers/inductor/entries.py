@@ -7,22 +7,24 @@ So only a pack's entries are served, and a graph is recorded even if the user's 
 import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch._inductor import config
 
 from sgl_prebuilt._shared.publishing import write_shared
+from sgl_prebuilt.capture import nesting
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around, switched_off
 from sgl_prebuilt.compilers.inductor import keys
+from sgl_prebuilt.compilers.inductor.cpp import cpu_changes, cpu_facts
 from sgl_prebuilt.compilers.inductor.describing import (
     constants_of,
     graph_request,
     summary,
     timing_option,
 )
-from sgl_prebuilt.compilers.inductor.scrubbing import scrubbed_autograd, scrubbed_graph
+from sgl_prebuilt.compilers.inductor.scrubbing import scrubbed
 from sgl_prebuilt.compilers.inductor.state import KIND, during, is_in_use, state
 from sgl_prebuilt.pack.artifacts import CONSTANTS, GENERATED_AGAIN
 from sgl_prebuilt.recording.artifacts.graphs import (
@@ -34,20 +36,23 @@ from sgl_prebuilt.recording.artifacts.graphs import (
     backend_hash_in,
     has_unchecked_entry,
 )
+from sgl_prebuilt.recording.artifacts.shipped import Shipped
 
 _COMPILER_CALL = re.compile(r"^\w+ = async_compile\.(\w+)\(", re.MULTILINE)
+_NAMES_CUBINS = "its C++ wrapper loads cubins that only generating it writes"
 #: Whether each graph that this process has used, by its key, has an entry to serve.
 _servable: dict[str, bool] = {}
 
 
-def _folder_of(original: Callable[..., str], key: str) -> str:
+def _folder_of(original: Callable[..., str], cache: type, key: str) -> str:
     """Torch evaluates the guards of each entry that it finds there."""
     if state.in_own_folder:
-        return original(key)
+        return original(cache, key)
     folder = broker.folder(KIND) / "entries" / key
     folder.mkdir(parents=True, exist_ok=True)
-    for found in broker.shelves.with_key(KIND, key):
-        files = {} if has_unchecked_entry(found.artifact) else found.artifact.files
+    for found in _shipped(key):
+        is_unfit = has_unchecked_entry(found.artifact) or cpu_changes(found.artifact.inputs)
+        files = {} if is_unfit else found.artifact.files
         for name in files.keys() & {GRAPH, AUTOGRAD}:
             if not (folder / files[name]).exists():
                 write_shared(folder / files[name], found.read(name), folder.parent)
@@ -55,12 +60,22 @@ def _folder_of(original: Callable[..., str], key: str) -> str:
 
 
 def _load_graph(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
-    # A worker would not know the recorded tunings, and has nothing to compile.
-    with during(loading=True), config.patch(compile_threads=1):
-        result = original(key, *args, **kwargs)
+    result = original(key, *args, **kwargs)
     if result[0] is not None:
-        _servable.setdefault(key, not _obstacle(result[0].source_code))
+        _servable.setdefault(key, any(GRAPH in f.artifact.files for f in _shipped(key)))
     return result
+
+
+def _shipped(key: str) -> list[Shipped]:
+    return broker.shelves.with_key(KIND, key)
+
+
+def _load_code(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Of an entry, or of a graph in a file that the program has loaded."""
+    whole = nullcontext() if nesting.current() else broker.serving(graph_request())
+    # A worker would not know the recorded tunings, and has nothing to compile.
+    with whole, during(loading=True), config.patch(compile_threads=1):
+        return original(*args, **kwargs)
 
 
 def _save_graph(original: Callable[..., None], key: str, *args: Any, **kwargs: Any) -> None:
@@ -74,7 +89,7 @@ def _write_graph(original: Callable[..., None], key: str, content: bytes) -> Non
     original(key, content)
     _servable[key] = False
     if broker.recording and key in keys.made:  # not one that the program has loaded
-        _note_graph(key, keys.made[key], pickle.loads(content))
+        note_graph(key, pickle.loads(content), content)
 
 
 def _write_autograd(original: Callable[..., None], key: str, content: bytes) -> None:
@@ -85,21 +100,25 @@ def _write_autograd(original: Callable[..., None], key: str, content: bytes) -> 
         entry = pickle.loads(content)
         # A backward graph is compiled later, under settings that this key does not have.
         is_whole = graphs and all(graphs.values()) and not entry.compiled_bw
-        if is_whole and (data := scrubbed_autograd(entry)):
+        is_bundle = hasattr(entry.compiled_fw, "result")  # which has its own copy of the graph
+        if is_whole and not is_bundle and (data := scrubbed(content)):
             _note(key, {AUTOGRAD: data}, entry, {}, parents=list(graphs))
 
 
-def _note_graph(key: str, made: keys.Key, graph: Any) -> None:
+def note_graph(key: str, graph: Any, entry: bytes = b"") -> None:
+    """Without an entry, its code is generated again at each start."""
+    made = keys.made[key]
     if obstacle := _obstacle(graph.source_code):
         return _refuse(key, obstacle)
     backend_hash = backend_hash_in(graph.source_code.encode())
     files = {FACTS: Facts(made.torch_facts, made.further_facts, backend_hash).to_bytes()}
-    inputs = summary(made.torch_facts)
-    if not made.gap and (data := scrubbed_graph(graph)):
+    inputs = summary(made.torch_facts) | cpu_facts(graph.source_code)
+    gap = made.gap or (_NAMES_CUBINS if "loadKernel(" in graph.source_code else "")
+    if not gap and (data := scrubbed(entry)):
         _servable[key], files[GRAPH] = True, data
         inputs |= {CONSTANTS: constants} if (constants := constants_of(graph)) else {}
     else:
-        inputs[GENERATED_AGAIN] = made.gap or "its code holds a private path"
+        inputs[GENERATED_AGAIN] = gap or "its code holds a private path"
         if option := timing_option():
             reason = f"{inputs[GENERATED_AGAIN]}, and with {option} no code is made untimed"
             return _refuse(key, reason)
@@ -130,11 +149,9 @@ def _own_folder(original: Callable[..., Any], folder: str) -> Iterator[None]:
 
 def _obstacle(code: str) -> str:
     """Why the Python that Inductor wrote for a graph cannot run with no compiler and no tuning."""
-    others = set(_COMPILER_CALL.findall(code)) - {"triton"}
-    if "CppWrapperCodeCache" in code:
-        return "Inductor compiles its wrapper as C++ (cpp_wrapper)"
-    if others & {"cpp", "cpp_pybinding"}:
-        return "Inductor compiles its CPU kernels as C++, which needs a compiler at each start"
+    if "ensure_triton_kernel_compiles_started" in code:
+        return "its C++ wrapper compiles kernels as it runs. Set triton.autotune_at_compile_time"
+    others = set(_COMPILER_CALL.findall(code)) - {"triton", "cpp", "cpp_pybinding"}
     return f"it has kernels of Inductor's kind {min(others)!r}" if others else ""
 
 
@@ -146,6 +163,7 @@ PATCHES = [
         (*_FX, "_get_tmp_dir_for_key", around(_folder_of)),
         (*_FX, "get_remote_cache", switched_off),
         (*_FX, "_lookup_graph", around(_load_graph)),
+        (*_FX, "cache_hit_post_compile", around(_load_code)),
         (*_FX, "_save_graph", around(_save_graph)),
         (*_FX, "_write_to_local_cache", around(_write_graph)),
         (*_AOT, "_get_tmp_dir_for_key", around(_folder_of)),

@@ -5,7 +5,7 @@ import enum
 import hashlib
 import logging
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from sgl_prebuilt.compilers.inductor.ownership import is_foreign, module_of, wrapped_by
+from sgl_prebuilt.compilers.inductor.state import state
 
 #: In place of a digest, if none could cover everything. The reason follows it.
 UNKNOWN = "unknown: "
@@ -50,6 +51,14 @@ def fingerprint(value: Any) -> str:
     except Exception:  # the objects are anyone's, and so is what their methods raise
         return f"{UNKNOWN}it reads an object that cannot be inspected"
     return f"#{walk.sha256.hexdigest()[:24]}"
+
+
+def guarded(facts: Callable[[], dict[str, str]]) -> dict[str, str]:
+    """These read private state. If a release has moved some, the key is incomplete."""
+    try:
+        return facts()
+    except Exception as error:
+        return {"the compiler's state": f"{UNKNOWN}reading it raised {type(error).__name__}"}
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
@@ -111,7 +120,7 @@ class _Walk:
         module = module_of(value)
         if module.partition(".")[0] in _OUTSIDE:
             raise _Unknowable(f"the module {module}")
-        if not is_foreign(value):
+        if not is_foreign(value) or module.partition(".")[0] == state.trusted:
             yield module, getattr(value, "__qualname__", "")
             # The rest of what torch's own closures hold is its working state.
             yield from (each for each in wrapped_by(value) if _is_argument(each))

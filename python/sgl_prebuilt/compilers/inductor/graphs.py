@@ -12,13 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import config
+from torch._inductor.codecache import FxGraphCache
+from torch._inductor.output_code import CompiledFxGraphConstantsWithGm
+from torch._inductor.virtualized import V
 
 from sgl_prebuilt.capture import nesting
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.misses import Miss, Reason, differences
-from sgl_prebuilt.capture.patches import Patch, around, switched_off
+from sgl_prebuilt.capture.patches import Patch, around, switched_off, unwrapping
 from sgl_prebuilt.capture.requests import Request
-from sgl_prebuilt.compilers.inductor import keys
+from sgl_prebuilt.compilers.inductor import entries, keys
+from sgl_prebuilt.compilers.inductor.cpp import cpu_changes
 from sgl_prebuilt.compilers.inductor.customisations import ignoring_additions
 from sgl_prebuilt.compilers.inductor.describing import (
     graph_request,
@@ -56,24 +60,61 @@ def _load_graph(original: Callable[..., Any], key: str, *args: Any, **kwargs: An
     return result
 
 
-def _compile_graph(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-    (keyed, info), state.lookup = state.lookup or (None, {}), None
+def _compile_graph(
+    original: Callable[..., Any], module: Any, inputs: Any, to_check: Any, **options: Any
+) -> Any:
+    lookup, state.lookup = state.lookup, None
+    compile = partial(original, module, inputs, to_check, **options)
     if state.compiling:
-        return original(module, *args, **kwargs)
-    for_cpu = _is_for_cpu(module)
-    request = graph_request(keyed[0] if keyed else "", for_cpu)
+        return compile()
+    if V.aot_compilation or config.fx_wrapper:
+        return _refuse(compile, "it is compiled by AOTInductor, or with fx_wrapper")
+    if not is_in_use():
+        request = graph_request(for_cpu=_is_for_cpu(module))
+        broker.miss(request, Miss(Reason.NOT_RECORDED))
+        with during(compiling=True), broker.compiling(request):
+            return compile()
+
+    # Torch skips its cache of graphs if that is switched off, or if AOTAutograd bundles them.
+    keyed, info = lookup or FxGraphCache.prepare_key(module, inputs, options, to_check, False)
+    state.lookup = None
+    if not keyed:
+        key = keys.key_of_uncached(module, inputs, info["cache_bypass_reason"])
+        graph = _generate(compile, module, key)
+        if broker.recording:
+            entries.note_graph(key, graph)
+        return graph
+    if lookup:
+        return _generate(compile, module, keyed[0])
+    constants = CompiledFxGraphConstantsWithGm(module)
+    if not (graph := FxGraphCache._lookup_graph(keyed[0], inputs, True, None, constants)[0]):
+        graph = _generate(compile, module, keyed[0])
+        FxGraphCache._save_graph(keyed[0], graph, inputs, True, None)
+    return graph
+
+
+def _generate(compile: Callable[[], Any], module: Any, key: str) -> Any:
+    request = graph_request(key, _is_for_cpu(module))
     with during(compiling=True), ignoring_additions():
-        if not (doubt := _judge(request, info, for_cpu)):
+        if not (doubt := _judge(request)):
             with broker.compiling(request):
-                return original(module, *args, **kwargs)
+                return compile()
         with (
             broker.serving(request, doubt.miss),
             during(loading=True, backend_hash=doubt.backend_hash),
             config.patch(compile_threads=1),  # a worker would not know the recorded tunings
         ):
-            result = original(module, *args, **kwargs)
+            result = compile()
     broker.hit(request, reason=Reason.GENERATED_AGAIN)
     return result
+
+
+def _refuse(compile: Callable[[], Any], obstacle: str) -> Any:
+    request = replace(graph_request(), obstacle=obstacle)
+    broker.keep(request.refused(obstacle), KIND)
+    broker.miss(request)
+    with during(compiling=True), broker.compiling(request, absorbs=["native"]):
+        return compile()
 
 
 def _backend_hash(original: Callable[[], str]) -> str:
@@ -81,24 +122,19 @@ def _backend_hash(original: Callable[[], str]) -> str:
     return state.backend_hash or original()
 
 
-def _compile_cpp(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Its graph is named as not served, so the compiler's calls are not recorded one by one."""
-    request = graph_request(for_cpu=True)
-    broker.miss(request, _FOR_THE_CPU)
-    with broker.compiling(request, absorbs=["native"]):
-        return original(*args, **kwargs)
-
-
-_FOR_THE_CPU = Miss(
-    Reason.UNSUPPORTED, lead="has code for the CPU, and Inductor's C++ kernels cannot be served"
-)
 _CODECACHE = "torch._inductor.codecache"
 PATCHES = [
     Patch(_CODECACHE, "FxGraphCache.prepare_key", around(_prepare_key)),
     Patch(_CODECACHE, "FxGraphCache._lookup_graph", around(_load_graph), ["key"]),
     Patch("torch._inductor.compile_fx", "fx_codegen_and_compile", around(_compile_graph)),
     Patch("torch.utils._triton", "triton_hash_with_backend", around(_backend_hash)),
-    Patch("torch._inductor.cpp_builder", "CppBuilder.build", around(_compile_cpp)),
+    *(
+        Patch(module, name, around(unwrapping), when=lambda: broker.context.strict)
+        for module, name in (
+            ("torch._dynamo.convert_frame", "CatchErrorsWrapper.__call__"),
+            ("torch._inductor.compile_fx", "_compile_fx_inner"),  # a backward graph has no frame
+        )
+    ),
     Patch("torch._inductor.config", "compile_threads"),
     Patch("torch._inductor.config", "cpu_backend"),
     nesting.in_pool("torch._inductor.compile_worker.subproc_pool", "SubprocPool"),
@@ -114,16 +150,9 @@ PATCHES = [
 ]
 
 
-def _judge(request: Request, info: dict[str, Any], for_cpu: bool) -> _Doubt | None:
+def _judge(request: Request) -> _Doubt | None:
     """Returns None if the graph is a miss that may be compiled."""
-    if not request.given_key:
-        reason = info.get("cache_bypass_reason") or "its cache of graphs is switched off"
-        request = replace(request, obstacle=f"Inductor does not cache this graph: {reason}")
-        broker.keep(request.refused(request.obstacle), KIND)
-        broker.miss(request)
-    elif for_cpu:
-        broker.miss(request, _FOR_THE_CPU)
-    elif guards := _guards_of_entries(request):
+    if guards := _guards_of_entries(request):
         lead = f"was recorded only for other sizes, where {' or '.join(guards)}"
         broker.miss(request, Miss(Reason.CHANGED, lead=lead))
     elif (doubt := _doubt(request.key)) and not timing_option():
@@ -140,7 +169,7 @@ def _is_for_cpu(module: Any) -> bool:
 
 
 def _guards_of_entries(request: Request) -> list[str]:
-    same = (found.artifact for found in broker.find(request))
+    same = (f.artifact for f in broker.find(request) if not cpu_changes(f.artifact.inputs))
     return [
         found.inputs[GUARDS] for found in same if GRAPH in found.files and GUARDS in found.inputs
     ]
@@ -149,15 +178,17 @@ def _guards_of_entries(request: Request) -> list[str]:
 def _doubt(key: str) -> _Doubt | None:
     """None unless a graph with torch's own key was recorded."""
     shipped = broker.shelves.of_kind(KIND)
-    alike = (found for found in shipped if torch_key(found.artifact.key) == torch_key(key))
-    recorded = [Facts.of(found.artifact, found.read) for found in alike if is_graph(found.artifact)]
-    if not recorded:
+    alike = [
+        f for f in shipped if torch_key(f.artifact.key) == torch_key(key) and is_graph(f.artifact)
+    ]
+    if not (recorded := [Facts.of(found.artifact, found.read) for found in alike]):
         return None
     now = keys.made[key]
     if not (checked := [facts for facts in recorded if facts.further]):
         return _Doubt(Miss(Reason.OUTDATED), recorded[0].backend_hash)
     nearest = min(checked, key=lambda facts: len(differences(now.further_facts, facts.further)))
     changes = differences(now.further_facts, nearest.further)
+    changes += min((cpu_changes(found.artifact.inputs) for found in alike), key=len)
     changes = changes or [f"Inductor made other code for it ({now.gap or 'at other sizes'})"]
     return _Doubt(Miss(Reason.CHANGED, changes), nearest.backend_hash)
 

@@ -11,14 +11,16 @@ import torch
 
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.compilers.inductor.customisations import customisations, tracing_customisations
-from sgl_prebuilt.compilers.inductor.describing import hardware, key_parts
-from sgl_prebuilt.compilers.inductor.fingerprints import UNKNOWN
+from sgl_prebuilt.compilers.inductor.describing import hardware, key_parts, outline
+from sgl_prebuilt.compilers.inductor.fingerprints import UNKNOWN, fingerprint, guarded
 from sgl_prebuilt.compilers.inductor.graph_facts import graph_facts
 from sgl_prebuilt.compilers.inductor.settings import settings, tracing_settings
 from sgl_prebuilt.compilers.inductor.state import is_in_use
 from sgl_prebuilt.compilers.inductor.tracing import traces_only_torch
 from sgl_prebuilt.recording.artifacts.graphs import SEPARATOR
 from sgl_prebuilt.recording.artifacts.keys import key_of
+
+_UNCACHED = "Inductor's key"
 
 
 class Key(NamedTuple):
@@ -29,6 +31,8 @@ class Key(NamedTuple):
     @property
     def gap(self) -> str:
         """Why it is not complete, if it is not."""
+        if reason := self.further_facts.get(_UNCACHED):
+            return f"Inductor does not cache it: {reason.removeprefix(UNKNOWN)}"
         unknown = (pair for pair in self.further_facts.items() if pair[1].startswith(UNKNOWN))
         texts = (f"{name} cannot be compared, as {v.removeprefix(UNKNOWN)}" for name, v in unknown)
         return next(texts, "")
@@ -42,7 +46,7 @@ def _graph_key(
     original: Callable[..., Any], module: Any, inputs: Any, *args: Any, **kwargs: Any
 ) -> tuple[str, list[str]]:
     key, lines = original(module, inputs, *args, **kwargs)
-    facts = _guarded(lambda: _shared_facts(module, inputs))
+    facts = guarded(lambda: _shared_facts(module, inputs))
     return _complete(key, Key(key_parts(lines), facts)), lines
 
 
@@ -60,19 +64,20 @@ def _autograd_key(
         return found
 
     key, lines = original(module, inputs, aot_config, *args, **kw)
-    return _complete(key, Key({}, _guarded(facts))), lines
+    return _complete(key, Key({}, guarded(facts))), lines
+
+
+def key_of_uncached(module: Any, inputs: Any, reason: str) -> str:
+    """It only names the graph, whose code is then generated again."""
+    parts = [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+    facts = {"the graph": fingerprint([part.code for part in parts])}
+    facts |= {f"input {number}": outline(value) for number, value in enumerate(inputs)}
+    further = {_UNCACHED: f"{UNKNOWN}{reason}"} | guarded(lambda: _shared_facts(module, inputs))
+    return _complete(f"u{key_of(facts, {})}", Key(facts, further))
 
 
 def _shared_facts(module: Any, inputs: Any) -> dict[str, str]:
     return customisations() | graph_facts(module, inputs) | settings() | hardware()
-
-
-def _guarded(facts: Callable[[], dict[str, str]]) -> dict[str, str]:
-    """These read torch's private state. If a release has moved some, the key is incomplete."""
-    try:
-        return facts()
-    except Exception as error:
-        return {"torch's state": f"{UNKNOWN}reading it raised {type(error).__name__}"}
 
 
 def _complete(key: str, facts: Key) -> str:
@@ -82,14 +87,14 @@ def _complete(key: str, facts: Key) -> str:
 
 
 def _without_host_compiler(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """$CXX matters only to the CPU's kernels, which are not served."""
+    """$CXX matters only to the C++ kernels, which are native modules with keys of their own."""
     return {name: value for name, value in original(*args, **kwargs).items() if name != "cpp.cxx"}
 
 
 def _for_any_machine(original: Callable[..., None], details: Any, *args: Any, **kw: Any) -> None:
     original(details, *args, **kw)
     details.default_dtype = torch.get_default_dtype()  # which torch 2.11 leaves out
-    vars(details).pop("cpp_runtime_thread_count", None)  # only for the CPU's kernels
+    vars(details).pop("cpp_runtime_thread_count", None)  # see cpp.py
 
 
 _CODECACHE = "torch._inductor.codecache"

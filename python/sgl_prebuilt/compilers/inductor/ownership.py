@@ -65,6 +65,13 @@ def wrapped_by(value: Any) -> list[Any]:
     return held
 
 
+def modules_behind(function: Any, depth: int = 4) -> list[str]:
+    """Its own, and those of the functions that it wraps. A custom op's wrapper holds the op."""
+    held = [getattr(each, "_abstract_fn", each) for each in wrapped_by(function)] if depth else []
+    inner = (name for each in held if callable(each) for name in modules_behind(each, depth - 1))
+    return [module_of(function), *inner]
+
+
 def leads_to_foreign(value: Any) -> bool:
     """Whether calling it may run foreign code, as a wrapper of torch's around a lowering does."""
     if id(value) in stock:

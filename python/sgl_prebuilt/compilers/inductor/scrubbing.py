@@ -1,41 +1,77 @@
-"""Takes out of torch's cache entries all that is only for debugging, and so may be private.
+"""Takes out of torch's pickles all that is only for debugging, and so may be private.
 
-That is the environment, the lines of the traced source with their paths, and the logged key.
+That is the environment, the lines of the traced source with their paths, and the logged key. They
+lie in many places, which differ between releases. So this rewrites a pickle's strings, and those of
+the pickles inside it, without loading it.
 """
 
 import io
 import pickle
+import pickletools
 import re
+import struct
 import tokenize
-from typing import Any
 
 from sgl_prebuilt._shared.privacy import holds_home
 
-#: The fields of a compiled graph that only its logs use.
-_LOGGED = ("runnable_graph_str", "inductor_post_grad_graph_str", "_fx_graph_cache_debug_lines")
+#: The fields that only torch's logs use.
+_LOGGED = re.compile(r"\w*graph_str|inductor_provenance\w+_str")
+_LINE_OF_A_KEY = re.compile(r"\[[a-z2-7]{51}\] ")
 #: From the start of a stack trace on. What comes before it may be a reason that torch tests for.
 _TRACE = re.compile(r'(File "[^"\n]*", line \d+|# File: \S+:\d+).*', re.DOTALL)
 _LEFT_OVER = re.compile(rb'File "[^"\n]*", line \d+|# File: \S+:\d+|os\.environ\[')
+_HEADERS = b"\x80\x04", b"\x80\x05"
 
 
-def scrubbed_graph(graph: Any) -> bytes | None:
-    """The pickle of a CompiledFxGraph, which this changes. None if it would still be private."""
-    for name, value in vars(graph).items():
-        if name in _LOGGED or name.startswith("inductor_provenance"):
-            setattr(graph, name, value and type(value)())
-    graph.source_code = _without_comments(graph.source_code)
-    graph.cache_linemap = []
-    # Torch compares this before it has chosen its libdevice. Each kernel's own key covers that.
-    graph.extern_libs_key = None
-    return _pickled(graph)
+def scrubbed(data: bytes) -> bytes | None:
+    """None if it would still be private."""
+    data = _rewritten(data)
+    return None if _LEFT_OVER.search(data) or holds_home(data) else data
 
 
-def scrubbed_autograd(entry: Any) -> bytes | None:
-    for name in vars(entry):
-        if name.endswith("_str"):
-            setattr(entry, name, None)
-    entry.compiled_fw.fx_graph_cache_info = entry.compiled_fw.fx_graph_cache_info[0], []
-    return _pickled(entry)
+def _rewritten(data: bytes) -> bytes:
+    """Anything but a pickle is left as it is."""
+    try:
+        steps = list(pickletools.genops(data)) if data.startswith(_HEADERS) else []
+    except ValueError:
+        return data
+    if not steps or steps[-1][2] != len(data) - 1:
+        return data
+    parts, memo, last = [], [], ""  # `last` is the string that was pushed last: a field's name
+    ends = [start for _, _, start in steps[1:]]
+    for (step, value, start), end in zip(steps, [*ends, None], strict=True):
+        if step.name == "FRAME":  # optional, and its length would be wrong
+            continue
+        part = data[start:end]
+        if step.name == "MEMOIZE":
+            memo.append(last)
+        elif "UNICODE" in step.name:
+            part, last = _pushed(_cleaned(last, str(value))), str(value)
+        else:
+            part = _pushed(_rewritten(value)) if type(value) is bytes else part
+            last = memo[value] if step.name.endswith("BINGET") else ""  # type: ignore[index]
+        parts.append(part)
+    return b"".join(parts)
+
+
+def _cleaned(field: str, text: str) -> str | None:
+    if field == "extern_libs_key":
+        # Torch compares this before it has chosen its libdevice. Each kernel's own key covers that.
+        return None
+    if _LOGGED.fullmatch(field) or _LINE_OF_A_KEY.match(text):
+        return ""
+    if field == "co_filename":
+        return text.rpartition("/")[2]
+    return _without_comments(text) if field == "source_code" else _TRACE.sub("", text)
+
+
+def _pushed(value: str | bytes | None) -> bytes:
+    if value is None:
+        return pickle.NONE
+    if isinstance(value, bytes):
+        return pickle.BINBYTES8 + struct.pack("<Q", len(value)) + value
+    data = value.encode(errors="surrogatepass")
+    return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
 
 
 def _without_comments(code: str) -> str:
@@ -46,23 +82,3 @@ def _without_comments(code: str) -> str:
             row, column = token.start
             lines[row - 1] = lines[row - 1][:column].rstrip() + "\n"
     return "".join(lines)
-
-
-class _Cutter(pickle.Pickler):
-    def persistent_id(self, value: Any) -> bytes | None:
-        if type(value) is str and (trace := _TRACE.search(value)) and "def call(" not in value:
-            return value[: trace.start()].encode(errors="replace")
-        return None
-
-
-class _Restorer(pickle.Unpickler):
-    def persistent_load(self, kept: bytes) -> str:
-        return kept.decode()
-
-
-def _pickled(entry: Any) -> bytes | None:
-    """Stack traces lie in many places, which differ between releases, so this sees every string."""
-    buffer = io.BytesIO()
-    _Cutter(buffer).dump(entry)
-    data = pickle.dumps(_Restorer(io.BytesIO(buffer.getvalue())).load())
-    return None if _LEFT_OVER.search(data) or holds_home(data) else data

@@ -23,12 +23,16 @@ def is_in_use() -> bool:
 class _State(threading.local):
     #: A graph is being compiled. Kernels that run now are candidates that are being timed.
     compiling = False
+    #: Its final kernels are being launched, as `autotune_at_compile_time` asks.
+    tuning = False
     #: While a recorded graph's code is generated again, the one that its kernels were made with.
     backend_hash = ""
     #: A recorded graph's kernels are being loaded.
     loading = False
     #: The program is saving a compiled graph to a folder of its own, or loading it from there.
     in_own_folder = False
+    #: A package that fingerprints do not look into, since the key has its files and its settings.
+    trusted = ""
     #: What `FxGraphCache.prepare_key` last returned, until that graph is loaded or compiled.
     lookup: Any = None
 

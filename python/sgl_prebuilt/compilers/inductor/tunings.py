@@ -21,7 +21,7 @@ from sgl_prebuilt.capture.nesting import Parent
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.requests import Made, Request
 from sgl_prebuilt.compilers.inductor.describing import gpus, machine, packages
-from sgl_prebuilt.compilers.inductor.state import EVERYTHING, KIND, ORIGIN, is_in_use, state
+from sgl_prebuilt.compilers.inductor.state import EVERYTHING, KIND, ORIGIN, during, is_in_use, state
 from sgl_prebuilt.recording.artifacts.graphs import TUNING
 from sgl_prebuilt.recording.artifacts.shipped import Shipped
 
@@ -100,11 +100,16 @@ def _precompile(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwar
 
 def _run(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     result, about = original(kernel, *args, **kwargs), _about(kernel)
-    is_trial = state.compiling or kwargs.get("benchmark_run")
+    is_trial = (state.compiling and not state.tuning) or kwargs.get("benchmark_run")
     if about.noted != len(about.graphs) and not is_trial and kernel.launchers:
         about.noted = len(about.graphs)
         _note(kernel, about)
     return result
+
+
+def _tune_early(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with during(tuning=True):
+        return original(*args, **kwargs)
 
 
 _HEURISTICS = "torch._inductor.runtime.triton_heuristics"
@@ -115,6 +120,11 @@ PATCHES = [
     Patch(_HEURISTICS, "CachingAutotuner.autotune_to_one_config", around(_tune)),
     Patch(_HEURISTICS, "CachingAutotuner.coordinate_descent_tuning", around(_tune)),
     Patch(_HEURISTICS, "CachingAutotuner._combo_sequential_autotune", around(_tune), optional=True),
+    Patch(
+        "torch._inductor.codegen.wrapper",
+        "PythonWrapperCodegen.generate_and_run_autotune_block",
+        around(_tune_early),
+    ),
     # A served launch stays as fast as it was.
     Patch(
         _HEURISTICS,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from sgl_prebuilt.capture import nesting
 from sgl_prebuilt.capture.requests import Request
 from sgl_prebuilt.compilers.native.ninja_file import read_steps
 from sgl_prebuilt.compilers.native.toolkit import RealTools
@@ -42,7 +43,8 @@ def read_call(words: list[str], cwd: Path) -> Call | None:
     role = tools.roles.get(path) or role_of(tool)
     aliases = role, tool.removeprefix("sgl-prebuilt-"), read.name.partition(".")[0]
     facts = read.module.inputs if read.module else {}
-    return Call(Request(KIND, read.name, role, facts, {}, aliases, read.problem), read.module, role)
+    request = Request(KIND, read.name, nesting.origin_or(role), facts, {}, aliases, read.problem)
+    return Call(request, read.module, role)
 
 
 def _of_a_compiler(words: list[str], cwd: Path, toolkits: Sequence[Path]) -> _Read | None:

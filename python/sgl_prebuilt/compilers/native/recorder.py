@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sgl_prebuilt.capture import nesting
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.libraries import LIBRARIES
 from sgl_prebuilt.compilers.native import machine, objects, packages, questions, surroundings
@@ -33,8 +34,9 @@ from sgl_prebuilt.recording.modules.request import ModuleRequest
 def origin_of(folders: Iterable[Path], tool: str) -> str:
     """By the package that a searched folder lies in."""
     parts = {part for folder in folders for part in folder.parts}
-    known = ((module.partition(".")[0], origin) for module, (origin, _) in LIBRARIES.items())
-    return next((origin for package, origin in known if origin and package in parts), tool)
+    known = ((module.partition(".")[0], origin) for module, origin in LIBRARIES.items())
+    found = (origin for package, origin in known if origin and package in parts)
+    return nesting.origin_or(next(found, tool))
 
 
 class Recorder:

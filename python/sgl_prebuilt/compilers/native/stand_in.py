@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from sgl_prebuilt.capture import activation, boot, variables
+from sgl_prebuilt.capture import activation, boot, nesting, variables
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.context import Context
 from sgl_prebuilt.capture.misses import Miss, Reason
@@ -39,13 +39,14 @@ def main() -> NoReturn:
     boot.disarm()  # or its own search for a compiler would start the adapters
     warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
     try:
-        sys.exit(_run(_Tool(Path(sys.argv[0]).absolute(), sys.argv[1:]), Parent.inherited()))
+        with Parent.inherited():
+            sys.exit(_run(_Tool(Path(sys.argv[0]).absolute(), sys.argv[1:])))
     except (Error, OSError) as error:
         sys.exit(f"sgl-prebuilt: error: {error}")
 
 
-def _run(tool: "_Tool", parent: Parent) -> int:
-    if variables.INNER not in os.environ and KIND not in parent.absorbs:
+def _run(tool: "_Tool") -> int:
+    if variables.INNER not in os.environ and not nesting.absorbed(KIND):
         broker.relay = relay.nearest_listener
         if variables.mode() == variables.OFF and Context.of_the_outer_command():
             os.environ[variables.SWITCH] = variables.ON  # its user wants to know of all compiling
@@ -57,15 +58,14 @@ def _run(tool: "_Tool", parent: Parent) -> int:
             questions.remember(tool.role, tool.arguments)
         tool.become_real()
     build = _Build(tool, call)
-    with parent:
-        return broker.provide(
-            call.request,
-            build.load,
-            build.compile,
-            build.collect,
-            candidates=build.candidates(),
-            explain=build.explain,
-        )
+    return broker.provide(
+        call.request,
+        build.load,
+        build.compile,
+        build.collect,
+        candidates=build.candidates(),
+        explain=build.explain,
+    )
 
 
 class _Tool:

@@ -132,6 +132,8 @@ def _by_identity(artifacts: list[Artifact]) -> dict[str, Artifact]:
     alike = defaultdict(list)
     for found in artifacts:
         alike[found.identity].append(found)
+    for same in alike.values():  # one that was served, and only got another parent, has no recipe
+        same.sort(key=lambda found: found.recipe is not None)
     return {
         identity: replace(same[-1], parents=sorted({key for a in same for key in a.parents}))
         if all(found.parents for found in same)

@@ -1,0 +1,169 @@
+"""What a trace of Python code has read: source files, globals and environment variables.
+
+A *shortcut* is a result that lets a library skip its tracing. The library's own key does not cover
+all that the trace read, so a shortcut is stored with this, and is served only if nothing differs.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from sgl_prebuilt.capture.values import is_idle, opaque, outline
+
+#: Its name among an artifact's files.
+FILE = "reads.json"
+#: A key has the versions of these, or they decide no code.
+_STOCK = frozenset({*sys.stdlib_module_names, "sgl_prebuilt", "torch", "triton", "cutlass"})
+_GETTING_A_VARIABLE = type(os.environ).__getitem__.__code__
+
+
+@dataclass
+class Reads:
+    #: Digests, by the module's name.
+    files: dict[str, str] = field(default_factory=dict)
+    #: Digests, by "MODULE NAME" or "MODULE CLASS MEMBER".
+    values: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Reads":
+        return cls(**json.loads(data))
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(asdict(self), sort_keys=True).encode()
+
+    def add_module(self, name: str) -> None:
+        if name not in self.files and name.partition(".")[0] not in _STOCK:
+            self.files[name] = _source_digest(name)
+
+    def add_packages(self, packages: Iterable[str]) -> None:
+        """Their loaded modules, and the program's own but for its main script."""
+        wanted = set(packages)
+        for name, module in list(sys.modules.items()):
+            top, file = name.partition(".")[0], _file_of(module)
+            is_script = top in ("__main__", "__mp_main__")
+            if file and not is_script and (top in wanted or not _is_installed(top)):
+                self.add_module(name)
+
+    def add_code(self, code: CodeType, module: str) -> None:
+        """With the globals that it names, and those of their members that it names too."""
+        if module.partition(".")[0] in _STOCK or module not in sys.modules:
+            return
+        self.add_module(module)
+        names = {name for name in code.co_names if not name.startswith("__") and not is_idle(name)}
+        namespace = vars(sys.modules[module])
+        for name in names & namespace.keys():
+            owner = namespace[name]
+            members = names & vars(owner).keys() if isinstance(owner, type | ModuleType) else ()
+            for place in (f"{module} {name}", *(f"{module} {name} {member}" for member in members)):
+                self.values.setdefault(place, _value_digest(place))
+
+    def changes(self) -> Iterator[str]:
+        for name, recorded in self.files.items():
+            if _source_digest(name) != recorded:
+                yield f"the source of {name} differs"
+        for place, recorded in self.values.items():
+            # Nothing can have changed a module that has yet to be imported.
+            if place.partition(" ")[0] in sys.modules and _value_digest(place) != recorded:
+                yield f"the value of {place.replace(' ', '.')} differs"
+        for name, recorded in self.variables.items():
+            if _variable_digest(name) != recorded:
+                yield f"the variable {name} differs"
+
+
+class Watch:
+    """Notes what this thread's Python reads from now on. It slows that code severalfold."""
+
+    def __init__(self) -> None:
+        self._reads, self._seen, self._outer = Reads(), set[int](), sys.getprofile()
+        sys.setprofile(self._note)
+
+    def stop(self) -> Reads:
+        if sys.getprofile() == self._note:
+            sys.setprofile(self._outer)
+        return self._reads
+
+    def _note(self, frame: FrameType, event: str, _: Any) -> None:
+        if event != "call":
+            return
+        if (code := frame.f_code) is _GETTING_A_VARIABLE:
+            if isinstance(name := frame.f_locals["key"], str) and _is_asked_for(name, frame):
+                self._reads.variables[name] = _variable_digest(name)
+        elif id(code) not in self._seen:
+            self._seen.add(id(code))
+            self._reads.add_code(code, str(frame.f_globals.get("__name__")))
+
+
+def _is_asked_for(name: str, frame: FrameType) -> bool:
+    """By name, as opposed to with all the others."""
+    caller = frame.f_back.f_code.co_name if frame.f_back else ""
+    return caller not in ("__iter__", "copy") and not is_idle(name)
+
+
+def _variable_digest(name: str) -> str:
+    return opaque(repr(os.environ.get(name)))
+
+
+def _value_digest(place: str) -> str:
+    module, *names = place.split()
+    value: Any = sys.modules[module]
+    for name in names:
+        value = getattr(value, "__dict__", {}).get(name)
+    # A table of settings counts, but not a cache, which holds objects or is still empty.
+    return opaque(outline(value, depth=int(_is_a_table(value))))
+
+
+def _is_a_table(value: Any) -> bool:
+    items = value.values() if type(value) is dict else value if type(value) is list else ()
+    return bool(items) and all(type(item) in (bool, int, float, str, tuple) for item in items)
+
+
+def _file_of(module: Any) -> str:
+    return str(getattr(module, "__dict__", {}).get("__file__") or "")
+
+
+@cache
+def _source_digest(name: str) -> str:
+    """Empty if it has no file. It is not imported."""
+    for file in (
+        filter(None, [_file_of(sys.modules.get(name))]) if name in sys.modules else _places(name)
+    ):
+        with suppress(OSError):
+            # A compiled module may have a gigabyte, and is covered by its package's version.
+            is_source = file.endswith(".py")
+            return opaque(Path(file).read_bytes()) if is_source else ""
+    return ""
+
+
+def _places(name: str) -> list[str]:
+    top, *inner = name.split(".")
+    folders, origin = _location(top)
+    stems = ["/".join([folder, *inner]) for folder in folders]
+    return [f"{stem}{end}" for stem in stems for end in ("/__init__.py", ".py")] or [origin]
+
+
+@cache
+def _location(top: str) -> tuple[list[str], str]:
+    with suppress(ValueError, ImportError):
+        if spec := importlib.util.find_spec(top):
+            return list(spec.submodule_search_locations or ()), spec.origin or ""
+    return [], ""
+
+
+@cache
+def _is_installed(top: str) -> bool:
+    folders, origin = _location(top)
+    return _holds_distributions(Path(next(iter(folders), origin)).parent)
+
+
+@cache
+def _holds_distributions(folder: Path) -> bool:
+    return any(folder.glob("*.dist-info"))

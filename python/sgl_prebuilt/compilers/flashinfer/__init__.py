@@ -1,0 +1,1 @@
+"""Adapters for what FlashInfer tunes and downloads. What it compiles has other adapters."""

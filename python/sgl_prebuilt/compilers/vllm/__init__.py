@@ -1,0 +1,1 @@
+"""Adapters for the work that vLLM saves between starts."""
