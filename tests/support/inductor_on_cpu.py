@@ -15,6 +15,7 @@ from support.triton_real_driver import CAPABILITY, events, note_launch
 import torch
 import torch._dynamo.device_interface
 import torch._inductor.config
+from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.runtime import benchmarking, hints, triton_helpers, triton_heuristics
 
 
@@ -68,6 +69,8 @@ triton_helpers.set_driver_to_gpu = triton_helpers.set_driver_to_cpu = lambda: No
 triton_heuristics.CachingAutotuner.get_device_interface = lambda self: _Interface
 benchmarking.Benchmarker.benchmark = _benchmark
 benchmarking.Benchmarker.benchmark_cpu = time_launches
+# Tuning at compile time puts this after `with`.
+CpuDeviceOpOverrides.device_guard = lambda self, index: "torch.no_grad()"
 torch._C._StaticCudaLauncher = _StaticLauncher
 if hasattr(torch._C, "_FastCudaLauncher"):
     del torch._C._FastCudaLauncher

@@ -23,6 +23,8 @@ from sgl_prebuilt.compilers.inductor.state import KIND, is_in_use
 
 _INSTRUCTIONS, _THREADS = "the CPU's instruction set", "the number of CPU threads"
 _NAME = "vector instructions"
+#: Debug information and assertions would name the folders of the run and of torch.
+_WITHOUT_PATHS = """-g0 -Wno-builtin-macro-redefined '-D__FILE__="inductor"'"""
 _FOR_THE_CPU = re.compile(r"async_compile\.cpp|CppWrapperCodeCache|torch\.ops\.(mkl|onednn)")
 
 
@@ -92,7 +94,8 @@ def _movable(code: Any) -> Any:
 def _command(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     """Without the instructions that only this CPU may have. Torch's AVX-512 code needs F16C too."""
     command = original(*args, **kwargs)
-    return command.replace(" -march=native", " -mf16c" if " -mavx" in command else "")
+    command = command.replace(" -march=native", " -mf16c" if " -mavx" in command else "")
+    return f"{command} {_WITHOUT_PATHS}"
 
 
 def _is_recorded() -> bool:

@@ -14,8 +14,12 @@ import tokenize
 
 from sgl_prebuilt._shared.privacy import holds_home
 
-#: The fields that only torch's logs use.
-_LOGGED = re.compile(r"\w*graph_str|inductor_provenance\w+_str")
+#: The fields that only torch's logs use, and those of a stack's frame that hold its source line.
+_LOGGED = re.compile(
+    r"\w*graph_str|inductor_provenance\w+_str|maybe_user_loc|_line|_lines|_lines_dedented"
+)
+#: Starts a copy of the code that was run for tuning, which the wrapper holds as its docstring.
+_TUNING_BLOCK = re.compile(r'r?"""\s*Compile-time auto-tuning block')
 _LINE_OF_A_KEY = re.compile(r"\[[a-z2-7]{51}\] ")
 #: From the start of a stack trace on. What comes before it may be a reason that torch tests for.
 _TRACE = re.compile(r'(File "[^"\n]*", line \d+|# File: \S+:\d+).*', re.DOTALL)
@@ -60,7 +64,7 @@ def _cleaned(field: str, text: str) -> str | None:
         return None
     if _LOGGED.fullmatch(field) or _LINE_OF_A_KEY.match(text):
         return ""
-    if field == "co_filename":
+    if field in ("co_filename", "filename", "framework_loc") and ".py" in text:
         return text.rpartition("/")[2]
     return _without_comments(text) if field == "source_code" else _TRACE.sub("", text)
 
@@ -81,4 +85,7 @@ def _without_comments(code: str) -> str:
         if token.type == tokenize.COMMENT:
             row, column = token.start
             lines[row - 1] = lines[row - 1][:column].rstrip() + "\n"
+        elif token.type == tokenize.STRING and _TUNING_BLOCK.match(token.string):
+            first, last = token.start[0] - 1, token.end[0]
+            lines[first:last] = [""] * (last - first)
     return "".join(lines)

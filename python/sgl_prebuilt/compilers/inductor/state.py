@@ -31,6 +31,8 @@ class _State(threading.local):
     loading = False
     #: The program is saving a compiled graph to a folder of its own, or loading it from there.
     in_own_folder = False
+    #: The name of a shortcut that is being recorded, which will hold the code of its graphs.
+    shortcut = ""
     #: A package that fingerprints do not look into, since the key has its files and its settings.
     trusted = ""
     #: What `FxGraphCache.prepare_key` last returned, until that graph is loaded or compiled.

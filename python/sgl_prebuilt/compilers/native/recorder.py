@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sgl_prebuilt.capture import nesting
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.libraries import LIBRARIES
 from sgl_prebuilt.compilers.native import machine, objects, packages, questions, surroundings
@@ -35,8 +34,7 @@ def origin_of(folders: Iterable[Path], tool: str) -> str:
     """By the package that a searched folder lies in."""
     parts = {part for folder in folders for part in folder.parts}
     known = ((module.partition(".")[0], origin) for module, origin in LIBRARIES.items())
-    found = (origin for package, origin in known if origin and package in parts)
-    return nesting.origin_or(next(found, tool))
+    return next((origin for package, origin in known if origin and package in parts), tool)
 
 
 class Recorder:
@@ -63,7 +61,7 @@ class Recorder:
         )
 
     def finish(
-        self, tool: str, programs: Mapping[str, Sequence[str]]
+        self, origin: str, programs: Mapping[str, Sequence[str]]
     ) -> tuple[Artifact, list[bytes]]:
         """Also returns its contents. `programs` has this machine's command for each role."""
         request, found = self._request, self._scan.dependencies
@@ -94,7 +92,7 @@ class Recorder:
         artifact = Artifact(
             request.name,
             request.key,
-            origin_of(request.folders, tool),
+            origin,
             {name: digest(data) for name, data in files.items()},
             inputs,
             packages.versions(read),

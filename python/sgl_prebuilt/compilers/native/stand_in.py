@@ -148,16 +148,20 @@ class _Build:
         """It takes the place of the earlier modules."""
         if status or not self._module:
             return None if status else self._request.refused(self._obstacle)
-        from sgl_prebuilt.compilers.native.recorder import origin_of
-
         try:
             if self._recorder:
                 return self._finished(self._recorder)
         except _FAILURES as error:
             self._obstacle = str(error)
-        origin = origin_of(self._module.folders, self._role)
         refusal = self._request.refused(self._obstacle).artifact
-        return Made(replace(refusal, origin=origin, replaces=_history(self._stale)))
+        return Made(replace(refusal, origin=self._origin(), replaces=_history(self._stale)))
+
+    def _origin(self) -> str:
+        from sgl_prebuilt.compilers.native.recorder import origin_of
+
+        assert self._module
+        is_a_part = self._request.origin != self._role
+        return self._request.origin if is_a_part else origin_of(self._module.folders, self._role)
 
     def _scanned(self, module: ModuleRequest) -> "Recorder | None":
         """Once, and before the compilers run. None if the module cannot be recorded."""
@@ -175,7 +179,7 @@ class _Build:
         from sgl_prebuilt.recording.artifacts.section import ArtifactSection
         from sgl_prebuilt.recording.artifacts.unpacking import unpack_recording
 
-        artifact, contents = recorder.finish(self._role, self._tool.all.by_role())
+        artifact, contents = recorder.finish(self._origin(), self._tool.all.by_role())
         # The machine may be back as it was before another module replaced this very one.
         same = {replace(artifact, cpu=cpu).identity for cpu in ("", platform.machine())}
         rivals = (found for _, found in self._shipped if same.intersection(found.replaces))

@@ -18,9 +18,10 @@ from sgl_prebuilt.capture.misses import differences
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.reads import Reads
 from sgl_prebuilt.capture.requests import Request
+from sgl_prebuilt.compilers.inductor.state import during
 from sgl_prebuilt.compilers.vllm.release import KIND, ORIGIN, packages
 from sgl_prebuilt.errors import UnsupportedError
-from sgl_prebuilt.pack.artifacts import GRAPHS, listed
+from sgl_prebuilt.pack.artifacts import listed
 from sgl_prebuilt.pack.tags import running_python
 from sgl_prebuilt.recording.artifacts.shipped import Shipped
 
@@ -57,12 +58,12 @@ def _compile(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
     gap = keys.Key({}, facts).gap
     if broker.context.serving:
         _say_why_not(request, gap)
-    before = set(keys.made)
     _work.read, _work.pieces = Reads() if broker.recording else None, {}
     try:
-        function = original(model, *args, **kwargs)
+        with during(shortcut="" if gap else request.name):
+            function = original(model, *args, **kwargs)
         if _work.read:
-            _keep(request, model, function, _work.read, gap, keys.made.keys() - before)
+            _keep(request, model, function, _work.read, gap)
     finally:
         _work.read, _work.pieces = None, {}
     return function
@@ -95,9 +96,7 @@ def _say_why_not(request: Request, gap: str) -> None:
             )
 
 
-def _keep(
-    request: Request, model: Any, function: Any, read: Reads, gap: str, graphs: set[str]
-) -> None:
+def _keep(request: Request, model: Any, function: Any, read: Reads, gap: str) -> None:
     from sgl_prebuilt.compilers.inductor.cpp import cpu_facts
     from sgl_prebuilt.compilers.vllm.facts import modules_of
 
@@ -113,7 +112,7 @@ def _keep(
     for module in modules:
         read.add_module(module)
     read.add_packages(["vllm"])
-    shown = {"the key": f"#{request.key}", GRAPHS: " ".join(sorted(graphs))}
+    shown = {"the key": f"#{request.key}"}
     shown |= cpu_facts("".join(data.decode("latin-1") for data in files.values()))
     shortcuts.keep(request, files | {_FACTS: json.dumps(request.facts).encode()}, read, shown)
 
