@@ -17,8 +17,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 
-_CACHE_VARIABLE = re.compile(r".*_CACHE_(DIR|HOME|PATH)|TORCH_EXTENSIONS_DIR|FLASHINFER_WORK.*")
+_CACHE_VARIABLE = re.compile(
+    r".*_CACHE_(DIR|HOME|PATH|ROOT)|TORCH_EXTENSIONS_DIR|FLASHINFER_WORK.*"
+)
 
 
 def start(command: list[str], home: str, hide: str = "") -> tuple[float, list[str]]:
@@ -45,9 +48,10 @@ def main() -> None:
     parser.add_argument("command", nargs="+")
     args = parser.parse_args()
     run = [sys.executable, "-m", "sgl_prebuilt", "run", "--strict", "--"]
-    starts: dict[str, list[tuple[float, list[str]]]] = {"cold": [], "warm": [], "served": []}
+    starts: dict[str, list[tuple[float, list[str]]]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as cached, tempfile.TemporaryDirectory() as empty:
-        for name in ("cold", *["warm", "served"] * args.repeats):
+        # vLLM's second start still compiles a little, so it does not count as warm.
+        for name in ("cold", "second", *["warm", "served"] * args.repeats):
             if name == "served":
                 took, results = start([*run, *args.command], empty, args.hide)
             else:

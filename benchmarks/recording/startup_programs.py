@@ -5,6 +5,11 @@ import hashlib
 import json
 import os
 import random
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,7 +24,8 @@ GREEDY = {"temperature": 0}
 def weights(args: argparse.Namespace) -> None:
     """Gives a folder with a config.json seeded random weights, from which varied tokens come."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from tokenizers import Tokenizer, models
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     # With tied embeddings or small weights, a random model only repeats its last token.
     config = AutoConfig.from_pretrained(args.model, tie_word_embeddings=False)
@@ -27,6 +33,8 @@ def weights(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(args.model)
+    words = models.WordLevel({f"t{token}": token for token in range(config.vocab_size)}, "t0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(args.model)
 
 
 def engine(args: argparse.Namespace) -> None:
@@ -57,6 +65,58 @@ def engine(args: argparse.Namespace) -> None:
     for lengths in extremes + ragged:
         generate(lengths, draw.choice([GREEDY, SAMPLED]), NEW_TOKENS)
     started.shutdown()
+
+
+def llm(args: argparse.Namespace) -> None:
+    """vLLM's. Its first result is a sampled token too."""
+    from vllm import LLM, SamplingParams
+
+    started = LLM(str(args.model), **{"skip_tokenizer_init": True, "seed": 0} | args.options)
+
+    def generate(prompts: list[list[int]], sampling: dict[str, Any], count: int) -> Any:
+        params = SamplingParams(**sampling, max_tokens=count, ignore_eos=True, detokenize=False)
+        given = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return started.generate(given, params, use_tqdm=False)[0].outputs[0].token_ids
+
+    _send_traffic(generate)
+
+
+def server(args: argparse.Namespace) -> None:
+    """Starts the OpenAI-style server that follows `--`, on --port, and sends it requests."""
+    address = f"http://127.0.0.1:{args.port}/v1"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def generate(prompts: list[list[int]], sampling: dict[str, Any], count: int) -> Any:
+        body = {"model": name, "prompt": prompts, "max_tokens": count, "ignore_eos": True}
+        data, headers = json.dumps(body | sampling).encode(), {"Content-Type": "application/json"}
+        with opener.open(urllib.request.Request(f"{address}/completions", data, headers)) as reply:
+            return json.load(reply)["choices"][0]["text"].split()
+
+    with subprocess.Popen([*args.command, "--host=127.0.0.1", f"--port={args.port}"]) as started:
+        try:
+            name = ""
+            while not name and started.poll() is None:
+                time.sleep(0.1)
+                with suppress(OSError), opener.open(f"{address}/models") as reply:
+                    name = json.load(reply)["data"][0]["id"]
+            _send_traffic(generate)
+        finally:
+            started.terminate()
+
+
+def _send_traffic(generate: Callable[[list[list[int]], dict[str, Any], int], Any]) -> None:
+    """Only single prompts give results, since timing decides how a batch is split into steps."""
+    draw = random.Random(0)
+
+    def prompts(batch: int, length: int) -> list[list[int]]:
+        return [[draw.randrange(1000) for _ in range(length)] for _ in range(batch)]
+
+    print("result", generate(prompts(1, 128), SAMPLED, 1), flush=True)
+    for _, length in RECORDED:
+        print("result", length, generate(prompts(1, length), GREEDY, NEW_TOKENS), flush=True)
+    for sampling in (SAMPLED, GREEDY):
+        for batch, length in RECORDED:
+            generate(prompts(batch, length), sampling, NEW_TOKENS)
 
 
 def loaders(args: argparse.Namespace) -> None:
@@ -108,14 +168,16 @@ def _digest(tensor: Any) -> str:
 
 
 def main() -> None:
-    programs = {p.__name__: p for p in (weights, engine, loaders, compiled, product)}
+    programs = {p.__name__: p for p in (weights, engine, llm, server, loaders, compiled, product)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", choices=programs)
     parser.add_argument("--model", type=Path, help="a checkpoint's folder")
-    parser.add_argument("--options", type=json.loads, default={}, help="of sglang.Engine, as JSON")
+    parser.add_argument("--options", type=json.loads, default={}, help="of the engine, as JSON")
+    parser.add_argument("--port", type=int, default=8000, help="of the server")
+    parser.add_argument("command", nargs="*", help="the server's")
     parser.add_argument("--mode", default="default", help="of torch.compile")
     parser.add_argument("--unrecorded", type=int, default=0, help="random shapes to run as well")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     programs[args.program](args)
 
 

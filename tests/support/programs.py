@@ -6,6 +6,8 @@ name and value holds the word PLANTED, which no recording or wheel may then hold
 
 import importlib.util
 import json
+import os
+import shlex
 import shutil
 import sys
 import textwrap
@@ -32,6 +34,8 @@ if __name__ == "__main__":
                 raise
             result("miss:", error)
 """
+#: A command that runs another with the toolkit and the compilers really gone, if there is one.
+_HIDE = shlex.split(os.environ.get("WITHOUT_COMPILERS", ""))
 _READ_ONLY = "/proc/self/fdinfo/none"
 
 
@@ -73,7 +77,7 @@ class Program:
         folder = self._copy(edit)
         bare = {"HOME": _READ_ONLY, "PATH": "", "CUDA_HOME": "/absent", "TMPDIR": folder}
         prefix = ["run", *flags, "--pack", self.pack, "--summary-json", folder / "summary.json"]
-        run = self._run(prefix, folder, steps, bare | (env or {}), status)
+        run = self._run(prefix, folder, steps, ({} if _HIDE else bare) | (env or {}), status)
         run.summary = json.loads((folder / "summary.json").read_text())
         return run
 
@@ -100,6 +104,7 @@ class Program:
 
     def _run(self, prefix, folder, steps, env, status=0):
         start = [sys.executable, "-m", "sgl_prebuilt", *prefix, "--"] if prefix else []
+        start = [*_HIDE, *start] if prefix[:1] == ["run"] else start
         env = {name: str(value) for name, value in (self.env | env).items()}
         program = sys.executable, folder / "app.py", *steps
         run = commands.run(*start, *program, path=[commands.TESTS], env=env, status=status)
