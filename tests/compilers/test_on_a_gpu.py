@@ -84,4 +84,4 @@ def test_what_native_code_compiles_is_served_from_its_files(tmp_path):
     served = program.serve("jiterator()", "cudnn()")
     assert served.stdout == recorded.stdout
     other = program.serve("show(torch.special.i0e(torch.ones(4, device='cuda')))", status=1)
-    assert [row["name"] for row in other.summary["misses"]] == ["i0e"]
+    assert [row["name"][:4] for row in other.summary["misses"]] == ["i0e_"]

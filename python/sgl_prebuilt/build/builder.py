@@ -16,7 +16,7 @@ from sgl_prebuilt.build.cuda.nvcc import compile_cuda
 from sgl_prebuilt.build.declarations import CudaKernel, RecordedKernel, TritonKernel
 from sgl_prebuilt.build.jobs import Declared, Job
 from sgl_prebuilt.build.options import BuildOptions
-from sgl_prebuilt.build.parallel import compiler_pool
+from sgl_prebuilt.build.parallel import a_core, compiler_pool
 from sgl_prebuilt.build.toolchain import CudaToolchain, cuda_toolchain, triton_toolchain
 from sgl_prebuilt.build.triton.lowering import compile_triton
 from sgl_prebuilt.build.unit_cache import UnitCache
@@ -118,7 +118,8 @@ class Builder:
         if not job.variants:
             return Compiled({}, {}, [])
         if isinstance(job.kernel, CudaKernel):
-            return compile_cuda(job, job.kernel, self._cuda, scratch)
+            with a_core():
+                return compile_cuda(job, job.kernel, self._cuda, scratch)
         return compile_triton(job, self._cuda, triton_toolchain(self._options.triton), scratch)
 
 

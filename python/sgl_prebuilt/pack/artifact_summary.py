@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from sgl_prebuilt.pack.artifacts import GENERATED_AGAIN, PART_OF, Artifact, listed
+from sgl_prebuilt.pack.artifacts import GENERATED_AGAIN, Artifact, listed
 from sgl_prebuilt.pack.disclosure import disclosed, show_disclosed
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.manylinux import newest_of_each_family
@@ -90,8 +90,7 @@ def _paragraph(title: str, group: list[Summary], in_full: bool) -> list[str]:
     heading = f"{title} (from {group[0]['origin']}, {size}{f', for {gpus}' if gpus else ''})"
     lines = [f"{name}: {text}" for name, text in facts.items()]
     lines += show_disclosed([found["holds"] for found in group], in_full)
-    alone = (found["inputs"] for found in group if PART_OF not in found["inputs"])
-    if reasons := {inputs.get(GENERATED_AGAIN) for inputs in alone} - {None}:
+    if reasons := {found["inputs"].get(GENERATED_AGAIN) for found in group} - {None}:
         lines += [] if in_full else [f"{GENERATED_AGAIN} {listed(reasons)}"]
     return [heading, *(f"  {line}" for line in lines)]
 

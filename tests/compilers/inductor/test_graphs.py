@@ -95,6 +95,32 @@ def unpacked():
     loaded = torch._inductor.CompiledArtifact.load(path=folder, format="unpacked")
     print("sum", loaded(x)[0].sum().item())
 
+def bundled(body=torch.cos):
+    def backend(graph, inputs):
+        return torch._inductor.standalone_compile(graph, inputs, dynamic_shapes="from_graph", aot=True)
+    torch.compile(lambda x: body(x) * 5, backend=backend, dynamic=True)(torch.ones(4096))
+
+def uncached(op=torch.ops.aten.exp):
+    def swap(graph):  # with no `uuid`, which torch's key needs
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
+            node.target = op.default
+    go(lambda x: x.tanh(), post_grad_custom_post_pass=swap)
+
+def checkpointed():
+    block = lambda x: torch.nn.functional.dropout(x.sin(), 0.5)
+    step = lambda x: torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+    options = {"fallback_random": True}  # which keeps the generator's state in the graph
+    torch.compile(step, options=options)(torch.ones(64, requires_grad=True)).sum().backward()
+
+def save(path):
+    torch._dynamo.config.enable_aot_compile = True
+    compiled = torch.compile(scale, fullgraph=True).aot_compile(((torch.ones(4096),), {}))
+    compiled.save_compiled_function(path)
+
+def load(path):
+    with open(path, "rb") as file:
+        torch.compiler.load_compiled_function(file)(torch.ones(4096))
+
 def native_module():
     import ctypes, subprocess
     folder = os.environ["TVM_FFI_CACHE_DIR"]
@@ -161,7 +187,7 @@ def test_a_graph_is_served_as_it_was_tuned_and_a_changed_one_is_a_miss(machine, 
     steps = "torch.set_num_threads(3) go() go(size=100) go(max_fusion_size=3) "
     steps += "with_default_dtype(torch.bfloat16) go(lambda*x:x[0]+1) "
     steps += "setattr(scale,'__code__',(lambda*x:x[0]-1).__code__.replace(co_name='scale')) go() "
-    steps += "go(cpu_backend='cpp') go(fx_graph_cache=False)"
+    steps += "go(guarded,cpu_backend='cpp')"
     run = machine.serve(steps, "--strict", **machine.elsewhere(tmp_path), status=1)
     assert report(run) == {"launches": machine.recorded["launches"], "tools": [], "timings": 0}
     assert "hits 1" in run.stdout
@@ -171,8 +197,7 @@ def test_a_graph_is_served_as_it_was_tuned_and_a_changed_one_is_a_miss(machine, 
         "default_dtype is torch.bfloat16, not torch.float32",
         "torch.compile(<lambda>) is in no pack",
         "is not as recorded: the graph differs.",
-        "Inductor's C++ kernels cannot be served",
-        "Inductor does not cache this graph",
+        "torch.compile(guarded) is in no pack",
     ]
     for cause, line in zip(causes, misses(run), strict=True):
         assert cause in line
@@ -331,10 +356,25 @@ def test_a_missed_graph_warns_once_and_is_recorded(machine, tmp_path):
     assert names == {"torch.compile(<lambda>)", report(run)["launches"][1]["symbol"]}
 
 
-def test_cpu_kernels_are_named_when_they_are_recorded(fresh):
-    run = fresh.record("go(cpu_backend='cpp')")
-    assert "cannot serve torch.compile(scale): Inductor compiles its CPU kernels" in run.stderr
-    assert [bool(found.unsupported) for found in fresh.artifacts("inductor")] == [True]
+def test_graphs_that_torchs_cache_does_not_hold_are_served(fresh, tmp_path):
+    steps = "bundled() go(guarded,fx_graph_cache=False) uncached() checkpointed()"
+    run = fresh.record(steps)
+    assert "cannot serve" not in run.stderr and "Inductor does not cache it" in run.stderr
+    fresh.install()
+    served_as_recorded(fresh, steps, report(run), tmp_path)
+    changed = fresh.serve("bundled(torch.sin) uncached(torch.ops.aten.cos)", "--strict", status=1)
+    assert [miss.split()[0] for miss in misses(changed)] == [
+        "torch.compile(graph)",
+        "torch.compile(<lambda>)",
+    ]
+
+
+def test_a_graph_in_the_programs_own_file_is_served(fresh, tmp_path):
+    fresh.app(steps=f"save('{tmp_path}/function')")
+    steps = f"load('{tmp_path}/function')"
+    recorded = report(fresh.record(steps))
+    fresh.install()
+    served_as_recorded(fresh, steps, recorded, tmp_path)
 
 
 def test_a_torch_without_a_hooked_name_is_refused_only_when_it_compiles(machine, tmp_path):

@@ -1,6 +1,7 @@
 """A small model of vLLM's own layers, which vLLM's own backend compiles for the fake GPU."""
 
 import os
+import tempfile
 
 from support import inductor_on_cpu
 
@@ -12,6 +13,15 @@ from vllm.platforms.interface import UnspecifiedPlatform
 
 class OnTheCpu(UnspecifiedPlatform):
     device_type, device_name, dispatch_key = "cpu", "cpu", "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args, **kwargs):
+        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+    @classmethod
+    def opaque_attention_op(cls):
+        return True
 
 
 vllm.platforms._current_platform = OnTheCpu()
@@ -67,20 +77,43 @@ class Model(torch.nn.Module):
         return x
 
 
-def start(change=lambda model: None, **options):
+def real(config):
+    """The one that config.json names. With no metadata, its attention does nothing."""
+    from vllm import distributed
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    store = f"file://{tempfile.mkdtemp()}/store"
+    distributed.init_distributed_environment(1, 0, store, 0, "gloo")
+    distributed.initialize_model_parallel()
+    # The experts run inside one custom op, which is no part of a graph.
+    method.select_unquantized_moe_backend = lambda *_, **__: (UnquantizedMoeBackend.OOT, None)
+    MoERunner._forward_impl = lambda self, hidden, *_, **__: hidden.clone()
+    model = initialize_model(config)
+    return model, lambda rows: (torch.zeros(rows, dtype=torch.int32), torch.arange(rows))
+
+
+def small(config):
+    return Model(vllm_config=config), lambda rows: (torch.ones(rows, 64),)
+
+
+def start(change=lambda model: None, make=small):
     """Returns the cubins that it launched."""
+    splits = ["own::attend", *CompilationConfig._attention_ops, "vllm::unified_kv_cache_update"]
     folder = os.path.dirname(__file__)  # noqa: PTH120
     compilation = CompilationConfig(
-        mode=3, backend="inductor", splitting_ops=["own::attend"], compile_sizes=[], **options
+        mode=3, backend="inductor", splitting_ops=splits, compile_sizes=[]
     )
-    about = ModelConfig(folder, skip_tokenizer_init=True)
+    about = ModelConfig(folder, skip_tokenizer_init=True, dtype="float32")
     # Higher levels have passes that vLLM imports only on a GPU.
     config = VllmConfig(about, compilation_config=compilation, optimization_level=0)
     with set_current_vllm_config(config), torch.inference_mode():
-        model = Model(vllm_config=config)
+        model, inputs = make(config)
         change(model)
         with set_forward_context(None, config):
-            model(torch.ones(512, 64))
+            model(*inputs(512))
             inductor_on_cpu.events["launches"].clear()  # those of tuning
-            model(torch.ones(7, 64))
+            model(*inputs(7))
     return [launch["cubin"] for launch in inductor_on_cpu.events["launches"]]

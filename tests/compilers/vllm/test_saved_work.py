@@ -13,6 +13,7 @@ pytestmark = [needs("vllm"), pytest.mark.timeout(900)]
 CONFIG = {
     **{"architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "float32"},
     **{"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 100},
+    **{"num_key_value_heads": 2, "intermediate_size": 128},
 }
 SOURCE = """
 import torch
@@ -48,15 +49,26 @@ CHANGES = {
 }
 
 
-@pytest.fixture(scope="module", params=["0", "1"], ids=["separate", "bundled"])
-def program(request, tmp_path_factory):
+MOE = {
+    **{"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"},
+    **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+
+
+def program_for(config, is_bundled, tmp_path_factory):
     driver = build_fake_libcuda(tmp_path_factory.mktemp("driver"), "triton_libcuda.cpp")
     env = {"LIBCUDA": driver, "TRITON_LIBCUDA_PATH": driver.parent, "HF_HUB_OFFLINE": "1"}
     env |= {"TRITON_DISABLE_LINE_INFO": "1", "VLLM_NO_USAGE_STATS": "1"}
-    env |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "VLLM_USE_MEGA_AOT_ARTIFACT": request.param}
+    env |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "VLLM_USE_MEGA_AOT_ARTIFACT": is_bundled}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
     files = {"model.py": Path(__file__).with_name("model.py").read_text()}
-    files["config.json"] = json.dumps(CONFIG)
-    program = Program(tmp_path_factory.mktemp("vllm"), SOURCE, files, env)
+    files["config.json"] = json.dumps(config)
+    return Program(tmp_path_factory.mktemp("vllm"), SOURCE, files, env)
+
+
+@pytest.fixture(scope="module", params=["0", "1"], ids=["separate", "bundled"])
+def program(request, tmp_path_factory):
+    program = program_for(CONFIG, request.param, tmp_path_factory)
     program.unrecorded = program.warm_up("go()")
     # A program can name its cache itself, after any variable that `record` has set.
     own_cache = "os.environ['VLLM_CACHE_ROOT']=os.path.expanduser('~/.cache/vllm')"
@@ -76,10 +88,28 @@ def test_it_is_served_untraced_in_another_home_and_with_another_path_of_the_mode
     assert (report["tools"], report["timings"]) == ([], 0)
 
 
+@pytest.mark.parametrize(("config", "is_bundled"), [({}, "0"), (MOE, "1")], ids=["llama", "moe"])
+def test_vllms_own_models_are_served_with_no_more_work_than_a_warm_start(
+    config, is_bundled, tmp_path_factory
+):
+    program = program_for(CONFIG | config, is_bundled, tmp_path_factory)
+    recorded = program.record("go(make=model.real)")
+    assert "sgl-prebuilt:" not in recorded.stderr
+    program.build()
+    served = program.serve("go(make=model.real)")
+    assert "sgl-prebuilt:" not in served.stderr
+    assert served.results == recorded.results
+    assert {row["reason"] for row in served.summary["counts"]} == {"exact"}
+    # Later releases run a Llama through transformers, and then trace it at each start.
+    is_native = not any("Transformers" in found.name for found in program.artifacts("vllm"))
+    assert ("traced False" in served.stdout) == is_native
+
+
 def test_after_a_harmless_change_it_is_traced_and_its_graphs_are_served(program):
     served = program.serve("go()", edit=("model.py", "PLANTED_REMARK", "another remark"))
     assert served.results == program.recorded.results and "traced True" in served.stdout
     assert "vLLM traces Model again" in served.stderr and hits(served, "inductor")
+    assert {row["reason"] for row in served.summary["counts"]} == {"exact"}
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)

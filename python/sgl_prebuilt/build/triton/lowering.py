@@ -1,6 +1,7 @@
 """Compiles a Triton kernel in a subprocess, with the flavour's ptxas: a cubin for each variant."""
 
 import json
+import math
 import os
 import sys
 from collections import defaultdict
@@ -11,6 +12,7 @@ from typing import Any
 from sgl_prebuilt.build.compiled import Compiled, make_entry, read_cubin
 from sgl_prebuilt.build.declarations import Expression, RecordedVariant, Variant
 from sgl_prebuilt.build.jobs import Job
+from sgl_prebuilt.build.parallel import a_core, compiler_pool, core_count
 from sgl_prebuilt.build.toolchain import CudaToolchain, ToolFailure, TritonToolchain, run_tool
 from sgl_prebuilt.build.triton.verdicts import verdict
 from sgl_prebuilt.errors import BuildError
@@ -24,6 +26,8 @@ import sgl_prebuilt
 sys.path[0] = ""
 from sgl_prebuilt.build.triton.worker import main
 main()"""
+#: With fewer, starting the worker would take longer than its work.
+_VARIANTS_TO_A_WORKER = 4
 
 
 class _Misfit(Exception):
@@ -37,16 +41,27 @@ def compile_triton(
     groups: dict[tuple[tuple[str, str], ...], list[Variant]] = defaultdict(list)
     for variant in job.variants:
         groups[tuple(_recorded_environment(variant).items())].append(variant)
+    folders: dict[str, Path] = {}
     misfits: dict[str, str] = {}
-    for settings, variants in groups.items():
-        env = _environment(cuda, triton, scratch) | dict(settings)
-        misfits |= _lower(job, variants, env, scratch)
+    with compiler_pool() as pool:
+        running = []
+        for settings, variants in groups.items():
+            workers = min(core_count(), math.ceil(len(variants) / _VARIANTS_TO_A_WORKER))
+            for share in (variants[first::workers] for first in range(workers)):
+                (folder := scratch / str(len(running))).mkdir()
+                folders |= {variant.name: folder for variant in share}
+                env = _environment(cuda, triton, folder) | dict(settings)
+                running.append(pool.submit(_lower, job, share, env, folder))
+        for worker in running:
+            misfits |= worker.result()
+    # In the variants' order, whatever the number of cores.
+    misfits = {v.name: misfits[v.name] for v in job.variants if v.name in misfits}
 
-    kernel = json.loads((scratch / "kernel.json").read_text())
+    kernel = json.loads((folder / "kernel.json").read_text())
     entries, files = {}, {}
     for variant in (variant for variant in job.variants if variant.name not in misfits):
         try:
-            entry, cubin = _entry(job, variant, scratch, bool(kernel["heuristics"]))
+            entry, cubin = _entry(job, variant, folders[variant.name], bool(kernel["heuristics"]))
         except _Misfit as misfit:
             if not isinstance(variant, RecordedVariant):
                 raise BuildError(f"{variant.name}: {misfit}") from None
@@ -129,7 +144,8 @@ def _lower(job: Job, waiting: list[Variant], env: dict[str, str], scratch: Path)
     while waiting:
         (scratch / "request.json").write_text(json.dumps(_request(job, waiting)))
         try:
-            run_tool(worker, f"lowering {job} ({job.source})", cwd=scratch, env=env)
+            with a_core():
+                run_tool(worker, f"lowering {job} ({job.source})", cwd=scratch, env=env)
             break
         except ToolFailure as failure:
             waiting = [v for v in waiting if not (scratch / f"{v.name}.result").exists()]

@@ -98,6 +98,12 @@ def _command(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     return f"{command} {_WITHOUT_PATHS}"
 
 
+def _add_stubs(original: Callable[..., None], folders: list[str]) -> None:
+    """Torch searches the toolkit for its libraries, and so has other flags where there is none."""
+    home = os.environ.get("CUDA_HOME")
+    folders += [f"{folder}/stubs" for folder in folders if home and folder.startswith(home)]
+
+
 def _is_recorded() -> bool:
     return is_in_use() and (broker.recording or bool(broker.shelves.named(KIND, _NAME)))
 
@@ -108,6 +114,7 @@ PATCHES = [
     for module, name, make in (
         ("torch._inductor.cpu_vec_isa", "VecISA.check_build", around(_check_build)),
         ("torch._inductor.cpp_builder", "CppBuilder.get_command_line", around(_command)),
+        ("torch._inductor.cpp_builder", "_transform_cuda_paths", around(_add_stubs)),
         (_CODECACHE, "CppCodeCache.load_async", around(_load)),
         # It takes a compiler to find a precompiled header again.
         (_CODECACHE, "_precompile_header", switched_off),

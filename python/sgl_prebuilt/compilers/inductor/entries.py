@@ -26,7 +26,7 @@ from sgl_prebuilt.compilers.inductor.describing import (
 )
 from sgl_prebuilt.compilers.inductor.scrubbing import scrubbed
 from sgl_prebuilt.compilers.inductor.state import KIND, during, is_in_use, state
-from sgl_prebuilt.pack.artifacts import CONSTANTS, GENERATED_AGAIN, PART_OF
+from sgl_prebuilt.pack.artifacts import CONSTANTS, GENERATED_AGAIN
 from sgl_prebuilt.recording.artifacts.graphs import (
     AUTOGRAD,
     FACTS,
@@ -113,7 +113,6 @@ def note_graph(key: str, graph: Any, entry: bytes = b"") -> None:
     backend_hash = backend_hash_in(graph.source_code.encode())
     files = {FACTS: Facts(made.torch_facts, made.further_facts, backend_hash).to_bytes()}
     inputs = summary(made.torch_facts) | cpu_facts(graph.source_code)
-    inputs |= {PART_OF: state.shortcut} if state.shortcut else {}
     gap = made.gap or (_NAMES_CUBINS if "loadKernel(" in graph.source_code else "")
     if not gap and (data := scrubbed(entry)):
         _servable[key], files[GRAPH] = True, data

@@ -140,6 +140,12 @@ class _Walk:
 
     def _instance(self, value: Any) -> Iterator[Any]:
         yield type(value)
+        if module_of(value).partition(".")[0] == state.trusted:
+            # Its settings are among the facts, but it may hold a function of the program's.
+            fields = getattr(value, "__dict__", {}).values()
+            held = (each for f in fields for each in (f if type(f) in (list, tuple) else [f]))
+            yield from filter(callable, held)
+            return
         if isinstance(value, Set):
             yield from sorted(map(_certain, value))
         elif isinstance(value, Mapping):

@@ -15,7 +15,7 @@ from sgl_prebuilt.compilers.inductor.describing import hardware, key_parts, outl
 from sgl_prebuilt.compilers.inductor.fingerprints import UNKNOWN, fingerprint, guarded
 from sgl_prebuilt.compilers.inductor.graph_facts import graph_facts
 from sgl_prebuilt.compilers.inductor.settings import settings, tracing_settings
-from sgl_prebuilt.compilers.inductor.state import is_in_use
+from sgl_prebuilt.compilers.inductor.state import is_in_use, state
 from sgl_prebuilt.compilers.inductor.tracing import traces_only_torch
 from sgl_prebuilt.recording.artifacts.graphs import SEPARATOR
 from sgl_prebuilt.recording.artifacts.keys import key_of
@@ -77,7 +77,8 @@ def key_of_uncached(module: Any, inputs: Any, reason: str) -> str:
 
 
 def _shared_facts(module: Any, inputs: Any) -> dict[str, str]:
-    return customisations() | graph_facts(module, inputs) | settings() | hardware()
+    facts = customisations() | graph_facts(module, inputs) | settings() | hardware()
+    return {**facts, **state.trusted_facts}
 
 
 def _complete(key: str, facts: Key) -> str:

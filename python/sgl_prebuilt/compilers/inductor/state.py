@@ -1,7 +1,7 @@
 """What Inductor is doing in this thread, for the hooks further down its stack."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,10 +31,9 @@ class _State(threading.local):
     loading = False
     #: The program is saving a compiled graph to a folder of its own, or loading it from there.
     in_own_folder = False
-    #: The name of a shortcut that is being recorded, which will hold the code of its graphs.
-    shortcut = ""
-    #: A package that fingerprints do not look into, since the key has its files and its settings.
+    #: A package that fingerprints do not look into, and the facts that stand for it in a key.
     trusted = ""
+    trusted_facts: Mapping[str, str] = {}
     #: What `FxGraphCache.prepare_key` last returned, until that graph is loaded or compiled.
     lookup: Any = None
 

@@ -1,6 +1,6 @@
-"""The key of a function that vLLM has compiled.
+"""The keys of the functions and graphs that vLLM compiles.
 
-vLLM drops Dynamo's guards, and its own key has only its config and its variables. This one has
+vLLM drops Dynamo's guards, and its own key has only its config and its variables. These have
 those without their paths, and also the model itself and what decides Inductor's code.
 """
 
@@ -8,6 +8,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -31,9 +33,7 @@ _DEPTH = 3
 def facts_of(model: Any, arguments: Any) -> dict[str, str]:
     config = model.vllm_config
     facts = {"the arguments": opaque(outline(arguments, _DEPTH, _fields))}
-    facts |= _layers(model) | _config(config) | machine() | hardware()
-    variables = envs.compile_factors().items()
-    facts |= {f"the variable {name}": opaque(repr(v)) for name, v in variables if _counts(name)}
+    facts |= _layers(model) | _settings(config) | machine() | hardware()
     options = torch._inductor.config.save_config_portable()
     facts["Inductor's config"] = opaque(outline(options, _DEPTH))
     with during(trusted="vllm"):  # whose files are compared one by one
@@ -43,9 +43,26 @@ def facts_of(model: Any, arguments: Any) -> dict[str, str]:
         )
 
 
+def facts_of_passes(config: Any) -> dict[str, str]:
+    """All that decides what vLLM's own passes do to a graph."""
+    return _settings(config) | {"vLLM's source": _source()}
+
+
 def modules_of(model: Any) -> set[str]:
     """Those that define its layers."""
     return {base.__module__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
+
+
+def _settings(config: Any) -> dict[str, str]:
+    variables = envs.compile_factors().items()
+    facts = {f"the variable {name}": opaque(repr(v)) for name, v in variables if _counts(name)}
+    return facts | _config(config)
+
+
+@cache
+def _source() -> str:
+    files = sorted(Path(envs.__file__).parent.rglob("*.py"))
+    return opaque("".join(opaque(file.read_bytes()) for file in files))
 
 
 def _counts(variable: str) -> bool:

@@ -60,8 +60,7 @@ def _compile(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
         _say_why_not(request, gap)
     _work.read, _work.pieces = Reads() if broker.recording else None, {}
     try:
-        with during(shortcut="" if gap else request.name):
-            function = original(model, *args, **kwargs)
+        function = original(model, *args, **kwargs)
         if _work.read:
             _keep(request, model, function, _work.read, gap)
     finally:
@@ -161,6 +160,18 @@ def _note_code(original: Callable[..., None], sources: Any, code: CodeType) -> N
         _work.read.add_code(code, module.__name__)
 
 
+def _split_and_compile(original: Callable[..., Any], backend: Any, *args: Any, **kw: Any) -> Any:
+    """Its passes read the clock and much else, so Inductor's adapter alone could not key them."""
+    from sgl_prebuilt.compilers.inductor.fingerprints import guarded
+    from sgl_prebuilt.compilers.vllm.facts import facts_of_passes
+
+    if _work.served:
+        return original(backend, *args, **kw)
+    facts = guarded(lambda: facts_of_passes(backend.vllm_config))
+    with during(trusted="vllm", trusted_facts=facts):
+        return original(backend, *args, **kw)
+
+
 def _compile_piece(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from sgl_prebuilt.compilers.vllm import pieces
 
@@ -198,6 +209,7 @@ ADAPTER = shortcut(
         "vllm.compilation.wrapper", "TorchCompileWithNoGuardsWrapper.aot_compile", around(_compile)
     ),
     Patch(_DECORATORS, "_try_load_aot_compiled_fn", around(lambda *_: None)),
+    Patch(_BACKENDS, "VllmBackend.__call__", around(_split_and_compile)),
     Patch(_BACKENDS, "CompilerManager.compile", around(_compile_piece), _PIECE),
     Patch(_BACKENDS, "CompilerManager.load", around(_load_piece), _PIECE),
     Patch("torch._dynamo.package", "SourceInfo.add_code", around(_note_code)),

@@ -13,7 +13,7 @@ from sgl_prebuilt.pack.artifact_summary import (
     show_artifacts,
     summarise_artifact,
 )
-from sgl_prebuilt.pack.artifacts import GENERATED_AGAIN, PART_OF, Artifact, is_named, listed
+from sgl_prebuilt.pack.artifacts import GENERATED_AGAIN, Artifact, is_named, listed
 from sgl_prebuilt.pack.wheel_file import canonical_name, public_version
 from sgl_prebuilt.recording.artifacts.checking import findings
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection
@@ -24,7 +24,7 @@ def describe(section: ArtifactSection) -> list[str]:
     found = section.artifacts.values()
     counts = Counter(artifact.origin for artifact in found if not artifact.unsupported)
     served = ", ".join(f"{count} from {origin}" for origin, count in sorted(counts.items()))
-    again = [a for a in found if GENERATED_AGAIN in a.inputs and PART_OF not in a.inputs]
+    again = [a for a in found if GENERATED_AGAIN in a.inputs]
     return [
         counted(counts.total(), "artifact") + (f" ({served})" if served else ""),
         *sorted({f"cannot serve {a.name}: {a.unsupported}" for a in found if a.unsupported}),
