@@ -97,7 +97,10 @@ def unpacked():
 
 def bundled(body=torch.cos):
     def backend(graph, inputs):
-        return torch._inductor.standalone_compile(graph, inputs, dynamic_shapes="from_graph", aot=True)
+        options = {"dynamic_shapes": "from_graph", "aot": True}
+        compiled = torch._inductor.standalone_compile(graph, inputs, **options)
+        inductor_on_cpu.events["launches"].clear()  # those of tuning
+        return compiled
     torch.compile(lambda x: body(x) * 5, backend=backend, dynamic=True)(torch.ones(4096))
 
 def uncached(op=torch.ops.aten.exp):

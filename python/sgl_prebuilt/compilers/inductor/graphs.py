@@ -128,12 +128,12 @@ PATCHES = [
     Patch(_CODECACHE, "FxGraphCache._lookup_graph", around(_load_graph), ["key"]),
     Patch("torch._inductor.compile_fx", "fx_codegen_and_compile", around(_compile_graph)),
     Patch("torch.utils._triton", "triton_hash_with_backend", around(_backend_hash)),
-    *(
-        Patch(module, name, around(unwrapping), when=lambda: broker.context.strict)
-        for module, name in (
-            ("torch._dynamo.convert_frame", "CatchErrorsWrapper.__call__"),
-            ("torch._inductor.compile_fx", "_compile_fx_inner"),  # a backward graph has no frame
-        )
+    # A backward graph has no frame of Dynamo's around it.
+    Patch(
+        "torch._inductor.compile_fx",
+        "_compile_fx_inner",
+        around(unwrapping),
+        when=lambda: broker.context.strict,
     ),
     Patch("torch._inductor.config", "compile_threads"),
     Patch("torch._inductor.config", "cpu_backend"),
