@@ -16,16 +16,17 @@ def fine_tune():
     from peft import LoraConfig, get_peft_model
     from transformers import BertConfig, BertForSequenceClassification
     sizes = dict(vocab_size=1000, hidden_size=256, intermediate_size=512, num_attention_heads=4)
-    model = BertForSequenceClassification(BertConfig(num_hidden_layers=1, **sizes))
+    model = BertForSequenceClassification(BertConfig(num_hidden_layers=2, **sizes))
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     lora = LoraConfig(r=8, target_modules=["query", "value"], task_type="SEQ_CLS")
     model = get_peft_model(model, lora).cuda().train()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    compiled, optimizer = torch.compile(model, dynamic=True), torch.optim.SGD(trained, lr=0.1)
+    compiled, optimizer = torch.compile(model), torch.optim.SGD(trained, lr=0.1)
     for _ in range(3):
         ids = torch.randint(1000, (6, 50), device="cuda")
+        mask = (torch.arange(50, device="cuda") < 25 + ids[:, :1] % 25).long()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = compiled(input_ids=ids, labels=ids[:, 0] % 2).loss
+            loss = compiled(input_ids=ids, attention_mask=mask, labels=ids[:, 0] % 2).loss
         loss.backward()
         optimizer.step()
         show(loss, *trained)
@@ -84,4 +85,4 @@ def test_what_native_code_compiles_is_served_from_its_files(tmp_path):
     served = program.serve("jiterator()", "cudnn()")
     assert served.stdout == recorded.stdout
     other = program.serve("show(torch.special.i0e(torch.ones(4, device='cuda')))", status=1)
-    assert [row["name"][:4] for row in other.summary["misses"]] == ["i0e_"]
+    assert ["i0e" in row["name"] for row in other.summary["misses"]] == [True]

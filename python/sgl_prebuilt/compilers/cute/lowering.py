@@ -62,7 +62,8 @@ def _request(module: Any, pipeline: str) -> Request:
     facts["the options"] = opaque(_LIBRARIES.sub(_contents, pipeline))
     facts["the GPU"] = " ".join(sorted(set(re.findall(r"\bsm_\w+", pipeline))))
     obstacle = "it is asked to keep its PTX, cubin or SASS" if _DUMPING.search(pipeline) else ""
-    name = next(iter(_FUNCTION.findall(text)), "kernel").strip("_")[:80]
+    name = next(iter(_FUNCTION.findall(text)), "kernel").strip("_")
+    name = re.sub(r"^call_+[a-z\d_]*(?=[A-Z])", "", name)[:80]  # a callable object's class
     gpus = sorted({*map(int, re.findall(r"\d+", facts["the GPU"]))})
     named = KIND, name, ORIGIN, facts, packages(), [EVERYTHING], obstacle
     return Request(*named, gpus=gpus, nature="a CuTe DSL kernel")
