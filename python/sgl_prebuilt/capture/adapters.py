@@ -67,8 +67,8 @@ def start(name: str) -> None:
         adapter.started()
 
 
-def shortcut(subject: Request, *patches: Patch) -> Adapter:
-    """One that only saves time. If it does not fit, the library just takes the longer way."""
+def if_it_fits(subject: Request, *patches: Patch) -> Adapter:
+    """One that guards no compiler, so that it can stay out of a library without a miss."""
 
     def fitting() -> Sequence[Patch]:
         usable = broker.is_in_use(subject.kind) and not any(patch.lack() for patch in patches)

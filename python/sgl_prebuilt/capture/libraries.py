@@ -10,6 +10,7 @@ ADAPTERS = {
     "inductor.hashing": "torch._inductor.async_compile",
     "inductor.loading": "torch._inductor.standalone_compile",
     "inductor.adapter": "torch._inductor.compile_fx",
+    "inductor.of_sglang": "sglang.srt.compilation.compiler_interface",
     "vllm.functions": "vllm.compilation.decorators",
     "vllm.models": "vllm.model_executor.models.registry",
     "vllm.network": "vllm.utils.flashinfer",

@@ -8,7 +8,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -22,6 +22,8 @@ from sgl_prebuilt.capture.values import is_idle, opaque, outline
 FILE = "reads.json"
 #: A key has the versions of these, or they decide no code.
 _STOCK = frozenset({*sys.stdlib_module_names, "sgl_prebuilt", "torch", "triton", "cutlass"})
+#: These differ with the way in which a program is started.
+_STARTING = frozenset({"__main__", "__mp_main__", "sitecustomize", "usercustomize"})
 _GETTING_A_VARIABLE = type(os.environ).__getitem__.__code__
 
 
@@ -29,6 +31,8 @@ _GETTING_A_VARIABLE = type(os.environ).__getitem__.__code__
 class Reads:
     #: Digests, by the module's name.
     files: dict[str, str] = field(default_factory=dict)
+    #: The same for the program's other modules, which count only in a process that has them.
+    if_imported: dict[str, str] = field(default_factory=dict)
     #: Digests, by "MODULE NAME" or "MODULE CLASS MEMBER".
     values: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
@@ -44,14 +48,17 @@ class Reads:
         if name not in self.files and name.partition(".")[0] not in _STOCK:
             self.files[name] = _source_digest(name)
 
-    def add_packages(self, packages: Iterable[str]) -> None:
-        """Their loaded modules, and the program's own but for its main script."""
-        wanted = set(packages)
+    def add_package(self, package: str) -> None:
+        """Its loaded modules, and the program's own but for its main script."""
         for name, module in list(sys.modules.items()):
             top, file = name.partition(".")[0], _file_of(module)
-            is_script = top in ("__main__", "__mp_main__")
-            if file and not is_script and (top in wanted or not _is_installed(top)):
+            # A lazy loader may enter a module under a second name.
+            if not file or vars(module).get("__name__") != name or top in _STOCK | _STARTING:
+                continue
+            if top == package:
                 self.add_module(name)
+            elif not _is_installed(Path(file).parent):
+                self.if_imported[name] = _source_digest(name)
 
     def add_code(self, code: CodeType, module: str) -> None:
         """With the globals that it names, and those of their members that it names too."""
@@ -67,7 +74,8 @@ class Reads:
                 self.values.setdefault(place, _value_digest(place))
 
     def changes(self) -> Iterator[str]:
-        for name, recorded in self.files.items():
+        imported = {name: v for name, v in self.if_imported.items() if name in sys.modules}
+        for name, recorded in (imported | self.files).items():
             if _source_digest(name) != recorded:
                 yield f"the source of {name} differs"
         for place, recorded in self.values.items():
@@ -159,11 +167,6 @@ def _location(top: str) -> tuple[list[str], str]:
 
 
 @cache
-def _is_installed(top: str) -> bool:
-    folders, origin = _location(top)
-    return _holds_distributions(Path(next(iter(folders), origin)).parent)
-
-
-@cache
-def _holds_distributions(folder: Path) -> bool:
-    return any(folder.glob("*.dist-info"))
+def _is_installed(folder: Path) -> bool:
+    is_a_root = folder == Path(os.__file__).parent or any(folder.glob("*.dist-info"))
+    return is_a_root or (folder != folder.parent and _is_installed(folder.parent))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support import commands
 from support.isolation import build_fake_libcuda
 from support.programs import Program, hits, needs
 
@@ -119,6 +120,12 @@ def test_any_other_change_gets_the_compilers_own_code(program, change):
     compilers = {"PATH": os.environ["PATH"]}
     served = program.serve(*change["steps"], flags=[], edit=change.get("edit"), env=compilers)
     assert served.results == alone.results and change["cause"] in served.stderr
+
+
+def test_the_variable_alone_serves_it_to_another_script(program):
+    env = {"SGLPREBUILT": "strict", "PYTHONPATH": f"{program.pack.parents[1]}:{commands.TESTS}"}
+    served = program.alone("go()", edit=("app.py", "def hook", "def unused"), env=env)
+    assert served.results == program.recorded.results and "traced False" in served.stdout
 
 
 def test_a_bare_machine_seems_to_have_the_recorded_compilers(program):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sgl_prebuilt.capture.adapters import shortcut
+from sgl_prebuilt.capture.adapters import if_it_fits
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.requests import Request
 from sgl_prebuilt.capture.values import outline
@@ -34,7 +34,7 @@ def _build_and_load(original: Callable[..., Any], spec: Any) -> Any:
     return result
 
 
-ADAPTER = shortcut(
+ADAPTER = if_it_fits(
     Request(KIND, "FlashInfer's CuTe DSL kernels", _ORIGIN),
     Patch(_MODULE, "JitSpecCuteDsl.build_and_load", around(_build_and_load)),
     Patch(_MODULE, "JitSpecCuteDsl._load_from_disk"),

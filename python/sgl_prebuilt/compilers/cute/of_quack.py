@@ -8,7 +8,7 @@ from pathlib import Path
 from threading import get_ident
 from typing import Any
 
-from sgl_prebuilt.capture.adapters import shortcut
+from sgl_prebuilt.capture.adapters import if_it_fits
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.requests import Request
@@ -51,7 +51,7 @@ def _decorate(original: Callable[..., Any], function: Callable[..., Any]) -> Any
     return original(traced if broker.recording else function)
 
 
-ADAPTER = shortcut(
+ADAPTER = if_it_fits(
     Request(KIND, "quack's kernels", "quack"),
     Patch(_MODULE, "_key_to_hash", around(_hash_key)),
     Patch(_MODULE, "jit_cache", around(_decorate)),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sgl_prebuilt.capture.adapters import shortcut
+from sgl_prebuilt.capture.adapters import if_it_fits
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.requests import Request
 from sgl_prebuilt.compilers.cute.objects import CachedObject
@@ -39,7 +39,7 @@ def _path_of(cache: Any, key: Any) -> Path:
     return Path(cache.cache_path, f"{cache._key_to_hash(key)}.o")
 
 
-ADAPTER = shortcut(
+ADAPTER = if_it_fits(
     Request(KIND, "SGLang's CuTe DSL kernels", _ORIGIN),
     Patch(_MODULE, "JITPersistentCache._try_load_from_storage", around(_look)),
     Patch(_MODULE, "JITPersistentCache._try_export_to_storage", around(_export)),

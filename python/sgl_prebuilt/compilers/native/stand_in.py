@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -91,8 +92,12 @@ class _Tool:
             print(f"sgl-prebuilt: this machine has no {self.stand_in.name}", file=sys.stderr)
             sys.exit(127)
         # So that no RPATH or depfile leads into the temporary folder.
-        old, new = f"{self.stand_in.parent.parent}/", f"{self.all.cuda_home}/"
-        return [*self.real, *(word.replace(old, new) for word in self.arguments)]
+        # A host compiler that is named there, as with -ccbin, is no part of the real toolkit.
+        old = re.compile(f"{re.escape(str(self.stand_in.parent.parent))}/(?!tools/|chosen/)")
+        return [
+            *self.real,
+            *(old.sub(lambda _: f"{self.all.cuda_home}/", w) for w in self.arguments),
+        ]
 
 
 class _Build:

@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any
 
 from sgl_prebuilt.capture import events, shortcuts
-from sgl_prebuilt.capture.adapters import shortcut
+from sgl_prebuilt.capture.adapters import if_it_fits
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.misses import differences
 from sgl_prebuilt.capture.patches import Patch, around
@@ -88,7 +88,8 @@ def _say_why_not(request: Request, gap: str) -> None:
         changed = differences({**request.packages, **request.facts}, recorded)
         return changed or [*shortcuts.changes(found), *cpu_changes(found.artifact.inputs)]
 
-    if causes := min(map(changes, broker.shelves.named(KIND, request.name)), key=len, default=[]):
+    others = broker.find(request) or broker.shelves.named(KIND, request.name)
+    if causes := min(map(changes, others), key=len, default=[]):
         with suppress(RuntimeWarning):
             events.warn(
                 f"vLLM traces {request.name} again, which takes longer: {gap or listed(causes)}"
@@ -110,7 +111,7 @@ def _keep(request: Request, model: Any, function: Any, read: Reads, gap: str) ->
         return
     for module in modules:
         read.add_module(module)
-    read.add_packages(["vllm"])
+    read.add_package("vllm")
     shown = {"the key": f"#{request.key}"}
     shown |= cpu_facts("".join(data.decode("latin-1") for data in files.values()))
     shortcuts.keep(request, files | {_FACTS: json.dumps(request.facts).encode()}, read, shown)
@@ -203,7 +204,7 @@ def _load_piece(
 
 
 _PIECE = "graph_index", "compile_range"
-ADAPTER = shortcut(
+ADAPTER = if_it_fits(
     Request(KIND, "vLLM's compiled functions", ORIGIN),
     Patch(
         "vllm.compilation.wrapper", "TorchCompileWithNoGuardsWrapper.aot_compile", around(_compile)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from sgl_prebuilt.capture import shortcuts
-from sgl_prebuilt.capture.adapters import shortcut
+from sgl_prebuilt.capture.adapters import if_it_fits
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.reads import Reads
@@ -44,7 +44,7 @@ def _learn(model: Any) -> tuple[Any, Reads]:
     return registry._ModelInfo.from_model_cls(kind), read
 
 
-ADAPTER = shortcut(
+ADAPTER = if_it_fits(
     Request(KIND, "vLLM's facts about models", ORIGIN),
     Patch(_MODULE, "_LazyRegisteredModel.inspect_model_cls", around(_inspect)),
     Patch(_MODULE, "_ModelInfo.from_model_cls"),

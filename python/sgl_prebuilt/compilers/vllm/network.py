@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from functools import cache
 
-from sgl_prebuilt.capture.adapters import shortcut
+from sgl_prebuilt.capture.adapters import if_it_fits
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.requests import Request
@@ -25,7 +25,7 @@ def _is_reachable(original: Callable[[], bool]) -> bool:
     return answer
 
 
-ADAPTER = shortcut(
+ADAPTER = if_it_fits(
     Request(KIND, _NAME, ORIGIN),
     Patch("vllm.utils.flashinfer", "has_nvidia_artifactory", around(_is_reachable)),
 )
