@@ -1,8 +1,8 @@
 """A program's time to its first result: with cold caches, with warm ones, and served.
 
-sgl-prebuilt record -- python -m benchmarks.recording.startup_programs PROGRAM
+sgl-prebuilt record -- python -m benchmarks.startup_programs PROGRAM
 sgl-prebuilt build kernels.lock      # and install the wheel
-python -m benchmarks.recording.startup -- python -m benchmarks.recording.startup_programs PROGRAM
+python -m benchmarks.startup -- python -m benchmarks.startup_programs PROGRAM
 
 Any program will do that prints its results on lines that start with "result".
 """

@@ -12,13 +12,13 @@ from sgl_prebuilt.capture.values import outline
 
 SOURCE = """
 import os
-TILE, TABLE, UNUSED = 64, {"warps": 4}, 0
+ROPE_BASE, TABLE, UNUSED = 64, {"warps": 4}, 0
 
 class Settings:
     stages = 3
 
 def helper():
-    return TILE * TABLE["warps"] * Settings.stages
+    return ROPE_BASE * TABLE["warps"] * Settings.stages
 
 def trace():
     return helper(), os.environ.get("TRACED_SPLIT"), os.environ.get("TRACED_LOG_DIR")
@@ -44,7 +44,7 @@ def watched(module):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda m, p: p.setattr(m, "TILE", 32), "the value of traced.TILE"),
+        (lambda m, p: p.setattr(m, "ROPE_BASE", 32), "the value of traced.ROPE_BASE"),
         (lambda m, p: p.setitem(m.TABLE, "warps", 8), "the value of traced.TABLE"),
         (lambda m, p: p.setattr(m.Settings, "stages", 2), "the value of traced.Settings.stages"),
         (lambda m, p: p.setattr(m, "helper", lambda: 0), "the value of traced.helper"),

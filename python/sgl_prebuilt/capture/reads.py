@@ -65,7 +65,7 @@ class Reads:
         if module.partition(".")[0] in _STOCK or module not in sys.modules:
             return
         self.add_module(module)
-        names = {name for name in code.co_names if not name.startswith("__") and not is_idle(name)}
+        names = {name for name in code.co_names if not name.startswith("__")}
         namespace = vars(sys.modules[module])
         for name in names & namespace.keys():
             owner = namespace[name]
@@ -91,12 +91,14 @@ class Watch:
     """Notes what this thread's Python reads from now on. It slows that code severalfold."""
 
     def __init__(self) -> None:
-        self._reads, self._seen, self._outer = Reads(), set[int](), sys.getprofile()
+        self._reads, self._outer = Reads(), sys.getprofile()
+        #: By identity. Each is kept, so that no other takes its address.
+        self._seen: dict[int, CodeType] = {}
         sys.setprofile(self._note)
 
     def stop(self) -> Reads:
         if sys.getprofile() == self._note:
-            sys.setprofile(self._outer)
+            sys.setprofile(self._outer if callable(self._outer) else None)  # cProfile's is not
         return self._reads
 
     def _note(self, frame: FrameType, event: str, _: Any) -> None:
@@ -106,7 +108,7 @@ class Watch:
             if isinstance(name := frame.f_locals["key"], str) and _is_asked_for(name, frame):
                 self._reads.variables[name] = _variable_digest(name)
         elif id(code) not in self._seen:
-            self._seen.add(id(code))
+            self._seen[id(code)] = code
             self._reads.add_code(code, str(frame.f_globals.get("__name__")))
 
 
@@ -125,6 +127,8 @@ def _value_digest(place: str) -> str:
     value: Any = sys.modules[module]
     for name in names:
         value = getattr(value, "__dict__", {}).get(name)
+    if type(value) is str and value.startswith("/"):
+        return "a path"
     # A table of settings counts, but not a cache, which holds objects or is still empty.
     return opaque(outline(value, depth=int(_is_a_table(value))))
 

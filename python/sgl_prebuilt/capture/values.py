@@ -11,11 +11,10 @@ from typing import Any
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice)
 #: Of torch. Their texts say all about them.
 _NAMED = ("dtype", "device", "layout", "Size", "OpOverload", "OpOverloadPacket")
-#: In the name of a variable or a field that only says where things are, or what is logged.
+#: The name of an environment variable that only says where things are, or what is logged.
 _IDLE = re.compile(
-    r"(^|_)(dir|folder|path|home|root|base|user|logname|tmp|temp|tmpdir|host|ip|port|url|key"
-    r"|log|logs|logging|logger|term|columns|lines|lang|pwd)($|_)|^sglprebuilt|^lc_",
-    re.IGNORECASE,
+    r"(.*_)?(DIRS?|FOLDER|PATH|HOME|ROOT|WORKSPACE_BASE|HOST|IP|PORT|URL|API_KEY)|.*_LOG(GING)?_.*"
+    r"|USER|LOGNAME|TMP|TEMP|TMPDIR|PWD|TERM|COLUMNS|LINES|LANG|LC_.*|SGLPREBUILT.*"
 )
 
 
@@ -26,7 +25,7 @@ def opaque(text: str | bytes) -> str:
 
 
 def is_idle(name: str) -> bool:
-    return bool(_IDLE.search(name))
+    return bool(_IDLE.fullmatch(name))
 
 
 def outline(value: Any, depth: int = 0, fields: Callable[[Any], Mapping[str, Any]] = vars) -> str:

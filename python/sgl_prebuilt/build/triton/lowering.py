@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections import defaultdict
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def compile_triton(
     folders: dict[str, Path] = {}
     misfits: dict[str, str] = {}
     with compiler_pool() as pool:
-        running = []
+        running: list[Future[dict[str, str]]] = []
         for settings, variants in groups.items():
             workers = min(core_count(), math.ceil(len(variants) / _VARIANTS_TO_A_WORKER))
             for share in (variants[first::workers] for first in range(workers)):

@@ -76,7 +76,8 @@ def _compile_graph(
             return compile()
 
     # Torch skips its cache of graphs if that is switched off, or if AOTAutograd bundles them.
-    keyed, info = lookup or FxGraphCache.prepare_key(module, inputs, options, to_check, False)
+    prepare_key: Callable[..., Any] = FxGraphCache.prepare_key
+    keyed, info = lookup or prepare_key(module, inputs, options, to_check, False)
     state.lookup = None
     if not keyed:
         key = keys.key_of_uncached(module, inputs, info["cache_bypass_reason"])
@@ -188,7 +189,8 @@ def _doubt(key: str) -> _Doubt | None:
         return _Doubt(Miss(Reason.OUTDATED), recorded[0].backend_hash)
     nearest = min(checked, key=lambda facts: len(differences(now.further_facts, facts.further)))
     changes = differences(now.further_facts, nearest.further)
-    changes += min((cpu_changes(found.artifact.inputs) for found in alike), key=len)
+    of_the_cpu = min((cpu_changes(found.artifact.inputs) for found in alike), key=len)
+    changes += of_the_cpu
     changes = changes or [f"Inductor made other code for it ({now.gap or 'at other sizes'})"]
     return _Doubt(Miss(Reason.CHANGED, changes), nearest.backend_hash)
 

@@ -31,7 +31,7 @@ def _variables() -> dict[str, str]:
     """The driver's cache stays the user's, unless the wheel has entries for this driver."""
     kernels, entries = _shipped(_JITERATOR), _shipped(_DRIVER)
     is_moved = {
-        _OF_TORCH: kernels or broker.recording or not broker.context.may_compile,
+        _OF_TORCH: kernels or broker.recording or broker.context.strict,
         _OF_THE_DRIVER: (entries and not caches.users_own(_OF_THE_DRIVER))
         or not broker.context.serving,
     }
@@ -53,8 +53,10 @@ def _finished() -> None:
     for path, data in _new_files(_OF_TORCH, _JITERATOR):
         if kernel := _KERNEL.fullmatch(path):
             gpus = [10 * int(kernel[2]) + int(kernel[3])]
-            named = KIND, kernel[1], _JITERATOR, {_PATH: path}, {}, ["jiterator", "nvrtc"]
-            request = Request(*named, gpus=gpus, nature=f"a kernel of {_JITERATOR}")
+            named = KIND, kernel[1], _JITERATOR, {_PATH: path}
+            request = Request(
+                *named, aliases=["nvrtc"], gpus=gpus, nature=f"a kernel of {_JITERATOR}"
+            )
             with suppress(UnsupportedError, RuntimeWarning):
                 broker.miss(request, Miss(Reason.NOT_RECORDED))
             broker.keep(request.made({_FILE: data}), KIND)

@@ -85,10 +85,9 @@ def _layers(model: Any) -> dict[str, str]:
     """What Dynamo's guards would have checked: each layer's fields, and each class's methods."""
     texts = defaultdict(list)
     for path, layer in model.named_modules(remove_duplicate=False):
-        kind = type(layer).__name__
         texts["the order of the layers"].append(f"{path} {outline(type(layer))}")
         for name, value in {**_fields(layer, True), **layer._parameters, **layer._buffers}.items():
-            texts[f"{kind}.{name}"].append(outline(value, _DEPTH, _fields))
+            texts[f"{type(layer).__name__}.{name}"].append(outline(value, _DEPTH, _fields))
     for kind in {base for layer in model.modules() for base in type(layer).__mro__[:-1]}:
         if kind is not torch.nn.Module:
             texts[f"the class {outline(kind)}"] = sorted(_members(kind))

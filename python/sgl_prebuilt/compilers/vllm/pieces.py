@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch._inductor.standalone_compile import CompiledArtifact
 from torch.compiler._cache import CacheArtifactManager
 
 from sgl_prebuilt.compilers.inductor.scrubbing import scrubbed
@@ -35,5 +35,5 @@ def saved(piece: Any) -> bytes | None:
 def load(path: Path, graph: Any) -> Callable[..., Any]:
     from torch._inductor.compile_fx import graph_returns_tuple
 
-    piece = torch._inductor.CompiledArtifact.load(path=str(path))
+    piece = CompiledArtifact.load(path=str(path))
     return piece if graph_returns_tuple(graph) else lambda *args: piece(*args)[0]
