@@ -1,14 +1,17 @@
 """What a shortcut's trace has read is compared, and nothing else is."""
 
+import functools
 import importlib
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, strategies as st
 
-from sgl_prebuilt.capture import reads
-from sgl_prebuilt.capture.reads import Reads, Watch
-from sgl_prebuilt.capture.values import outline
+from sgl_prebuilt.capture import reads, watching
+from sgl_prebuilt.capture.reads import Reads
+from sgl_prebuilt.capture.values import captured, outline
+from sgl_prebuilt.capture.watching import Watch
 
 SOURCE = """
 import os
@@ -29,6 +32,8 @@ def trace():
 def traced(tmp_path, monkeypatch):
     (tmp_path / "traced.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(watching, "_so_far", Reads())
+    monkeypatch.setattr(Watch, "saw_data", False)
     yield importlib.import_module("traced")
     sys.modules.pop("traced", None)
     reads._source_digest.cache_clear()
@@ -58,6 +63,30 @@ def test_each_change_is_named(traced, monkeypatch, change, cause):
     assert list(read.changes()) == []
     change(traced, monkeypatch)
     assert list(read.changes()) == [f"{cause} differs"]
+
+
+def test_a_helper_that_is_memoised_counts_for_later_traces_too(traced, monkeypatch):
+    monkeypatch.setattr(traced, "trace", functools.cache(traced.trace))
+    watched(traced)
+    later = watched(traced)
+    monkeypatch.setenv("TRACED_SPLIT", "2")
+    assert list(later.changes()) == ["the variable TRACED_SPLIT differs"]
+
+
+def test_a_trace_that_reads_a_data_file_gives_no_shortcut(traced, tmp_path):
+    (tmp_path / "tiles.json").write_text("64")
+    watch = Watch()
+    (tmp_path / "tiles.json").read_text()
+    assert watch.stop() is None
+
+
+def test_a_function_is_told_apart_by_what_it_holds():
+    def make(first, second, field):
+        owner = SimpleNamespace(field=field)
+        return lambda default=first: (second, owner)
+
+    values = [(1, 1, 1), (1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2)]
+    assert len({captured(make(*each), depth=2) for each in values}) == 4
 
 
 def test_a_source_is_compared_even_before_it_is_imported(traced, tmp_path):

@@ -13,10 +13,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from sgl_prebuilt.capture.values import is_idle, opaque, outline
+from sgl_prebuilt.capture.values import captured, opaque, outline
 
 #: Its name among an artifact's files.
 FILE = "reads.json"
@@ -24,7 +24,6 @@ FILE = "reads.json"
 _STOCK = frozenset({*sys.stdlib_module_names, "sgl_prebuilt", "torch", "triton", "cutlass"})
 #: These differ with the way in which a program is started.
 _STARTING = frozenset({"__main__", "__mp_main__", "sitecustomize", "usercustomize"})
-_GETTING_A_VARIABLE = type(os.environ).__getitem__.__code__
 
 
 @dataclass
@@ -48,7 +47,10 @@ class Reads:
         if name not in self.files and name.partition(".")[0] not in _STOCK:
             self.files[name] = _source_digest(name)
 
-    def add_package(self, package: str) -> None:
+    def add_variable(self, name: str) -> None:
+        self.variables[name] = _variable_digest(name)
+
+    def add_package(self, package: str = "") -> None:
         """Its loaded modules, and the program's own but for its main script."""
         for name, module in list(sys.modules.items()):
             top, file = name.partition(".")[0], _file_of(module)
@@ -57,7 +59,7 @@ class Reads:
                 continue
             if top == package:
                 self.add_module(name)
-            elif not _is_installed(Path(file).parent):
+            elif not is_installed(Path(file).parent):
                 self.if_imported[name] = _source_digest(name)
 
     def add_code(self, code: CodeType, module: str) -> None:
@@ -87,37 +89,6 @@ class Reads:
                 yield f"the variable {name} differs"
 
 
-class Watch:
-    """Notes what this thread's Python reads from now on. It slows that code severalfold."""
-
-    def __init__(self) -> None:
-        self._reads, self._outer = Reads(), sys.getprofile()
-        #: By identity. Each is kept, so that no other takes its address.
-        self._seen: dict[int, CodeType] = {}
-        sys.setprofile(self._note)
-
-    def stop(self) -> Reads:
-        if sys.getprofile() == self._note:
-            sys.setprofile(self._outer if callable(self._outer) else None)  # cProfile's is not
-        return self._reads
-
-    def _note(self, frame: FrameType, event: str, _: Any) -> None:
-        if event != "call":
-            return
-        if (code := frame.f_code) is _GETTING_A_VARIABLE:
-            if isinstance(name := frame.f_locals["key"], str) and _is_asked_for(name, frame):
-                self._reads.variables[name] = _variable_digest(name)
-        elif id(code) not in self._seen:
-            self._seen[id(code)] = code
-            self._reads.add_code(code, str(frame.f_globals.get("__name__")))
-
-
-def _is_asked_for(name: str, frame: FrameType) -> bool:
-    """By name, as opposed to with all the others."""
-    caller = frame.f_back.f_code.co_name if frame.f_back else ""
-    return caller not in ("__iter__", "copy") and not is_idle(name)
-
-
 def _variable_digest(name: str) -> str:
     return opaque(repr(os.environ.get(name)))
 
@@ -129,6 +100,8 @@ def _value_digest(place: str) -> str:
         value = getattr(value, "__dict__", {}).get(name)
     if type(value) is str and value.startswith("/"):
         return "a path"
+    if type(value) is FunctionType:
+        return opaque(outline(value) + captured(value))
     # A table of settings counts, but not a cache, which holds objects or is still empty.
     return opaque(outline(value, depth=int(_is_a_table(value))))
 
@@ -171,6 +144,6 @@ def _location(top: str) -> tuple[list[str], str]:
 
 
 @cache
-def _is_installed(folder: Path) -> bool:
+def is_installed(folder: Path) -> bool:
     is_a_root = folder == Path(os.__file__).parent or any(folder.glob("*.dist-info"))
-    return is_a_root or (folder != folder.parent and _is_installed(folder.parent))
+    return is_a_root or (folder != folder.parent and is_installed(folder.parent))

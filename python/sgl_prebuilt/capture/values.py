@@ -4,6 +4,7 @@ import enum
 import hashlib
 import re
 from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -62,6 +63,19 @@ def outline(value: Any, depth: int = 0, fields: Callable[[Any], Mapping[str, Any
     members = value if isinstance(value, dict) else fields(value) if kind.__dictoffset__ else {}
     pairs = sorted(f"{outline(name)}:{inner(member)}" for name, member in members.items())
     return f"{outline(kind)}{{{','.join(pairs)}}}"
+
+
+def captured(function: Any, depth: int = 0) -> str:
+    """What a function brings with it: its defaults, its closure and the object it is bound to."""
+    if isinstance(function, partial):
+        given = function.args, *function.keywords.items()
+        return outline(given, depth) + captured(function.func, depth)
+    held = [getattr(function, "__self__", None), getattr(function, "__defaults__", None)]
+    held += (getattr(function, "__kwdefaults__", None) or {}).items()
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # it has no value yet
+            held.append(cell.cell_contents)
+    return outline(tuple(held), depth)
 
 
 def _code(code: CodeType) -> str:

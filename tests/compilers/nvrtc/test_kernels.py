@@ -2,6 +2,7 @@
 
 import pytest
 
+from sgl_prebuilt.compilers.nvrtc.inputs import facts_of
 from support import commands
 from support.programs import Program, hits, needs
 
@@ -57,6 +58,28 @@ def test_a_kernel_is_the_compilers_own_and_any_change_is_a_miss(tmp_path, source
     assert all(line.startswith("miss: scale (") for line in served.results[1:])
     (miss,) = program.serve("go()", edit=("factor.h", "2", "5"), status=1).results
     assert "a header differs" in miss
+
+
+@pytest.mark.parametrize(
+    ("option", "line"),
+    [
+        ("-I={}/own", '#include "factor.h"'),
+        (" -I{}/own ", "/* #include first */ # \\\n include <factor.h>"),
+        ("--include-path={}/link", '#include "outer.h"'),
+    ],
+)
+def test_a_header_is_followed_however_it_is_reached(tmp_path, option, line):
+    (tmp_path / "own/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "own/inner")
+    (tmp_path / "own/inner/outer.h").write_text('#include "../factor.h"')
+    (tmp_path / "own/cuda_fp16.h").write_text("// Copyright 2025 NVIDIA")
+    seen = []
+    for factor in ("2", "5"):
+        (tmp_path / "own/factor.h").write_text(f"#define FACTOR {factor}")
+        seen.append(facts_of([f"{line}\n#include <cuda_fp16.h>"], [option.format(tmp_path)]))
+    assert seen[0] != seen[1] and not seen[0][1]
+    (tmp_path / "own/cuda_fp16.h").write_text("// Copyright 2026 NVIDIA")
+    assert facts_of([f"{line}\n#include <cuda_fp16.h>"], [option.format(tmp_path)]) == seen[1]
 
 
 CACHES = (

@@ -123,7 +123,7 @@ def test_any_other_change_gets_the_compilers_own_code(program, change):
 
 
 def test_the_variable_alone_serves_it_to_another_script(program):
-    env = {"SGLPREBUILT": "strict", "PYTHONPATH": f"{program.pack.parents[1]}:{commands.TESTS}"}
+    env = {"SGLPREBUILT": "strict", "PYTHONPATH": f"{program.pack.parent}:{commands.TESTS}"}
     served = program.alone("go()", edit=("app.py", "def hook", "def unused"), env=env)
     assert served.results == program.recorded.results and "traced False" in served.stdout
 

@@ -9,13 +9,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sgl_prebuilt._shared.privacy import holds_home
 from sgl_prebuilt.capture.adapters import Adapter
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around, unwrapping
 from sgl_prebuilt.capture.requests import Made, Request
 from sgl_prebuilt.capture.values import opaque
-from sgl_prebuilt.compilers.cute.release import EVERYTHING, KIND, ORIGIN, flavour, packages
+from sgl_prebuilt.compilers.cute.release import (
+    EVERYTHING,
+    KIND,
+    ORIGIN,
+    flavour,
+    is_private,
+    packages,
+)
 from sgl_prebuilt.recording.artifacts.shipped import Shipped
 
 _FILE = "lowered.mlirbc"
@@ -45,7 +51,7 @@ def _lower(
 
     def collect(lowered: Any) -> Made:
         data = b"" if request.obstacle else _without_locations(lowered)
-        if obstacle := request.obstacle or (holds_home(data) and "its code holds a private path"):
+        if obstacle := request.obstacle or (is_private(data) and "its code holds a private path"):
             return request.refused(obstacle)
         return request.made({_FILE: data})
 

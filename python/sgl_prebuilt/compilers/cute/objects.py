@@ -4,15 +4,15 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
-from sgl_prebuilt._shared.privacy import holds_home
 from sgl_prebuilt._shared.publishing import write_shared
 from sgl_prebuilt.capture import shortcuts
 from sgl_prebuilt.capture.broker import broker
-from sgl_prebuilt.capture.reads import Watch
 from sgl_prebuilt.capture.requests import Request, version_of
 from sgl_prebuilt.capture.values import is_idle, opaque
-from sgl_prebuilt.compilers.cute.release import KIND, flavour, packages
+from sgl_prebuilt.capture.watching import Watch
+from sgl_prebuilt.compilers.cute.release import KIND, flavour, is_private, packages
 
 _FILE = "kernel.o"
 
@@ -45,15 +45,15 @@ class CachedObject:
             broker.hit(self._request, found)
         return bool(found)
 
-    def start_tracing(self) -> None:
-        self._watch = Watch() if broker.recording else None
+    def start_tracing(self, *running: FrameType) -> None:
+        self._watch = Watch(*running) if broker.recording else None
 
     def stop_tracing(self, path: Path | None) -> None:
         """`path` is that of the object file, if the library has written one."""
         if self._watch:
             read, self._watch = self._watch.stop(), None
             with suppress(OSError):
-                if path and not holds_home(data := path.read_bytes()):
+                if read and path and not is_private(data := path.read_bytes()):
                     shortcuts.keep(self._request, {_FILE: data}, read)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from sgl_prebuilt.capture.adapters import if_it_fits
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.requests import Request
-from sgl_prebuilt.capture.values import outline
+from sgl_prebuilt.capture.values import captured, outline
 from sgl_prebuilt.compilers.cute.objects import CachedObject
 from sgl_prebuilt.compilers.cute.release import KIND
 
@@ -14,8 +14,8 @@ _MODULE, _ORIGIN = "flashinfer.jit.cute_dsl_core", "FlashInfer"
 
 
 def _build_and_load(original: Callable[..., Any], spec: Any) -> Any:
-    held = [cell.cell_contents for cell in getattr(spec.compile_fn, "__closure__", None) or ()]
-    key = outline((spec.name, getattr(spec, "enable_tvm_ffi", True), spec.compile_fn, *held))
+    key = outline((spec.name, getattr(spec, "enable_tvm_ffi", True), spec.compile_fn))
+    key += captured(spec.compile_fn, depth=2)
     kernel = CachedObject(spec.module_name, _ORIGIN, ("flashinfer-python", "flashinfer"), key)
     # Not in FlashInfer's own folder, which it clears when it finds a file that it did not write.
     usual, spec.object_path = spec.object_path, kernel.own_path

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,18 +13,22 @@ from sgl_prebuilt.capture.adapters import if_it_fits
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.requests import Request
+from sgl_prebuilt.capture.values import captured
 from sgl_prebuilt.compilers.cute.objects import CachedObject
 from sgl_prebuilt.compilers.cute.release import KIND
 
 _MODULE = "quack.cache.jit"
 #: By the thread and the function that compiles it, a kernel that quack has just looked for in vain.
 _wanted: dict[tuple[int, str], CachedObject] = {}
+#: By their names, which are all that quack's key has of them.
+_decorated: dict[str, list[Callable[..., Any]]] = defaultdict(list)
 
 
 def _hash_key(original: Callable[..., str], key: tuple[Any, ...]) -> str:
     """Quack calls this just before it looks for the file."""
     quack, digest = sys.modules[_MODULE], original(key)
-    kernel = CachedObject(str(key[0]), "quack", ("quack-kernels", "quack"), digest)
+    held = "".join(captured(function, depth=2) for function in _decorated[str(key[0])])
+    kernel = CachedObject(str(key[0]), "quack", ("quack-kernels", "quack"), digest + held)
     folder: Path = quack.get_cache_path() / quack._compute_source_fingerprint()
     if not kernel.put_at(folder / f"{digest}.o") and broker.recording:
         _wanted[get_ident(), str(key[0])] = kernel
@@ -31,6 +36,8 @@ def _hash_key(original: Callable[..., str], key: tuple[Any, ...]) -> str:
 
 
 def _decorate(original: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    _decorated[function.__qualname__].append(function)
+
     @functools.wraps(function)
     def traced(*args: Any, **kwargs: Any) -> Any:
         if not (kernel := _wanted.pop((get_ident(), function.__qualname__), None)):

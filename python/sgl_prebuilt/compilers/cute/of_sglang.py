@@ -1,7 +1,11 @@
 """The shortcut for SGLang's cache of CuTe DSL kernels."""
 
+import sys
+import traceback
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from sgl_prebuilt.capture.adapters import if_it_fits
@@ -25,7 +29,7 @@ def _look(original: Callable[..., bool], cache: Any, key: Any) -> bool:
     kernel.put_at(path)
     if not (is_there := original(cache, key)):
         _wanted[path] = kernel
-        kernel.start_tracing()
+        kernel.start_tracing(*_caller())
     return is_there
 
 
@@ -33,6 +37,15 @@ def _export(original: Callable[..., None], cache: Any, key: Any, compiled: Any) 
     original(cache, key, compiled)
     if kernel := _wanted.pop(path := _path_of(cache, key), None):
         kernel.stop_tracing(path)
+
+
+def _caller() -> list[FrameType]:
+    """The function that has asked the cache, and will choose the kernel's parameters."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = "sgl_prebuilt.", _MODULE
+    return list(
+        islice((f for f in frames if not str(f.f_globals.get("__name__")).startswith(ours)), 1)
+    )
 
 
 def _path_of(cache: Any, key: Any) -> Path:

@@ -1,7 +1,10 @@
 """What is known of the installed CuTe DSL."""
 
+import os
+import re
 import sys
 
+from sgl_prebuilt._shared.privacy import holds_home, home_folder
 from sgl_prebuilt.capture.requests import version_of
 
 KIND, ORIGIN = "cute", "CuTe DSL"
@@ -11,6 +14,12 @@ EVERYTHING = "cute"
 
 def packages() -> dict[str, str]:
     return {"nvidia-cutlass-dsl": version_of("nvidia-cutlass-dsl", "cutlass")}
+
+
+def is_private(code: bytes) -> bool:
+    """The DSL appends constant arguments to a function's name, with `_` for a path's slashes."""
+    words = re.findall(rb"[^\W_]+", os.fsencode(home_folder()))
+    return holds_home(code) or bool(words and re.search(b"__%s_" % b"_*".join(words), code))
 
 
 def flavour() -> dict[str, str]:

@@ -11,7 +11,7 @@ from sgl_prebuilt.capture.adapters import Adapter
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.requests import Made, Request, version_of
-from sgl_prebuilt.capture.values import opaque, outline
+from sgl_prebuilt.capture.values import captured, opaque, outline
 from sgl_prebuilt.compilers.nvrtc import inputs
 from sgl_prebuilt.compilers.nvrtc.inputs import KIND
 from sgl_prebuilt.pack.artifacts import MACHINE
@@ -52,8 +52,7 @@ def _request(compiler: Any, call: dict[str, Any]) -> Request:
         [call["code"], *shims], (f for f in flags if f != "-no-cache")
     )
     after = call.get("postprocess_cubin")
-    held = [cell.cell_contents for cell in getattr(after, "__closure__", None) or ()]
-    further = compiler.__name__, call["kernel_expr"], after, *held
+    further = compiler.__name__, call["kernel_expr"], after, captured(after)
     facts |= {"what is asked for": opaque(outline(further))}
     name = next(iter(re.findall(r"\w+", call["kernel_expr"] or "")), "humming")
     packages = {"humming-kernels": version_of("humming-kernels", "humming")}
