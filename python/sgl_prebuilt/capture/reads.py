@@ -21,7 +21,9 @@ from sgl_prebuilt.capture.values import captured, opaque, outline
 #: Its name among an artifact's files.
 FILE = "reads.json"
 #: A key has the versions of these, or they decide no code.
-_STOCK = frozenset({*sys.stdlib_module_names, "sgl_prebuilt", "torch", "triton", "cutlass"})
+_STOCK = frozenset(
+    {*sys.stdlib_module_names, "sgl_prebuilt", "torch", "triton", "cutlass", "tvm_ffi", "cuda"}
+)
 #: These differ with the way in which a program is started.
 _STARTING = frozenset({"__main__", "__mp_main__", "sitecustomize", "usercustomize"})
 

@@ -75,7 +75,13 @@ def captured(function: Any, depth: int = 0) -> str:
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # it has no value yet
             held.append(cell.cell_contents)
-    return outline(tuple(held), depth)
+    return outline(tuple(map(_by_name, held)), depth)
+
+
+def _by_name(value: Any) -> Any:
+    """CuTe DSL replaces the code of a function that it has wrapped, when it first traces it."""
+    is_named = type(value) is FunctionType and value.__name__ != "<lambda>"
+    return f"{value.__module__}.{value.__qualname__}" if is_named else value
 
 
 def _code(code: CodeType) -> str:

@@ -44,7 +44,8 @@ def through_flashinfer():
 
 def through_quack():
     from quack.cache import jit_cache
-    result(callable(jit_cache(counted)(128)))
+    cached = jit_cache(counted)
+    result(all(callable(cached(size)) for size in (128, 64, 32)))
 
 def through_sglang():
     from sglang.kernels.jit.cute_aot_cache import get_jit_cache
