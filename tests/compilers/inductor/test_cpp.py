@@ -79,7 +79,7 @@ def test_prune_removes_a_graph_with_its_modules(program, tmp_path):
     lock = tmp_path / "copy.lock"
     lock.write_bytes(program.lock.read_bytes())
     commands.cli("prune", lock, "--kernel=torch.compile(*")
-    assert program.artifacts("native") and not lockfile.read(lock)["native"].artifacts
+    assert program.artifacts("native") and "native" not in lockfile.read(lock)
 
 
 @pytest.mark.slow
