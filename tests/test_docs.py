@@ -13,7 +13,8 @@ from sgl_prebuilt import ops
 from support.commands import ROOT
 
 OPS = {name: inspect.signature(getattr(sp, name)) for name in ops.__all__}
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+ARCHITECTURE, OPS_PAGE = "docs/contributing/architecture.md", "docs/reference/ops.md"
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 
@@ -32,9 +33,10 @@ def anchors(text):
 
 
 def quoted_paths(text):
-    """Those with a folder or a file type, apart from patterns such as `triton_aot/STEM.py`."""
+    """Those with a folder or a file type. Each starts at the root, or else in the package."""
     words = re.findall(r"`([\w./-]+)`", CODE_BLOCK.sub("", text))
-    return [w for w in words if re.search(r"/|\.(py|toml|txt|cpp|cuh|h)$", w) and "STEM" not in w]
+    paths = [word for word in words if re.search(r"/|\.(py|toml|txt|cpp|cuh|h)$", word)]
+    return [path if (ROOT / path).exists() else f"python/sgl_prebuilt/{path}" for path in paths]
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -47,17 +49,18 @@ def test_every_relative_link_leads_to_a_file_and_a_heading(name):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"^\| \[\w+\]\((.*?)\)", page("README.md"), re.M)) == set(PAGES[1:])
+    listed = re.findall(r"^\| \[[^]]+\]\((.*?)\)", page("README.md"), re.M)
+    assert set(listed) == set(PAGES[1:])
 
 
 def test_the_paths_on_the_architecture_page_exist():
-    paths = quoted_paths(page("docs/architecture.md"))
+    paths = quoted_paths(page(ARCHITECTURE))
     assert paths
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_excerpts_on_the_architecture_page_are_in_the_files_that_it_names():
-    text = page("docs/architecture.md")
+    text = page(ARCHITECTURE)
     files = [path for path in quoted_paths(text) if (ROOT / path).is_file()]
     sources = ["".join(page(file).split()) for file in files]
     excerpts = [code for language, code in CODE_BLOCK.findall(text) if language != "text"]
@@ -68,21 +71,24 @@ def test_the_excerpts_on_the_architecture_page_are_in_the_files_that_it_names():
 
 
 def test_the_pictures_of_the_layers_are_the_import_contracts():
-    blocks = CODE_BLOCK.findall(page("docs/architecture.md"))
-    pictures = [re.findall(r"^(\w.*?)  ", code, re.M) for kind, code in blocks if kind == "text"]
+    (block,) = [code for kind, code in CODE_BLOCK.findall(page(ARCHITECTURE)) if kind == "text"]
+    pictures = [re.findall(r"^(\w.*?)  ", picture, re.M) for picture in block.split("\n\n")]
     contracts = re.findall(r"^layers = \[(.*?)\]", page("pyproject.toml"), re.M | re.S)
     assert pictures == [re.findall(r'"(.*?)"', layers) for layers in contracts] != []
 
 
 def test_enable_pdl_is_offered_for_the_ops_that_take_it():
-    (rule,) = re.findall(r"^\| PDL \|.*", page("docs/ops.md"), re.M)
+    (rule,) = re.findall(r"^\| PDL \|.*", page(OPS_PAGE), re.M)
     taking = {name for name, signature in OPS.items() if "enable_pdl" in signature.parameters}
     assert set(re.findall(r"`(\w+)`", rule)) & OPS.keys() == taking
 
 
-@pytest.mark.parametrize("name", ["docs/ops.md", "docs/moe.md", "docs/fp8.md", "docs/adaln.md"])
-def test_a_written_signature_has_the_ops_arguments(name):
-    written = [call for call in re.findall(r"`(\w+)\(([^`]+)\)`", page(name)) if call[0] in OPS]
+def test_every_op_is_in_the_reference():
+    assert OPS.keys() <= set(re.findall(r"`(\w+)[(`]", page(OPS_PAGE)))
+
+
+def test_a_written_signature_has_the_ops_arguments():
+    written = [call for call in re.findall(r"`(\w+)\(([^`]+)\)`", page(OPS_PAGE)) if call[0] in OPS]
     assert written
     for op, arguments in written:
         names = [argument.partition("=")[0].strip() for argument in arguments.split(",")]

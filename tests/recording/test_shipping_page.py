@@ -1,4 +1,4 @@
-"""Runs every command of docs/shipping.md, as it is written there."""
+"""Runs the manual's commands for declared and for recorded kernels, as they are written there."""
 
 import importlib.metadata
 import json
@@ -14,7 +14,9 @@ from sgl_prebuilt.pack.flavours import load_matrix
 from support import commands
 
 pytestmark = pytest.mark.toolchain
-PAGE = (commands.ROOT / "docs/shipping.md").read_text().replace("cu129", commands.FLAVOUR)
+DECLARED = (commands.ROOT / "docs/guides/own-kernels.md").read_text().split("\n## ")[1]
+RECORDED = (commands.ROOT / "docs/shipping.md").read_text().partition("## Record a program")[2]
+PAGE = (DECLARED + RECORDED).replace("cu129", commands.FLAVOUR)
 
 
 def blocks(language):

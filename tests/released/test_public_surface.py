@@ -22,7 +22,7 @@ def test_an_environment_variable_is_still_read_and_documented(name):
     package = Path(sp.__file__).parent
     assert any(f'"{name}"' in path.read_text() for path in package.rglob("*.py"))
     assert any(
-        re.search(rf"{name}\b", path.read_text()) for path in commands.ROOT.glob("docs/*.md")
+        re.search(rf"{name}\b", path.read_text()) for path in commands.ROOT.glob("docs/**/*.md")
     )
 
 

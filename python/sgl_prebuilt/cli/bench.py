@@ -30,7 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--new-tokens", type=int, default=128, help="default: %(default)s")
     add("--startup", action="store_true", help="also time from process start to first token")
     add("--attention-backend", default="auto", help="auto, triton or sdpa")
-    add("--prefill-graph", default="auto", choices=("auto", "on", "off"))
+    add(
+        "--prefill-graph",
+        default="auto",
+        choices=("auto", "on", "off"),
+        help="whether short prefills run in CUDA graphs",
+    )
     add("--dtype", default="bfloat16", help="default: %(default)s")
     add("--quantization", choices=("fp8",), help="quantise the weights as they load")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")

@@ -35,7 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
     add("--quantization", choices=("fp8",), help="quantise the weights as they load")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--prefill-graph", default="auto", choices=("auto", "on", "off"))
+    add(
+        "--prefill-graph",
+        default="auto",
+        choices=("auto", "on", "off"),
+        help="whether short prefills run in CUDA graphs",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -10,7 +10,12 @@ from sgl_prebuilt._shared.extras import require_extra
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--name", help="the distribution's name; default: the folder's")
-    parser.add_argument("--language", choices=("triton", "cuda"), default="triton")
+    parser.add_argument(
+        "--language",
+        choices=("triton", "cuda"),
+        default="triton",
+        help="of the kernel; default: triton",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

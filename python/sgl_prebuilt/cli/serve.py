@@ -29,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=30000, help=f"0 picks a free port; {_DEFAULT}")
     add("--api-key", help="default: SGL_PREBUILT_API_KEY, or none")
     add("--dp-size", type=_positive, default=1, help="worker processes, spread over the GPUs")
-    add("--feature-transport", default="auto", choices=("auto", "cuda_ipc", "cuda_vmm", "cpu"))
+    add(
+        "--feature-transport",
+        default="auto",
+        choices=("auto", "cuda_ipc", "cuda_vmm", "cpu"),
+        help="how image features reach the workers; auto is cuda_ipc where that works",
+    )
     add(
         "--refuse-unknown-keys",
         action="store_true",
@@ -37,18 +42,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("each worker's engine").add_argument
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--device", default="auto", help="auto, cuda, or cpu or cuda:N for all workers on that one")
     add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
     add("--quantization", choices=("fp8",), help="quantise the weights as they load")
-    add("--context-length", type=_positive)
+    add("--context-length", type=_positive, help="default: the model's, which is also the most")
     add("--max-total-tokens", type=_positive, help="the size of its KV cache, in tokens")
     add("--max-running-requests", type=_positive, default=256, help=_DEFAULT)
     add("--page-size", type=_positive, default=16, help=_DEFAULT)
     add("--chunked-prefill-size", type=_positive, default=8192, help=_DEFAULT)
-    add("--attention-backend", default="auto", choices=("auto", "triton", "sdpa"))
-    add("--prefill-graph", default="auto", choices=("auto", "on", "off"))
-    add("--disable-cuda-graph", action="store_true")
-    add("--load-format", default="auto", choices=("auto", "dummy"))
+    add(
+        "--attention-backend",
+        default="auto",
+        choices=("auto", "triton", "sdpa"),
+        help="for prefill",
+    )
+    add(
+        "--prefill-graph",
+        default="auto",
+        choices=("auto", "on", "off"),
+        help="whether short prefills run in CUDA graphs",
+    )
+    add("--disable-cuda-graph", action="store_true", help="run every step eagerly")
+    add("--load-format", default="auto", choices=("auto", "dummy"), help="dummy: random weights")
 
     add = parser.add_argument_group("limits").add_argument
     add("--max-body-mib", type=_positive, default=32, help=_DEFAULT)

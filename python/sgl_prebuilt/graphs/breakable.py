@@ -41,11 +41,21 @@ class _Graph(NamedTuple):
 
 
 class BreakableGraph(Generic[Arguments, Result]):
-    """Calls `function` through CUDA graphs, which break at each `eager_break`. See docs/graphs.md.
+    """Calls `function` through CUDA graphs, which break at each `eager_break`.
 
     A signature runs eagerly at its first call, is captured at its second, and replays after that.
     `read_only` promises that the function changes none of its arguments.
     `device` is needed only if no argument is a CUDA tensor.
+
+    A signature includes the grad and autocast modes. Arguments and results may be nested in tuples,
+    lists and dicts. Arguments are copied in and results are copied out, so threads and streams may
+    share an instance. No graph is evicted, but a capture that exceeds `max_bytes` is abandoned, and
+    the other graphs are captured again.
+
+    A call runs eagerly, with no warning, if it has a CPU tensor or an unhashable argument, needs a
+    gradient, has arguments that share memory without `read_only`, or is inside another capture or
+    `torch.compile`. A signature warns once and stays eager if its capture fails, or if a marked
+    function returns another shape, dtype or plain value than it did at capture.
     """
 
     def __init__(

@@ -37,7 +37,11 @@ _thread = _ThreadState()
 
 
 def eager_break(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Marks a function to run eagerly at every replay of a BreakableGraph that calls it."""
+    """Marks a function to run eagerly at every replay of a BreakableGraph that calls it.
+
+    It may synchronise and branch on the data, but must not keep its tensor arguments. Python code
+    outside such functions does not run at a replay.
+    """
 
     @functools.wraps(function)
     def marked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

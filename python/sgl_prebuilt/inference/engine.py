@@ -17,9 +17,12 @@ Result = TypeVar("Result")
 
 
 class Engine:
-    """A model from a folder or a hub name, on one GPU or the CPU. See docs/inference.md.
+    """A model from a folder or a hub name, on one GPU or the CPU.
 
-    Threads may share an engine; their requests are batched together.
+    Threads may share an engine; their requests are batched together. Ctrl-C, or any other
+    exception, stops only the requests of the call that it interrupts. If the weights or the KV
+    cache do not fit, the error is both an `Error` and a `torch.OutOfMemoryError`, and says what to
+    lower. docs/reference/engine.md describes the arguments.
     """
 
     def __init__(
@@ -77,6 +80,9 @@ class Engine:
         """The prompt for a conversation: text, or with `tokenize` its ids.
 
         Other keywords go to the template, such as Qwen3's `enable_thinking`.
+
+        With `tools`, the template named `tool_use` is used if there is one. transformers' own
+        options, such as `continue_final_message`, are refused.
         """
         text = self._intake.render_chat(
             messages, add_generation_prompt=add_generation_prompt, **variables
@@ -102,6 +108,15 @@ class Engine:
 
         With `stream`, an iterator of such dicts, each with everything so far and the prompt's
         `index`. No chat template is applied. Every prompt is checked before any of them runs.
+
+        `sampling_params`, `image_data` and the options for log-probabilities may have an entry for
+        each prompt. A prompt's `n` samples are next to each other. A prompt that starts with BOS
+        gets no second one. An engine's only rank is 0.
+
+        `text` never ends inside a character, and is empty without a tokenizer. A stream holds back
+        what may be the start of a stop string, and dropping it stops its requests. `finish_reason`
+        is `{"type": "stop", "matched": ...}` or `{"type": "length", "length": ...}`. The `results`
+        of a `NumericalError` has every prompt's result.
         """
         self._core.require_running()
         prompts = normalise(

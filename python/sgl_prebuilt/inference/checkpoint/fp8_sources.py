@@ -1,4 +1,9 @@
-"""Which of a model's matrices are kept in FP8, and where their scales come from."""
+"""Which of a model's matrices are kept in FP8, and where their scales come from.
+
+The tensors themselves say which layers are FP8. An FP8 embedding, head or router is dequantised as
+it loads. So is a stack of Q, K and V, or of gate and up, with a warning, if only some of its parts
+are FP8 or a part other than the last ends inside a block.
+"""
 
 import logging
 import re

@@ -23,7 +23,17 @@ _PREBUILT_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION,
 
 @dataclass(frozen=True)
 class PrefillAttention(ABC):
-    """A prefill backend. The engine makes one for each step, and calls it in every layer."""
+    """A prefill backend. The engine makes one for each step, and calls it in every layer.
+
+    It is always called eagerly, and without a graph's padding. Set `suits_capture` to False if it
+    takes a slower path under capture, and `host_us` to the host time of one call. `spans` has the
+    range of each sequence's new positions, on the host. For example:
+
+        class Mine(PrefillAttention):
+            def __call__(self, query, keys, values, scale):
+                table = self.page_table, self.seq_lens, self.query_starts
+                return paged_prefill_attention(query, keys, values, *table, scale)
+    """
 
     #: False for a backend that does worse in a piecewise graph; prefill then defaults to eager.
     suits_capture: ClassVar[bool] = True

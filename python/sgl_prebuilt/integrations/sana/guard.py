@@ -18,6 +18,11 @@ class BitExactGuard(Generic[Arguments, Result]):
     The first call with a signature runs both, and synchronises. One mismatch or error warns, and
     disables `fused` for the life of the guard. Inputs that `supports` rejects go to `eager`, and
     disable nothing. Neither function may change its arguments.
+
+    A signature is each tensor's shape, strides, dtype, device and alignment, and every other
+    argument, which must be hashable or a list of hashable values. Up to 4,096 are remembered.
+    `eager` also runs under `torch.compile`, where a gradient is needed, and for an unverified
+    signature while a graph is being captured.
     """
 
     def __init__(

@@ -19,6 +19,11 @@ def patch_sana(transformer: nn.Module, *, graph: bool = True) -> None:
     """Fuses a SanaTransformer2DModel's pointwise work, and with `graph` runs it as a CUDA graph.
 
     Its results stay bit-identical, and its weights and state_dict are left alone.
+
+    The fusions and each whole block are checked against diffusers' own code, so the first step at a
+    size runs everything more than once, and the second captures. At a mismatch there is a warning,
+    and diffusers' code runs, as it does where gradients are needed. Graphs are kept for 8 sizes,
+    with the hooks, attention processors and LoRA scales that they were captured with.
     """
     require_extra("diffusion", "diffusers")
     import diffusers

@@ -32,6 +32,10 @@ def paged_decode_attention(
     `query` is `[batch, heads, head_dim]`, and the caches are as for `store_kv`. `scale` defaults to
     `head_dim ** -0.5`. Tokens on a page that the cache does not have are left out, and a sequence
     with no tokens gives zeros.
+
+    `page_table` `[batch, max_pages]` and `seq_lens` `[batch]` are int32. Aligned bf16 and fp16
+    heads whose size is a multiple of 8 use tensor cores. The kernel itself splits long sequences,
+    so a launch that is captured in a CUDA graph works for every length.
     """
     if out is None:
         out = empty_like(query)

@@ -20,6 +20,8 @@ def store_kv(
     `key` and `value` are `[tokens, kv_heads, head_dim]`, the caches
     `[pages, page_size, kv_heads, head_dim]`. A slot that the cache does not have, such as -1, is
     skipped. Slots must differ from each other.
+
+    For a head-first cache, pass a transposed view.
     """
     _store_kv(key, value, key_cache, value_cache, slots)
 

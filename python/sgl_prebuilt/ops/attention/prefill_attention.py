@@ -34,6 +34,10 @@ def paged_prefill_attention(
 
     Rows `query_starts[i]` to `query_starts[i + 1]` of `query` are the last tokens of sequence `i`,
     and each sees the cache up to itself. Rows that no sequence has are not written.
+
+    Hopper's kernel needs heads of up to 128, a page size of 16, 32, 64 and so on, at most 64 query
+    heads for each KV head, and a positive `scale`. Only it splits the keys across blocks, so with a
+    few new tokens after long prefixes the portable kernel leaves most of the GPU idle.
     """
     if out is None:
         out = empty_like(query)

@@ -22,6 +22,8 @@ def rotary_embedding(
 
     A row of `cos_sin_cache` is the cosines, then the sines, and may cover only the start of a
     head. A token whose position is not in the cache is left as it is.
+
+    `positions` is `[tokens]`, `key` may be None, and the cache is fp32 or of the query's type.
     """
     _rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
 

@@ -26,6 +26,9 @@ def fp8_scaled_mm(
 
     `scales_a` has one scale, `m`, or `[m, k / 128]`. `scales_b` has one, `n`, or
     `[k / 128, n / 128]`.
+
+    `bias` has the type `out_dtype`. The fast kernels need `k` to be a multiple of 16, and `n` of 8.
+    Tensor cores add FP8 products with only about 13 bits, so each 128 are added to an fp32 total.
     """
     if out_dtype not in FLOATS:
         floats = " or ".join(map(str, FLOATS))

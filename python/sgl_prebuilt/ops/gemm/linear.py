@@ -43,6 +43,14 @@ def fused_linear(
 
     An FP8 `weight` needs `weight_scale`: one scale, one for each row, or one for each 128 x 128
     block. `fp8_inputs` lets it round an input of over 8 tokens to FP8 too, where that is faster.
+
+    For a `[rows, width]` weight, those scales have the shapes `[]`, `[1]` or `[1, 1]`; `[rows]` or
+    `[rows, 1]`; and `[rows / 128, width / 128]`, rounded up. Without `fp8_inputs`, Hopper reads FP8
+    weights once for every 32 tokens.
+
+    The normalised input is rounded before the product. The norm is a launch of its own except in
+    bf16. If it is gated and has scales by block, Hopper's kernel needs a multiple of 16 outputs. It
+    takes `out`, `bias` and `residual` at any alignment.
     """
     if out is None:
         sized = has_rows(input) and has_rows(weight)

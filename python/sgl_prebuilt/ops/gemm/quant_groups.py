@@ -35,6 +35,8 @@ def sgl_per_token_group_quant_8bit(
 
     `scale_ue8m0` rounds each scale up to a power of two. `fuse_silu_and_mul` quantises
     `silu_and_mul(input)`. `masked_m` is not supported, and `enable_v2` changes nothing.
+
+    `input` is `[tokens, hidden]` and `output_s` `[tokens, groups]`. The last group may be short.
     """
     _quantise(
         *(input, output_q, output_s, group_size, eps, fp8_min, fp8_max),

@@ -23,6 +23,9 @@ def moe_align(topk_ids: Tensor, block_size: int, num_experts: int) -> tuple[Tens
     padded to a multiple of `block_size` with the value `topk_ids.numel()`. An id outside
     `[0, num_experts)` is filtered: its bucket comes first, with the expert id -1. Nothing past the
     total is written.
+
+    For example, `[[2, -1], [2, 0]]` with a block size of 2 gives the int32 tensors `[1, 4, 3, 4, 0,
+    2]`, `[-1, 0, 2]` and a total of 6. The limits are 8,192 experts and 2**30 slots.
     """
     sizes = [0, 0, 1]  # placeholders for invalid arguments, which the op then reports
     if is_count(block_size) and is_count(num_experts):
@@ -49,6 +52,8 @@ def moe_align_block_size(
 
     `pad_sorted_token_ids` pads past the total as well, and `ignore_invalid_expert` drops the
     filtered pairs. `cumsum_buffer` is not used.
+
+    For n pairs, `sorted_token_ids` needs room for `n + min(n, num_experts) * (block_size - 1)`.
     """
     _moe_align_block_size(
         *(topk_ids, num_experts, block_size, sorted_token_ids, experts_ids, num_tokens_post_pad),
@@ -62,10 +67,13 @@ def slots_needed(pairs: int, experts: int, block_size: int) -> int:
 
 
 def uses_pair_kernel(pairs: int, slots_written: int) -> bool:
-    """Whether the single-block kernel is the faster one; docs/performance.md has the measurements.
+    """Whether the single-block kernel is faster than the counting sort.
 
     The Triton kernel compares every pair with every other, so the number of experts costs it
     nothing. But its work is quadratic in the pairs, and its one block writes all the padding.
+
+    On an H100 (`python -m benchmarks.moe`, 0.2.0) it took 2.60 us against 2.96 at 64 pairs, and
+    2.84 against 3.05 at 4,096 slots. It was no faster at 8,192 slots.
     """
     return pairs <= 64 and slots_written <= 4096
 

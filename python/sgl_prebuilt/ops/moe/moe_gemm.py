@@ -33,6 +33,9 @@ def moe_grouped_gemm(
     `input` is `[rows, k]`, `weights` `[experts, n, k]` and the result `[rows * top_k, n]`.
     `block_size` is what the ids were aligned to, a multiple of 16. FP8 `weights` need
     `weight_scale`, which has for each expert what `fused_linear` takes.
+
+    Block sizes that are multiples of 64 and 128 use larger tiles. Hopper's kernel needs 16-bit
+    weights and a multiple of 128 or 192.
     """
     if out is None:
         sized = has_rows(input) and has_rows(weights) and weights.dim() == 3 and is_count(top_k)

@@ -35,6 +35,11 @@ def fused_moe(
     `[experts, hidden, intermediate]`. A pair whose id is not an expert adds nothing. FP8 weights
     need their scales, which have for each expert what `fused_linear` takes. `fp8_inputs` lets it
     round the products' inputs to FP8 too, where that is faster.
+
+    Intermediate results are rounded to the input's type, and take up to `tokens * top_k * (3 *
+    intermediate + hidden)` elements of scratch memory. Hopper's kernel is used for 16-bit weights
+    above 64 pairs for each expert. There are no floating-point atomics, so the result is
+    repeatable.
     """
     if out is None:
         out = empty_like(hidden_states)

@@ -20,7 +20,11 @@ def topk_softmax(
     moe_softcapping: float = 0.0,
     correction_bias: Tensor | None = None,
 ) -> None:
-    """Writes the largest of `softmax(tanh(x / cap) * cap + bias)`, best first, and their ids."""
+    """Writes the largest of `softmax(tanh(x / cap) * cap + bias)`, best first, and their ids.
+
+    The weights are fp32 and the ids int32, both `[tokens, top_k]`. The bias is fp32. Ties go to the
+    lower id, and a NaN ranks last. All of this holds for `topk_sigmoid` too.
+    """
     _topk_softmax(
         topk_weights, topk_ids, gating_output, renormalize, moe_softcapping, correction_bias
     )

@@ -47,6 +47,8 @@ def moe_silu_and_mul(
     """`silu(gate) * up * weight`: `[m, 2 * n]` to a new `[m, n]`, with `[m]` weights or none.
 
     If interleaved, `gate` is in the even columns and `up` in the odd ones.
+
+    Both layouts give the bits of `((gate * sigmoid(gate)) * up) * weight`.
     """
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"moe_silu_and_mul: out_dtype must be one of {FLOATS}, got {out_dtype!r}")

@@ -17,6 +17,9 @@ def layernorm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> T
     """`layer_norm(x) * (1 + scale) + shift`, bit-exact with torch if `D` is a multiple of 4.
 
     `x` is `[B, S, D]`; `scale` and `shift` are `[B, D]` or `[B, 1, D]`, or have a batch of 1.
+
+    The kernel follows torch's vectorised LayerNorm, which also needs `x` aligned to 4 elements, and
+    rounds at the same four points. Otherwise the result differs only by rounding.
     """
     out: Tensor = empty_like(x)
     _layernorm_modulate(x, scale, shift, eps, out)

@@ -33,6 +33,10 @@ def sample(
     1 or a top-p of 0 is greedy; a top-k below 1 is off. A NaN counts as masked, and a row with
     nothing left gives token 0. Min-p comes last, and drops the tokens that are less than `min_p`
     times as likely as the likeliest.
+
+    `temperature`, `top_p` and `min_p` are fp32, `top_k` int32, `seeds` int64 and `offsets` either.
+    A temperature below 1e-6 counts as 0. Probabilities are in fixed point, with a resolution of
+    2**-31 of the row's largest.
     """
     if out is None:
         out = logits.new_empty(logits.shape[:1], dtype=torch.int32) if has_rows(logits) else logits

@@ -1,4 +1,9 @@
-"""Log-probabilities in the two shapes that OpenAI has for them."""
+"""Log-probabilities in the two shapes that OpenAI has for them.
+
+A token that is only part of a character is named by its bytes, after `bytes:`, and one that the
+tokenizer lacks by its id, as in `token_id:7`. `text_offset` counts characters of the choice's
+`text`, which echoes a prompt as it was sent.
+"""
 
 import codecs
 from collections.abc import Callable

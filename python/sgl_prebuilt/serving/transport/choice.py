@@ -1,7 +1,8 @@
 """Chooses the feature transport.
 
 `serve` runs on one node, so it never reaches the branches for `Machine.nodes > 1`. They are kept,
-and tested, because they implement the multi-node rule that docs/serving.md describes.
+and tested, as the rule for several nodes: `cuda_vmm` if NVLink joins them, an IMEX channel exists
+and the model's class sets `supports_cuda_vmm_feature_transport`, and otherwise `cpu`.
 """
 
 from importlib.util import find_spec

@@ -30,8 +30,7 @@ class Ledger:
 
         `requested` is how many acknowledgements free it. A tensor-parallel model may request one
         for each rank, which can be more than the slice has consumers, so the count is clamped.
-        `serve` has no tensor parallelism and never passes it; it is kept because it implements the
-        consumer clamp that docs/serving.md describes.
+        `serve` has no tensor parallelism and never passes it, so only tests reach the clamp.
         """
         awaited = len(set(consumers)) if requested is None else min(requested, len(set(consumers)))
         if awaited < 1:
