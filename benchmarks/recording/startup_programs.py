@@ -151,6 +151,44 @@ def compiled(args: argparse.Namespace) -> None:
             print("result", shape, _digest(output), flush=True)
 
 
+def vit(args: argparse.Namespace) -> None:
+    """ViT-S under torch.compile, at each batch size in --sizes."""
+    import torch
+    from transformers import ViTConfig, ViTForImageClassification
+
+    torch.manual_seed(0)
+    config = ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536)
+    model = ViTForImageClassification(config).to(*_device_and_dtype()).eval()
+    forward = torch.compile(model, mode=args.mode)
+    with torch.no_grad():
+        for batch in args.sizes:
+            images = torch.randn(batch, 3, 224, 224).to(*_device_and_dtype())
+            print("result", batch, forward(images).logits.argmax(-1).tolist(), flush=True)
+
+
+def generate(args: argparse.Namespace) -> None:
+    """transformers' own, on four compiled layers of Qwen2-0.5B, at each length in --sizes."""
+    import torch
+    from transformers import Qwen2Config, Qwen2ForCausalLM
+
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 14, "num_key_value_heads": 2}
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "vocab_size": 32000}
+    config = Qwen2Config(num_hidden_layers=4, **heads, **sizes)
+    model = Qwen2ForCausalLM(config).to(*_device_and_dtype()).eval()
+    model.forward = torch.compile(model.forward, mode=args.mode)
+    for length in args.sizes:
+        prompt = torch.randint(1000, (1, length)).to(model.device)
+        tokens = model.generate(prompt, max_new_tokens=4, do_sample=False, pad_token_id=0)
+        print("result", length, tokens[0, length:].tolist(), flush=True)
+
+
+def _device_and_dtype() -> tuple[str, Any]:
+    import torch
+
+    return ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+
+
 def product(args: argparse.Namespace) -> None:
     """One of DeepGEMM's, which runs nvcc from C++."""
     import deep_gemm
@@ -168,7 +206,8 @@ def _digest(tensor: Any) -> str:
 
 
 def main() -> None:
-    programs = {p.__name__: p for p in (weights, engine, llm, server, loaders, compiled, product)}
+    known = weights, engine, llm, server, loaders, compiled, vit, generate, product
+    programs = {program.__name__: program for program in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", choices=programs)
     parser.add_argument("--model", type=Path, help="a checkpoint's folder")
@@ -177,6 +216,7 @@ def main() -> None:
     parser.add_argument("command", nargs="*", help="the server's")
     parser.add_argument("--mode", default="default", help="of torch.compile")
     parser.add_argument("--unrecorded", type=int, default=0, help="random shapes to run as well")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[8, 3], help="in this order")
     args = parser.parse_intermixed_args()
     programs[args.program](args)
 

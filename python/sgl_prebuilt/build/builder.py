@@ -9,6 +9,7 @@ from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from sgl_prebuilt._shared.locking import locked
 from sgl_prebuilt.build.compiled import Compiled
@@ -40,6 +41,8 @@ class Project:
     strict: bool = False
     #: By the kind of compiler. They are copied into the pack as they are.
     artifacts: Mapping[str, ArtifactSection] = field(default_factory=dict)
+    #: See Manifest.origins.
+    origins: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Builder:
@@ -75,6 +78,7 @@ class Builder:
                 kernels,
                 project.launcher_limits,
                 artifacts=_copy_artifacts(project.artifacts, staging),
+                origins=dict(project.origins),
             )
             (staging / MANIFEST_FILE).write_bytes(to_json(manifest))
             if problems := audit_pack(Pack(staging)):

@@ -8,8 +8,8 @@ from typing import Any
 
 from sgl_prebuilt.build.declarations import Variant
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.cubin import Cubin, CubinKernel, parse_cubin
-from sgl_prebuilt.pack.manifest import SCRATCH, TENSOR_MAP, Constant, Entry, Param, digest
+from sgl_prebuilt.pack.cubin import Cubin, CubinKernel, lay_out, parse_cubin
+from sgl_prebuilt.pack.manifest import SCRATCH, TENSOR_MAP, Constant, Entry, digest
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def make_entry(
 ) -> Entry:
     """`params` has the (name, type, divisor) of each of the compiled kernel's parameters. `others`
     are further fields of the entry."""
-    laid_out = _lay_out(params, function)
+    laid_out = lay_out(params, function)
     types = {param.type for param in laid_out}
     cluster = (*variant.cluster, 1, 1)[:3]
     features = {
@@ -78,16 +78,3 @@ def make_entry(
         cluster=cluster,
         **others,
     )
-
-
-def _lay_out(declared: Sequence[tuple[str, str, int]], function: CubinKernel) -> list[Param]:
-    """Offsets follow from the declaration, so that the audit compares two independent accounts."""
-    params, end = [], 0
-    for index, (name, type_, divisor) in enumerate(declared):
-        param = Param(name, type_, divisor, end)
-        offset = end + -end % param.size
-        if type_ == TENSOR_MAP and index < len(function.params):
-            offset = function.params[index][0]  # aligned in constant memory, which only ptxas knows
-        params.append(param._replace(offset=offset))
-        end = offset + param.size
-    return params

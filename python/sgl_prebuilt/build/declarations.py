@@ -147,6 +147,8 @@ class RecordedVariant(Variant):
     environment: Mapping[str, str] = field(default_factory=dict)
     #: The constexprs that it takes at run time.
     varied: Sequence[str] = ()
+    #: Nobody asked for it, so if it does not compile it is dropped without a word.
+    is_guess: bool = False
     #: See Entry.serves.
     serves: Mapping[str, Any] = field(default_factory=dict)
 

@@ -12,7 +12,10 @@ from dataclasses import dataclass
 from sgl_prebuilt._shared.settings import setting
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import Flavour, Matrix
-from sgl_prebuilt.pack.targets import TARGETS, Target
+from sgl_prebuilt.pack.targets import TARGETS, Target, best_target
+
+#: In place of a list of targets: those of the GPUs in a recording, or the flavour's too.
+RECORDED, ALL = "recorded", "all"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ def read_options(
 def select_targets(flavour: Flavour, archs: str = "", gpus: Collection[int] = ()) -> list[Target]:
     """The targets that `archs` ("80,90a") names, or else the flavour's and those of `gpus`."""
     possible = flavour.possible_targets
+    if archs == RECORDED:
+        best = (best_target(gpu, possible) for gpu in gpus)
+        archs = ",".join(target.name for target in best if target)
+    elif archs == ALL:
+        archs = ""
     wanted = {f"sm_{arch.removeprefix('sm_')}" for arch in re.findall(r"[^,;\s]+", archs)}
     if unknown := wanted.difference(possible):
         raise BuildError(

@@ -14,8 +14,9 @@ from sgl_prebuilt._shared.import_hook import after_import
 from sgl_prebuilt.capture import adapters, caches, events, folders, nesting
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.context import Context
-from sgl_prebuilt.capture.libraries import ADAPTERS, EARLY_ADAPTERS
+from sgl_prebuilt.capture.libraries import ADAPTERS, EARLY_ADAPTERS, HOST_COMPILERS
 from sgl_prebuilt.capture.shelves import checked_packs, installed_packs
+from sgl_prebuilt.capture.variables import list_own_files
 from sgl_prebuilt.errors import Error, RecordingError
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.recording.sections import TITLES
@@ -57,6 +58,7 @@ def activate(in_stand_in: bool = False) -> None:
         if broker.is_on or not (context := Context.inherited()):
             return
         broker.is_on = True
+        list_own_files()  # a stand-in has not booted, and reads a module's sources
         found = installed_packs() if context.installed and not in_stand_in else []
         if new := [path for path in found if path not in context.packs]:
             context = replace(context, packs=[*new, *context.packs], folder="")
@@ -79,6 +81,9 @@ def prepare(context: Context, command: Sequence[str] = ()) -> dict[str, str]:
         broker.configure(context)
         return {}
     program = context.program or program_signs(command or sys.orig_argv)
+    chosen = ((name, os.environ.get(name, "").split()) for name in HOST_COMPILERS)
+    named = {name for name, words in chosen if words and folders.is_real(words[0])}
+    context = replace(context, named_compilers=sorted(named.union(context.named_compilers)))
     broker.configure(context := replace(context, folder="", program=program))
     packs = broker.shelves.packs
     has_artifacts = any(pack.manifest.artifacts for pack in packs)

@@ -45,6 +45,7 @@ def arm() -> None:
             variables.hold(f"{folder}/{variables.MARKER}")
         except OSError:
             pass  # this process makes a folder of its own, if it needs one
+    variables.list_own_files()
     for library in {*LIBRARIES, *ADAPTERS.values()} - {"subprocess"}:
         before_import(library, _fire)
     for name in _STARTERS:

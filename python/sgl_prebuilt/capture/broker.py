@@ -53,6 +53,11 @@ class Broker:
     def recording(self) -> bool:
         return self.keeper is not None
 
+    @property
+    def notes_launches(self) -> bool:
+        """Whether what Triton's JIT launches goes into a recording, or among collected misses."""
+        return self.recording or bool(self.context.misses)
+
     def folder(self, kind: str) -> Path:
         """For an adapter's files, which the run's processes share."""
         return folders.private(self.context.folder) / kind
@@ -126,14 +131,18 @@ class Broker:
         if context.allows([request.name, *request.aliases, *(parent.names if parent else ())]):
             self._count("allowed", miss.reason, request, text)
             return
+        if context.misses and self._is_new("collected", text):
+            from sgl_prebuilt.capture.keeper import collect  # slow
+
+            collect(request, miss, context.misses)
         if self._count("miss", miss.reason, request, text):
-            self.tell(text)
+            self.tell(text, request.fallback)
         if context.strict:
             raise UnsupportedError(text)
 
-    def tell(self, miss: str) -> None:
+    def tell(self, miss: str, fallback: str = Request.fallback) -> None:
         if not self.context.strict:
-            events.warn(f"falling back to the JIT: {miss}")
+            events.warn(f"{fallback}: {miss}")
         elif not self.context.counted:  # or a program could swallow its error without a trace
             with suppress(RuntimeWarning):
                 events.warn(f"miss: {miss}")
@@ -171,12 +180,16 @@ class Broker:
 
     def _count(self, outcome: Outcome, reason: Reason, request: Request, text: str = "") -> bool:
         """Each once in a process. Returns whether the user has yet to be told of it."""
-        if (same := (outcome, request.kind, request.name, text or request.key)) in self._counted:
+        if not self._is_new(outcome, text or (request.kind, request.name, request.key)):
             return False
-        self._counted.add(same)
         relay = self.relay() if outcome == "miss" else ()
         event = Event(outcome, reason.value, request.kind, request.name, text, relay)
         return not (events.append(self.context.events, event) and relay)
+
+    def _is_new(self, *event: object) -> bool:
+        is_new = event not in self._counted
+        self._counted.add(event)
+        return is_new
 
 
 def _whole_of(origin: str) -> Parent | None:

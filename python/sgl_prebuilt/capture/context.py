@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from sgl_prebuilt.capture import variables
+from sgl_prebuilt.capture.folders import is_real
+from sgl_prebuilt.capture.libraries import HOST_COMPILERS
 from sgl_prebuilt.pack.manifest import known_fields
 
 
@@ -29,6 +31,10 @@ class Context:
     counted: bool = False
     #: What `program_signs` gave for the command.
     program: Sequence[str] = ()
+    #: The folder that misses are collected in.
+    misses: str = ""
+    #: Those of CC and CXX that named a real compiler, before they were led to the stand-ins.
+    named_compilers: Sequence[str] = ()
     #: The run's folder and its file of events. Both are empty until a process needs them.
     folder: str = ""
     events: str = ""
@@ -43,6 +49,7 @@ class Context:
             context,
             strict=context.serving and (context.strict or mode == variables.STRICT),
             allow=list(dict.fromkeys([*context.allow, *variables.allowed()])),
+            misses=context.misses or variables.misses_folder(),
         )
 
     @classmethod
@@ -68,6 +75,8 @@ class Context:
             journal=self.journal or outer.journal,
             counted=self.counted or outer.counted,
             program=outer.program,
+            misses=outer.misses,
+            named_compilers=outer.named_compilers,
             events=outer.events,
         )
 
@@ -89,6 +98,10 @@ class Context:
             for name in spellings
             for pattern in self.allow
         )
+
+    def has_compiler(self, variable: str) -> bool:
+        """Whether the machine has a real one for C or for C++: `variable` is CC or CXX."""
+        return variable in self.named_compilers or any(map(is_real, HOST_COMPILERS[variable]))
 
     @property
     def may_compile(self) -> bool:

@@ -62,6 +62,12 @@ def is_ours(folder: str | Path) -> bool:
     return False
 
 
+def is_real(program: str) -> bool:
+    """Whether this machine has it, outside the folders of runs."""
+    entries = (entry for entry in os.get_exec_path() if PREFIX not in entry)
+    return PREFIX not in program and bool(shutil.which(program, path=os.pathsep.join(entries)))
+
+
 def leave(folder: str) -> bool:
     """Removes it if no other process uses it, and returns whether it is gone."""
     for path in [path for path in variables.mappings if path.startswith(f"{folder}/")]:

@@ -8,13 +8,28 @@ from pathlib import Path
 
 from sgl_prebuilt._shared.privacy import without_home
 from sgl_prebuilt.capture import events
+from sgl_prebuilt.capture.misses import Miss
+from sgl_prebuilt.capture.requests import Request
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.artifacts import Artifact
 from sgl_prebuilt.pack.files import is_plain_path
+from sgl_prebuilt.recording import collected
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection, distributions_of
+from sgl_prebuilt.recording.collected import CollectedMiss
 from sgl_prebuilt.recording.distributions import installed
 from sgl_prebuilt.recording.journal import Journal, note_name
 from sgl_prebuilt.recording.lockfile import Recording
+
+
+def collect(request: Request, miss: Miss, folder: str) -> None:
+    """For the next `freeze`, with the details that can hold no user's data."""
+    shown = replace(miss, details=miss.impersonal or miss.details)
+    text = without_home(shown.text(request.name))
+    found = CollectedMiss(request.kind, request.name, miss.reason.value, text, request.key)
+    try:
+        collected.save(found, Path(folder))
+    except OSError as error:
+        events.warn(f"cannot collect misses in {folder}: {error.strerror}")
 
 
 class Keeper:

@@ -7,7 +7,8 @@ ADAPTERS = {
     "triton.adapter": "triton",
     "inductor.caches": "torch._inductor.runtime.cache_dir_utils",
     "inductor.dynamo": "torch._dynamo.convert_frame",
-    "inductor.hashing": "torch._inductor.async_compile",
+    "inductor.of_dynamo": "torch._dynamo",
+    "inductor.hashing": "triton",
     "inductor.loading": "torch._inductor.standalone_compile",
     "inductor.adapter": "torch._inductor.compile_fx",
     "inductor.of_sglang": "sglang.srt.compilation.compiler_interface",
@@ -58,6 +59,8 @@ CACHES = {
 #: Further folders that libraries write to, which lie in the home folder unless these are set.
 OTHER_FOLDERS = "SGLANG_CACHE_DIR", "HUMMING_TMP_DIR", "VLLM_CONFIG_ROOT"
 
+#: By the variable that can name another, those that Triton and Inductor look for.
+HOST_COMPILERS = {"CC": ("gcc", "clang"), "CXX": ("g++",)}
 #: In the name of a program that compiles.
 COMPILER_WORDS = ("cc", "++", "clang", "ninja")
 #: Programs that never start a compiler, and that libraries run to learn about the machine.

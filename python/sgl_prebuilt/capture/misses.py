@@ -6,7 +6,7 @@ from enum import Enum
 
 _MAX_DETAILS = 3
 _MAX_QUOTED = 200
-_RECORD_IT = "Record it with `sgl-prebuilt record`, and build again."
+RECORD_IT = "Record it with `sgl-prebuilt record`, and build again."
 
 
 class Reason(str, Enum):
@@ -25,8 +25,8 @@ class Reason(str, Enum):
 
 #: For each reason of a miss, what it says of its subject, and the remedy.
 _WORDING = {
-    Reason.NOT_RECORDED: ("is in no pack", _RECORD_IT),
-    Reason.CHANGED: ("is not as recorded", _RECORD_IT),
+    Reason.NOT_RECORDED: ("is in no pack", RECORD_IT),
+    Reason.CHANGED: ("is not as recorded", RECORD_IT),
     Reason.OUTDATED: (
         "was recorded by sgl-prebuilt 0.3, whose keys were incomplete",
         "Record it again with `sgl-prebuilt record`, and build again.",
@@ -45,6 +45,8 @@ class Miss:
     lead: str = ""
     #: A further sentence.
     note: str = ""
+    #: In place of the details when it is collected, if those quote the values of arguments.
+    impersonal: Sequence[str] = ()
 
     def text(self, subject: str) -> str:
         usual, remedy = _WORDING[self.reason]

@@ -8,18 +8,17 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from sgl_prebuilt.capture.values import captured, opaque, outline
+from sgl_prebuilt.recording.artifacts.traced import source_digest
 
-#: Its name among an artifact's files.
-FILE = "reads.json"
 #: A key has the versions of these, or they decide no code.
 _STOCK = frozenset(
     {*sys.stdlib_module_names, "sgl_prebuilt", "torch", "triton", "cutlass", "tvm_ffi", "cuda"}
@@ -37,10 +36,24 @@ class Reads:
     #: Digests, by "MODULE NAME" or "MODULE CLASS MEMBER".
     values: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
+    #: For `verify`: where those of `files` lie that are not installed.
+    places: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Reads":
         return cls(**json.loads(data))
+
+    def located(self, folder: Path) -> "Reads":
+        """With its `places`, as seen from the recording's folder."""
+        from sgl_prebuilt.recording.kernels.locations import stored_location
+
+        files = ((name, Path(_file_of(sys.modules.get(name))).absolute()) for name in self.files)
+        own = (
+            (name, file) for name, file in files if file.is_file() and not is_installed(file.parent)
+        )
+        return replace(
+            self, places={name: stored_location(file, name, folder) for name, file in own}
+        )
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self), sort_keys=True).encode()
@@ -76,6 +89,14 @@ class Reads:
             members = names & vars(owner).keys() if isinstance(owner, type | ModuleType) else ()
             for place in (f"{module} {name}", *(f"{module} {name} {member}" for member in members)):
                 self.values.setdefault(place, _value_digest(place))
+
+    def add_traced(self, codes: Iterable[CodeType]) -> None:
+        modules = list(sys.modules.items())
+        by_file = {
+            _file_of(m): n for n, m in modules if _file_of(m) and vars(m).get("__name__") == n
+        }
+        for code in codes:
+            self.add_code(code, by_file.get(code.co_filename, ""))
 
     def changes(self) -> Iterator[str]:
         imported = {name: v for name, v in self.if_imported.items() if name in sys.modules}
@@ -126,7 +147,7 @@ def _source_digest(name: str) -> str:
         with suppress(OSError):
             # A compiled module may have a gigabyte, and is covered by its package's version.
             is_source = file.endswith(".py")
-            return opaque(Path(file).read_bytes()) if is_source else ""
+            return source_digest(Path(file)) if is_source else ""
     return ""
 
 

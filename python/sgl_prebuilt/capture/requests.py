@@ -38,6 +38,8 @@ class Request:
     given_key: str = ""
     #: What it is, for a miss, if its name does not show that.
     nature: str = ""
+    #: What happens after a miss that the program survives.
+    fallback: str = "falling back to the JIT"
 
     @cached_property
     def key(self) -> str:

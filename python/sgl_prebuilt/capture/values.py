@@ -39,7 +39,9 @@ def outline(value: Any, depth: int = 0, fields: Callable[[Any], Mapping[str, Any
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
     if kind is FunctionType:
-        return f"{value.__globals__.get('__name__')}.{value.__qualname__}{_code(value.__code__)}"
+        return (
+            f"{value.__globals__.get('__name__')}.{value.__qualname__}{code_digest(value.__code__)}"
+        )
     if kind in (MethodType, staticmethod, classmethod):
         return inner(value.__func__)
     if kind is property:
@@ -84,9 +86,11 @@ def _by_name(value: Any) -> Any:
     return f"{value.__module__}.{value.__qualname__}" if is_named else value
 
 
-def _code(code: CodeType) -> str:
-    constants = (_code(c) if type(c) is CodeType else _constant(c) for c in code.co_consts)
-    return opaque(repr([code.co_code, code.co_names, *constants]))
+def code_digest(code: CodeType) -> str:
+    constants = (code_digest(c) if type(c) is CodeType else _constant(c) for c in code.co_consts)
+    variables = code.co_varnames, code.co_freevars, code.co_argcount, code.co_kwonlyargcount
+    handlers = getattr(code, "co_exceptiontable", None)
+    return opaque(repr([code.co_code, code.co_names, variables, handlers, *constants]))
 
 
 def _constant(value: Any) -> str:

@@ -4,8 +4,11 @@ import os
 
 SWITCH = "SGLPREBUILT"
 ALLOW = "SGLPREBUILT_ALLOW"
+MISSES = "SGLPREBUILT_MISSES"
 #: These two are internal: a Context as JSON, and the run's folder.
 CONTEXT, FOLDER = "SGLPREBUILT_CONTEXT", "SGLPREBUILT_FOLDER"
+#: Set by `freeze`: the file in which each process lists the program's own files.
+OWN_FILES = "SGLPREBUILT_OWN_FILES"
 #: Set for a real tool that a stand-in runs, so that the tools which it starts are real too.
 INNER = "SGLPREBUILT_REAL_TOOLS"
 ON, STRICT, OFF = "on", "strict", "off"
@@ -32,6 +35,10 @@ def allowed() -> list[str]:
     return list(filter(None, map(str.strip, _read(ALLOW).split(","))))
 
 
+def misses_folder() -> str:
+    return (folder := _read(MISSES)) and os.path.abspath(folder)  # noqa: PTH100 (pathlib is slow)
+
+
 def spellings(name: str) -> tuple[str, str]:
     """This package's other variables start with SGL_PREBUILT, so that works for these too."""
     return name, name.replace("SGL", "SGL_", 1)
@@ -39,6 +46,13 @@ def spellings(name: str) -> tuple[str, str]:
 
 def _read(name: str) -> str:
     return next(filter(None, map(os.environ.get, spellings(name))), "")
+
+
+def list_own_files() -> None:
+    if log := os.environ.get(OWN_FILES):
+        from sgl_prebuilt.capture.own_files import listen
+
+        listen(log)
 
 
 def hold(marker: str) -> None:

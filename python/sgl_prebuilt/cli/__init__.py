@@ -13,6 +13,7 @@ from sgl_prebuilt.cli import (
     bench,
     build,
     doctor,
+    freeze,
     generate,
     index,
     listing,
@@ -26,19 +27,26 @@ from sgl_prebuilt.cli import (
 from sgl_prebuilt.errors import Error
 
 _COMMANDS = {
+    "freeze": freeze,
+    "verify": verify,
+    "record": record,
+    "build": build,
+    "run": run,
+    "list": listing,
+    "prune": prune,
+    "doctor": doctor,
+    "new": new,
+    "index": index,
     "generate": generate,
     "serve": serve,
     "bench": bench,
-    "doctor": doctor,
-    "list": listing,
-    "verify": verify,
-    "index": index,
-    "new": new,
-    "build": build,
-    "record": record,
-    "prune": prune,
-    "run": run,
 }
+_DESCRIPTION = """Freeze a stock vLLM, SGLang or torch.compile program, and run it with no compiler:
+
+    sgl-prebuilt freeze -o frozen -- vllm serve MODEL
+    docker build frozen
+
+On an H100, vLLM then gives its first token after 32 s, where a cold start takes 190 s."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,18 +54,21 @@ class _Parser(argparse.ArgumentParser):
         super().error(shorten(message))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(
-        prog="sgl-prebuilt", description="Prebuilt CUDA and Triton kernels for LLM inference."
-    )
+def make_parser() -> argparse.ArgumentParser:
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = _Parser(prog="sgl-prebuilt", description=_DESCRIPTION, formatter_class=as_written)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-    args = parser.parse_args(argv)
-    if args.run in (build.run, record.run, run.run):
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    if args.run in (freeze.run, build.run, record.run, run.run):
         boot.disarm()
         for name in variables.spellings(variables.SWITCH):
             os.environ.pop(name, None)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sgl_prebuilt._shared.extras import require_extra
+from sgl_prebuilt._shared.settings import setting
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.flavours import load_matrix
 
@@ -22,7 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cuda", metavar="FLAVOUR", help="such as cu126; default: the recorded nvcc's, or cu129"
     )
-    parser.add_argument("--archs", help="the targets, such as 80,89,90a; default: the flavour's")
+    parser.add_argument(
+        "--archs",
+        help="the targets, such as 80,89,90a, or 'all' for the flavour's; "
+        "default: a recording's GPUs, or all for a project",
+    )
     parser.add_argument(
         "-o",
         "--output",
@@ -50,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="leave this kernel or artifact to the JIT",
+        help="build without this kernel, variant or artifact",
     )
     recorded.add_argument(
         "--rebuild",
@@ -63,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KERNEL.NAME[=VALUES]",
-        help="also serve other values of this constexpr: any, or those listed",
+        help="serve any value of this constexpr, or those listed, in place of the guessed ones",
     )
     sizes.add_argument("--exact", action="store_true", help="add no general variants")
 
@@ -119,9 +124,11 @@ def _build_pack(args: argparse.Namespace, project: Path | None) -> Path:
 
 
 def _settings_of_recordings(args: argparse.Namespace) -> "Settings":
+    from sgl_prebuilt.build.options import RECORDED
     from sgl_prebuilt.build.project_settings import Settings, import_name
 
-    return Settings(import_name(args.name or _RECORDED_NAME), recordings=args.sources)
+    package, archs = import_name(args.name or _RECORDED_NAME), setting("SGL_PREBUILT_ARCHS")
+    return Settings(package, recordings=args.sources, archs=[archs or RECORDED])
 
 
 def _with_options(settings: "Settings", args: argparse.Namespace) -> "Settings":

@@ -1,4 +1,4 @@
-"""Check a wheel or this installation for damage, or a recording against the installed libraries."""
+"""Check that a recording or a wheel is whole, and still fits its sources and packages."""
 
 import argparse
 import json
@@ -14,6 +14,9 @@ from sgl_prebuilt.pack.locate import is_installed_wheel, open_pack
 from sgl_prebuilt.pack.reader import Pack
 from sgl_prebuilt.pack.verify import OWN_PACKAGE, Verdict, verify_installed, verify_wheel
 from sgl_prebuilt.recording.installed import installed_recordings
+from sgl_prebuilt.recording.sections import Finding
+
+_LABELS = {"unchanged": "unchanged", "changed": "changed", "unchecked": "not checked"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,8 +56,24 @@ def _verdict(verify: Callable[[Path], Verdict], path: Path) -> Verdict:
         )
     if verdict.artifacts:
         with suppress(PackError):  # which is among its problems
-            return replace(verdict, warnings=_warnings(open_pack(path)))
-    return verdict
+            verdict = replace(verdict, warnings=_warnings(open_pack(path)))
+    is_comparable = verify is verify_installed and path != OWN_PACKAGE and not verdict.problems
+    return _compared(verdict, open_pack(path)) if is_comparable else verdict
+
+
+def _compared(verdict: Verdict, pack: Pack) -> Verdict:
+    from sgl_prebuilt.recording.environment import check_installed
+
+    findings = check_installed(pack, Path.cwd())
+    changed, unchecked = (
+        [_line(finding) for finding in findings if finding.state == state]
+        for state in ("changed", "unchecked")
+    )
+    return replace(verdict, problems=changed, warnings=[*verdict.warnings, *unchecked])
+
+
+def _line(finding: Finding) -> str:
+    return f"{_LABELS[finding.state]}: {finding.subject}: {finding.reason}"
 
 
 def _warnings(pack: Pack) -> list[str]:
@@ -94,12 +113,11 @@ def _verify_recording(path: Path, as_json: bool) -> int:
     elif problems:
         print("\n  ".join([f"{path}: FAILED", *problems]))
     else:
-        labels = {"unchanged": "unchanged", "changed": "changed", "unchecked": "not checked"}
-        counts = ", ".join(f"{states.count(state)} {label}" for state, label in labels.items())
+        counts = ", ".join(f"{states.count(state)} {label}" for state, label in _LABELS.items())
         print(f"{path}: {'ok' if ok else 'FAILED'}; {counts}")
-        for subject, state, reason in sorted(findings, key=lambda finding: finding.state):
-            if state != "unchanged":
-                print(shorten(f"  {labels[state]}: {subject}: {reason}"))
+        for finding in sorted(findings, key=lambda finding: finding.state):
+            if finding.state != "unchanged":
+                print(shorten(f"  {_line(finding)}"))
         for text in warnings:
             print(shorten(f"  warning: {text}"))
     return 0 if ok else 1

@@ -19,6 +19,8 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _MAX_NAMES = 3
 #: Among a graph's `inputs`: the tensors whose values it holds, or why it holds no code.
 CONSTANTS, GENERATED_AGAIN = "the constants", "generated at each start, because"
+#: Among a trace's `inputs`: why it holds no bytecode.
+TRACED_AGAIN = "traced at each start, because"
 #: Among an artifact's `inputs`: a digest of what went into it that serving does not compare.
 MACHINE = "machine"
 

@@ -2,11 +2,11 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sgl_prebuilt.pack.elf import Elf
-from sgl_prebuilt.pack.manifest import Entry
+from sgl_prebuilt.pack.manifest import HIDDEN, SCRATCH, TENSOR_MAP, Entry, Param
 from sgl_prebuilt.pack.targets import Target
 
 _EM_CUDA = 190
@@ -156,3 +156,26 @@ def _attributes(info: bytes) -> Iterator[tuple[int, bytes]]:
         if form == _SIZED_VALUE:
             yield attribute, info[position : position + size]
             position += size
+
+
+def lay_out(declared: Sequence[tuple[str, str, int]], function: CubinKernel) -> list[Param]:
+    """Offsets follow from the declaration, so that the audit compares two independent accounts."""
+    params, end = [], 0
+    for index, (name, type_, divisor) in enumerate(declared):
+        param = Param(name, type_, divisor, end)
+        offset = end + -end % param.size
+        if type_ == TENSOR_MAP and index < len(function.params):
+            offset = function.params[index][0]  # aligned in constant memory, which only ptxas knows
+        params.append(param._replace(offset=offset))
+        end = offset + param.size
+    return params
+
+
+def with_tritons_pointers(
+    declared: Sequence[tuple[str, str, int]], function: CubinKernel, scratch: int
+) -> list[tuple[str, str, int]]:
+    """Triton appends pointers, whose number changes between releases. The first is to scratch."""
+    appended = [("", HIDDEN, 1)] * (len(function.params) - len(declared))
+    if scratch:
+        appended[0] = "", SCRATCH, 1
+    return [*declared, *appended]

@@ -37,7 +37,6 @@ FEATURES = frozenset(
     {"cluster", "conditions", "cooperative", "descriptor", "exact_chip", "half_scalar"}
     | {"heuristics", SCRATCH, TENSOR_MAP, "tuple"}
 )
-#: A pack with any other kind is refused, since serving the rest would leave compiling unnoticed.
 
 
 class Param(NamedTuple):
@@ -171,6 +170,8 @@ class Manifest:
     format: int = FORMAT
     #: The digest of the index of artifacts, for each kind of compiler that has some.
     artifacts: dict[str, str] = field(default_factory=dict)
+    #: For `verify`: where each recorded kernel was defined, as its recording has it.
+    origins: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Manifest":

@@ -26,7 +26,9 @@ def prune(recording: Recording, unwanted: Unwanted, folder: Path) -> tuple[Recor
     if triton.kernels:
         pruned, removed = _prune_kernels(triton, unwanted, folder)
         left |= {"triton": pruned} if pruned.kernels else {}
-    left |= {kind: without_unwanted(section, unwanted) for kind, section in sections.items()}
+    left |= {
+        kind: without_unwanted(section, unwanted, folder) for kind, section in sections.items()
+    }
     left = without_orphans(recording, left)
     for kind, section in artifact_sections(left).items():
         earlier = sections[kind].artifacts

@@ -107,23 +107,8 @@ class Device:
         if entry.cubin not in self._libraries:
             cubin = self._pack.cubin(entry)
             self._libraries[entry.cubin] = _launcher.load_library(cubin, entry.cubin)
-        settings = (
-            entry.threads,
-            entry.dynamic_shared,
-            entry.cluster,
-            self.unit(kernel).language == "triton",  # whose grids count clusters, not blocks
-            "cooperative" in entry.requires,
-            entry.pdl,
-            entry.scratch,
-        )
-        handle = _launcher.load_variant(
-            self._libraries[entry.cubin],
-            entry.symbol,
-            f"{kernel}/{variant}",
-            self.gpu.ordinal,
-            settings,
-            tuple(map(_native_param, entry.params)),
-        )
+        library, is_triton = self._libraries[entry.cubin], self.unit(kernel).language == "triton"
+        handle = load_entry(entry, library, f"{kernel}/{variant}", self.gpu.ordinal, is_triton)
         integers = {name: n for name, n in entry.constants.items() if isinstance(n, int)}
         return LoadedVariant(handle, entry.threads, integers)
 
@@ -161,6 +146,14 @@ def installed_device(ordinal: int) -> Device:
     if not _installed:
         _installed.append(Devices(installed_pack()))  # threads that race all use the first
     return _installed[0][ordinal]
+
+
+def load_entry(entry: Entry, library: object, label: str, ordinal: int, is_triton: bool) -> object:
+    """The launcher's handle. Triton's grids count clusters, and not blocks."""
+    shape = entry.threads, entry.dynamic_shared, entry.cluster, is_triton
+    settings = *shape, "cooperative" in entry.requires, entry.pdl, entry.scratch
+    params = tuple(map(_native_param, entry.params))
+    return _launcher.load_variant(library, entry.symbol, label, ordinal, settings, params)
 
 
 def _native_param(param: Param) -> tuple[str, str, int, int, int, object]:

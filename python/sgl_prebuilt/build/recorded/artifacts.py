@@ -2,14 +2,12 @@
 
 import re
 import shlex
-import sys
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.artifacts import Artifact, is_named, listed
 from sgl_prebuilt.pack.tags import PYTHON, pin, pins
@@ -40,7 +38,8 @@ def part_to_ship(
     """Without the artifacts in `leave_out`. Refuses what one wheel cannot hold."""
     triton, artifacts = triton_section(recording), all_artifacts(recording)
     functions = {kernel.function for kernel in triton.kernels.values()} if triton else set()
-    for name in sorted(set(leave_out) - functions):
+    variants = {v for kernel in triton.kernels.values() for v in kernel.variants} if triton else ()
+    for name in sorted(set(leave_out).difference(functions, variants)):
         if not any(is_named(artifact, name) for artifact in artifacts):
             known = sorted(functions | {artifact.name for artifact in artifacts})
             raise BuildError(f"{sources[0]} has no {name}; it has {', '.join(known) or 'nothing'}")
@@ -53,19 +52,28 @@ def part_to_ship(
         for kind, section in artifact_sections(recording).items()
     }
     left = without_orphans(recording, left)
+    _require_servable(left, leave_out)
     for artifact in servable(left):
         _check_labels(artifact)
     _require_one_environment(servable(left), triton, sources)
     return left
 
 
-def report_unsupported(recording: Recording) -> None:
-    names = defaultdict(set)
-    for artifact in all_artifacts(recording):
-        if artifact.unsupported:
-            names[artifact.unsupported].add(artifact.name)
-    for reason, found in sorted(names.items()):
-        print(shorten(f"left out {', '.join(sorted(found))}: {reason}"), file=sys.stderr)
+def _require_servable(recording: Recording, leave_out: Collection[str]) -> None:
+    """Or a wheel would pass every check, and fail in production."""
+    triton = triton_section(recording)
+    refused = {
+        a.label: f"{a.name}: {a.unsupported}" for a in all_artifacts(recording) if a.unsupported
+    }
+    for kernel in triton.kernels.values() if triton else ():
+        for name, launch in kernel.variants.items():
+            if launch.unsupported and not {name, kernel.function} & {*leave_out}:
+                refused[name] = f"a launch of {kernel.function}: it needs {launch.unsupported}"
+    if refused:
+        lines = sorted(f"  {text} [{label}]" for label, text in refused.items())
+        options = " ".join(f"--leave-out {label}" for label in sorted(refused))
+        advice = f"To build without it, so that it is compiled when it is needed, pass: {options}"
+        raise BuildError("\n".join(["some of what was recorded cannot be served:", *lines, advice]))
 
 
 def _check_labels(artifact: Artifact) -> None:

@@ -9,8 +9,6 @@ from sgl_prebuilt.build.declarations import RecordedKernel
 from sgl_prebuilt.build.jobs import Declared
 from sgl_prebuilt.build.project_settings import Settings
 from sgl_prebuilt.build.recorded.artifacts import (
-    all_artifacts,
-    report_unsupported,
     servable,
     triton_section,
 )
@@ -23,9 +21,8 @@ from sgl_prebuilt.recording.lockfile import Recording
 def recorded_kernels(recording: Recording, settings: Settings) -> list[Declared]:
     origin = settings.recordings[0]
     section, artifacts = triton_section(recording), servable(recording)
-    report_unsupported(recording)
     if not section and not artifacts:
-        if all_artifacts(recording) or settings.leave_out:
+        if settings.leave_out:
             raise BuildError(f"nothing in {origin} is left to build")
         raise BuildError(f"{origin} has no kernels: record a program that launches some")
     if not section:
@@ -36,9 +33,10 @@ def recorded_kernels(recording: Recording, settings: Settings) -> list[Declared]
     folder = _write_sources(section, settings.package)
     kernels, varying = [], read_vary(settings.vary, section)
     for stem, recorded in section.kernels.items():
-        left_out = recorded.function in settings.leave_out
-        general = None if settings.exact or left_out else varying[stem]
+        is_left_out = recorded.function in settings.leave_out
+        general = None if settings.exact or is_left_out else varying[stem]
         variants = all_variants(section, stem, general)
+        left_out = variants.keys() if is_left_out else settings.leave_out
         kernel = RecordedKernel(
             stem,
             f"{stem}.py",

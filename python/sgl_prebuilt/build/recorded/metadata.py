@@ -1,8 +1,9 @@
-"""What a recording adds to a wheel's metadata: requirements and licences."""
+"""What a recording adds to a wheel's metadata: requirements, origins and licences."""
 
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from sgl_prebuilt._shared.messages import shorten
 from sgl_prebuilt.build.recorded.artifacts import servable, triton_section
@@ -18,6 +19,14 @@ def requirements(recording: Recording) -> list[str]:
     section = triton_section(recording)
     required = {wanted for artifact in servable(recording) for wanted in pins(artifact)}
     return sorted(required | ({pin("triton", section.version)} if section else set()))
+
+
+def origins(recording: Recording, leave_out: Collection[str]) -> dict[str, Any]:
+    if not (section := triton_section(recording)):
+        return {}
+    omitted = {name for name, kernel in section.kernels.items() if kernel.function in leave_out}
+    known = section.provenance.to_json().get("origins", {})
+    return {source: places for source, places in known.items() if source not in omitted}
 
 
 def licence_files(recording: Recording, leave_out: Collection[str]) -> dict[str, bytes]:

@@ -1,16 +1,20 @@
 """A recorded kernel's variants: those that were launched, and general ones for other sizes."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 
 from sgl_prebuilt.build.declarations import Excluded, Expression, RecordedVariant
 from sgl_prebuilt.errors import BuildError
 from sgl_prebuilt.pack.targets import Target
 from sgl_prebuilt.recording.kernels.general import LISTED_OPTIONS, General, Vary, general_variants
+from sgl_prebuilt.recording.kernels.guesses import guesses
 from sgl_prebuilt.recording.kernels.section import RecordedFunction, TritonSection
 from sgl_prebuilt.recording.kernels.usage import usage_of
 
 MAX_ADDED_VARIANTS = 512
+#: For a kernel with no `--vary`: how many variants are guessed, from at most how many tries.
+_MAX_GUESSED, _MAX_TRIES = 64, 20_000
 _VARY = re.compile(r"(?P<kernel>\w+)\.(?P<name>\w+)(=(?P<values>-?\d{1,10}(,-?\d{1,10})*))?")
 
 
@@ -48,7 +52,8 @@ def all_variants(section: TritonSection, source: str, vary: Vary | None) -> dict
     variants = {name: General(launch, []) for name, launch in kernel.variants.items()}
     if vary is None or not _has_servable(kernel):
         return variants
-    for general in general_variants(kernel, usage_of(section.sources, source), vary):
+    usage = usage_of(section.sources, source)
+    for general in general_variants(kernel, usage, vary):
         known = variants.setdefault(general.launch.name, general)
         variants[general.launch.name] = known._replace(launch=known.launch.joined(general.launch))
         if len(variants) > len(kernel.variants) + MAX_ADDED_VARIANTS:
@@ -57,14 +62,21 @@ def all_variants(section: TritonSection, source: str, vary: Vary | None) -> dict
                 "which is the limit. Shorten any lists of values given to --vary, prune the "
                 "recording, or build with --exact"
             )
+    limit = len(variants) + _MAX_GUESSED
+    likely = () if vary else guesses(kernel, usage)
+    guessed = (each for guess in likely for each in general_variants(kernel, usage, guess, True))
+    for general in islice(guessed, _MAX_TRIES):
+        variants.setdefault(general.launch.name, general)
+        if len(variants) == limit:
+            break
     return variants
 
 
 def for_target(
-    variants: Mapping[str, General], left_out: bool, target: Target
+    variants: Mapping[str, General], left_out: Collection[str], target: Target
 ) -> Iterator[RecordedVariant | Excluded]:
-    for name, (launch, varied) in variants.items():
-        if left_out:
+    for name, (launch, varied, is_guess) in variants.items():
+        if name in left_out:
             yield Excluded(name, "it was left out of the build")
         elif launch.unsupported:
             yield Excluded(name, f"it needs {launch.unsupported}, which a pack cannot provide")
@@ -92,6 +104,7 @@ def for_target(
                 gpus=launch.gpus,
                 symbol=launch.symbol,
                 varied=varied,
+                is_guess=is_guess,
                 serves=assumed | ({"varied": varied} if varied else {}),
             )
 

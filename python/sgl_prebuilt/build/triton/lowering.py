@@ -17,7 +17,8 @@ from sgl_prebuilt.build.parallel import a_core, compiler_pool, core_count
 from sgl_prebuilt.build.toolchain import CudaToolchain, ToolFailure, TritonToolchain, run_tool
 from sgl_prebuilt.build.triton.verdicts import verdict
 from sgl_prebuilt.errors import BuildError
-from sgl_prebuilt.pack.manifest import HIDDEN, SCRATCH, Constant, Entry
+from sgl_prebuilt.pack.cubin import with_tritons_pointers
+from sgl_prebuilt.pack.manifest import Constant, Entry
 from sgl_prebuilt.recording.kernels.arithmetic import disagreement
 
 # This very package, whichever may be installed, but with the toolchain's Triton.
@@ -66,9 +67,14 @@ def compile_triton(
         except _Misfit as misfit:
             if not isinstance(variant, RecordedVariant):
                 raise BuildError(f"{variant.name}: {misfit}") from None
+            if not _may_not_fit(variant, job):
+                advice = f"To build without it, pass --leave-out {variant.name}"
+                raise BuildError(f"{variant.name} cannot be served: {misfit}. {advice}") from None
             misfits[variant.name] = str(misfit)
         else:
             entries[variant.name], files[entry.cubin] = entry, cubin
+    guessed = {v.name for v in job.variants if isinstance(v, RecordedVariant) and v.is_guess}
+    misfits = {name: reason for name, reason in misfits.items() if name not in guessed}
     libraries = {path for variant in job.variants for path in _libraries(job, variant).values()}
     inputs = [Path(file) for file in (*kernel["inputs"], *libraries)]
     described = kernel["arguments"], kernel["defaults"], kernel["heuristics"]
@@ -82,10 +88,6 @@ def _entry(job: Job, variant: Variant, scratch: Path, heuristics: bool) -> tuple
     serves = _launches_served(job, variant, lowered)
     data, cubin = read_cubin(scratch / f"{variant.name}.cubin")
     function = cubin.functions[lowered["symbol"]]
-    # Triton appends pointers, whose number changes between releases. The first is to scratch.
-    appended = [("", HIDDEN, 1)] * (len(function.params) - len(lowered["params"]))
-    if lowered["scratch"]:
-        appended[0] = "", SCRATCH, 1
     features = {
         "conditions": serves.get("conditions"),
         "descriptor": lowered["descriptors"],
@@ -102,7 +104,7 @@ def _entry(job: Job, variant: Variant, scratch: Path, heuristics: bool) -> tuple
         function,
         options=_stated_options(job, variant),
         dynamic_shared=lowered["shared"],
-        params=[*lowered["params"], *appended],
+        params=with_tritons_pointers(lowered["params"], function, lowered["scratch"]),
         requires=[feature for feature, used in features.items() if used],
         scratch=lowered["scratch"],
         tuples=variant.tuple_shapes(),

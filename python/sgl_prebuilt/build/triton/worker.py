@@ -20,11 +20,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompilationError, make_backend
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from sgl_prebuilt.build.triton.arguments import Unsupported, expand, integers
 from sgl_prebuilt.build.triton.conditions import Conditions
 from sgl_prebuilt.build.triton.heuristics import rule_source
 from sgl_prebuilt.build.triton.verdicts import REJECTED
 from sgl_prebuilt.recording.kernels.ast_source import ast_source
+from sgl_prebuilt.recording.kernels.parameters import Unsupported, expand
 
 #: Options that Triton takes from its knobs alone, by the group that they are in.
 KNOBS = {"fp32_default": "language", "allow_non_constexpr_globals": "compilation"}
@@ -98,6 +98,19 @@ def lower(function: Any, variant: dict[str, Any], driver: TargetDriver) -> dict[
         "conditions": conditions.steps,
         "refusal": conditions.refusal,
     }
+
+
+def integers(function: Any, variant: dict[str, Any]) -> dict[str, Any]:
+    """Each argument's name if it is an i32, and None if not. For a tuple, a list of those."""
+    names = {name for name, type_, _ in variant["params"] if type_ == "i32"}
+
+    def named(name: str) -> Any:
+        if (shape := variant["tuples"].get(name)) is None:
+            return name if name in names else None
+        count = shape if isinstance(shape, int) else len(shape)
+        return [named(f"{name}.{index}") for index in range(count)]
+
+    return {name: named(name) for name in function.arg_names}
 
 
 def watch_first(conditions: Conditions, make_ir: Any, *args: Any) -> Any:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from sgl_prebuilt._shared.folders import cache_root
 from sgl_prebuilt.build.builder import Builder, Project
@@ -14,7 +15,7 @@ from sgl_prebuilt.build.options import BuildOptions, read_options
 from sgl_prebuilt.build.project_settings import Settings
 from sgl_prebuilt.build.recorded.artifacts import part_to_ship
 from sgl_prebuilt.build.recorded.kernels import recorded_kernels
-from sgl_prebuilt.build.recorded.metadata import licence_files, requirements
+from sgl_prebuilt.build.recorded.metadata import licence_files, origins, requirements
 from sgl_prebuilt.build.recorded.options import recorded_options
 from sgl_prebuilt.build.recorded.rebuild import rebuild
 from sgl_prebuilt.build.variant_lists import read_variant_lists
@@ -39,13 +40,14 @@ class PackInputs:
     #: The versions of other distributions that they were made with.
     requirements: Collection[str] = ()
     licences: Mapping[str, bytes] = field(default_factory=dict)
+    origins: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def has_declared_kernels(self) -> bool:
         return any(not isinstance(declared.kernel, RecordedKernel) for declared in self.kernels)
 
     def project(self, name: str, version: str) -> Project:
-        return Project(name, version, self.kernels, artifacts=self.artifacts)
+        return Project(name, version, self.kernels, artifacts=self.artifacts, origins=self.origins)
 
     def build(self, project: Project, output: Path, work: Path | None = None) -> Pack:
         """Call it inside a workspace. `work` keeps the compiled kernels between builds."""
@@ -98,6 +100,7 @@ def _read_recordings(settings: Settings, matrix: Matrix) -> PackInputs:
         artifact_sections(recording),
         requirements(recording),
         licence_files(recording, settings.leave_out),
+        origins(recording, settings.leave_out),
     )
 
 

@@ -9,6 +9,7 @@ def _patches() -> list[Patch]:
     from sgl_prebuilt.compilers.inductor import (
         cpp,
         decisions,
+        eager,
         entries,
         graphs,
         keys,
@@ -16,7 +17,7 @@ def _patches() -> list[Patch]:
         tunings,
     )
 
-    parts = keys, entries, graphs, libdevice, tunings, decisions, cpp
+    parts = keys, entries, graphs, eager, libdevice, tunings, decisions, cpp
     return [patch for part in parts for patch in part.PATCHES]
 
 

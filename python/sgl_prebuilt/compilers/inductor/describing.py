@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from sgl_prebuilt.capture.requests import Request, version_of
-from sgl_prebuilt.compilers.inductor.state import EVERYTHING, KIND, ORIGIN
+from sgl_prebuilt.compilers.inductor.eager import is_bare
+from sgl_prebuilt.compilers.inductor.state import EVERYTHING, KIND, ORIGIN, state
 from sgl_prebuilt.pack.manifest import digest
 
 _LINE = re.compile(r"\[(\w+)\] (\w+)(?:\[(.*?)\])?: (.*)", re.DOTALL)
@@ -22,13 +24,15 @@ _TIMING = "max_autotune", "max_autotune_gemm", "benchmark_fusion"
 def graph_request(key: str = "", for_cpu: bool = False) -> Request:
     """Whoever allows a graph's kernels to compile also allows the graph."""
     aliases = [EVERYTHING, *(["c++", "g++"] if for_cpu else ["triton_"])]
-    return Request(KIND, graph_name(), ORIGIN, {}, packages(), aliases, gpus=gpus(), given_key=key)
+    named = KIND, graph_name(), ORIGIN, {}, packages(), aliases
+    request = Request(*named, gpus=gpus(), given_key=key)
+    return replace(request, fallback="running it eagerly") if is_bare(for_cpu) else request
 
 
 def graph_name() -> str:
     """After the function that Dynamo has traced."""
     traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", None)
-    return f"{EVERYTHING}({traced[0].co_name if traced else 'graph'})"
+    return state.graph_name or f"{EVERYTHING}({traced[0].co_name if traced else 'graph'})"
 
 
 def packages() -> dict[str, str]:

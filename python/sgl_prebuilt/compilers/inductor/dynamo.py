@@ -8,9 +8,10 @@ from sgl_prebuilt.compilers.inductor.state import SUBJECT, is_in_use
 _PATCHES = [
     # Its remote profile of sizes decides what is dynamic.
     Patch("torch._dynamo.pgo", "get_remote_cache", switched_off, when=is_in_use),
+    # No further out, where Dynamo looks at the frame above its own.
     Patch(
         "torch._dynamo.convert_frame",
-        "CatchErrorsWrapper.__call__",
+        "_compile",
         around(unwrapping),
         when=lambda: broker.context.strict,
     ),

@@ -10,13 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from torch._guards import TracingContext, tracing
 from torch._inductor import config
+from torch._inductor.cudagraph_utils import BoxedDeviceIndex
+from torch._inductor.utils import BoxedBool
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from sgl_prebuilt._shared.publishing import write_shared
 from sgl_prebuilt.capture import nesting
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around, switched_off
-from sgl_prebuilt.compilers.inductor import keys
+from sgl_prebuilt.compilers.inductor import hashing, keys
 from sgl_prebuilt.compilers.inductor.cpp import cpu_changes, cpu_facts
 from sgl_prebuilt.compilers.inductor.describing import (
     constants_of,
@@ -62,6 +67,8 @@ def _folder_of(original: Callable[..., str], cache: type, key: str) -> str:
 def _load_graph(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
     result = original(key, *args, **kwargs)
     if result[0] is not None:
+        if state.tracing:
+            state.tracing.graphs.append(key)
         _servable.setdefault(key, any(GRAPH in f.artifact.files for f in _shipped(key)))
     return result
 
@@ -103,15 +110,43 @@ def _write_autograd(original: Callable[..., None], key: str, content: bytes) -> 
         is_bundle = hasattr(entry.compiled_fw, "result")  # which has its own copy of the graph
         if is_whole and not is_bundle and (data := scrubbed(content)):
             _note(key, {AUTOGRAD: data}, entry, {}, parents=list(graphs))
+            if state.tracing:
+                state.tracing.entries.append((key, entry.guards_expr))
+
+
+def _find_autograd(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
+    result = original(key, *args, **kwargs)
+    if result and state.tracing and _shipped(key):
+        state.tracing.entries.append((key, result[0].guards_expr))
+    return result
+
+
+def load(key: str, guards: str | None) -> Callable[..., Any] | None:
+    """The function of AOTAutograd's entry, for a trace whose guards cover the entry's."""
+    shipped = (
+        found for found in _shipped(key) if found.artifact.inputs.get(GUARDS) == (guards or None)
+    )
+    if not (found := next(shipped, None)):
+        return None
+    entry = pickle.loads(found.read(AUTOGRAD))
+    entry.guards_expr = None
+    options = {"cudagraphs": BoxedBool(False), "boxed_forward_device_index": BoxedDeviceIndex(None)}
+    with tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv()))):
+        function = entry.wrap_post_compile([], entry.sanitized_aot_config, options)
+    return lambda *args: function(list(args))
 
 
 def note_graph(key: str, graph: Any, entry: bytes = b"") -> None:
     """Without an entry, its code is generated again at each start."""
     made = keys.made[key]
+    if state.tracing:
+        state.tracing.graphs.append(key)
     if obstacle := _obstacle(graph.source_code):
         return _refuse(key, obstacle)
     backend_hash = backend_hash_in(graph.source_code.encode())
-    files = {FACTS: Facts(made.torch_facts, made.further_facts, backend_hash).to_bytes()}
+    files = {
+        FACTS: Facts(made.torch_facts, made.further_facts, backend_hash, made.hints).to_bytes()
+    }
     inputs = summary(made.torch_facts) | cpu_facts(graph.source_code)
     gap = made.gap or (_NAMES_CUBINS if "loadKernel(" in graph.source_code else "")
     if not gap and (data := scrubbed(entry)):
@@ -123,6 +158,7 @@ def note_graph(key: str, graph: Any, entry: bytes = b"") -> None:
             reason = f"{inputs[GENERATED_AGAIN]}, and with {option} no code is made untimed"
             return _refuse(key, reason)
     _note(key, files, graph, inputs)
+    hashing.keep()
 
 
 def _note(
@@ -168,6 +204,7 @@ PATCHES = [
         (*_FX, "_write_to_local_cache", around(_write_graph)),
         (*_AOT, "_get_tmp_dir_for_key", around(_folder_of)),
         (*_AOT, "get_remote_cache", switched_off),
+        (*_AOT, "_lookup", around(_find_autograd)),
         (*_AOT, "_write_to_local_cache", around(_write_autograd)),
         # A bundle would hold every candidate of a tuning, and the paths of this machine.
         ("torch._inductor.triton_bundler", "TritonBundler", "is_enabled", switched_off),

@@ -5,14 +5,17 @@ the further facts are in doubt, Inductor runs, and each kernel that it asks for 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._inductor import config
 from torch._inductor.codecache import FxGraphCache
+from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch._inductor.output_code import CompiledFxGraphConstantsWithGm
 from torch._inductor.virtualized import V
 
@@ -21,7 +24,7 @@ from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.misses import Miss, Reason, differences
 from sgl_prebuilt.capture.patches import Patch, around, switched_off, unwrapping
 from sgl_prebuilt.capture.requests import Request
-from sgl_prebuilt.compilers.inductor import entries, keys
+from sgl_prebuilt.compilers.inductor import eager, entries, keys
 from sgl_prebuilt.compilers.inductor.cpp import cpu_changes
 from sgl_prebuilt.compilers.inductor.customisations import ignoring_additions
 from sgl_prebuilt.compilers.inductor.describing import (
@@ -38,7 +41,7 @@ from sgl_prebuilt.recording.artifacts.shipped import Shipped
 class _Doubt(NamedTuple):
     #: What is reported if the code that is generated again needs anything that no pack has.
     miss: Miss
-    backend_hash: str
+    recorded: Facts
 
 
 def _prepare_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -72,8 +75,7 @@ def _compile_graph(
     if not is_in_use():
         request = graph_request(for_cpu=_is_for_cpu(module))
         broker.miss(request, Miss(Reason.NOT_RECORDED))
-        with during(compiling=True), broker.compiling(request):
-            return compile()
+        return _after_a_miss(compile, module, request)
 
     # Torch skips its cache of graphs if that is switched off, or if AOTAutograd bundles them.
     prepare_key: Callable[..., Any] = FxGraphCache.prepare_key
@@ -81,33 +83,65 @@ def _compile_graph(
     state.lookup = None
     if not keyed:
         key = keys.key_of_uncached(module, inputs, info["cache_bypass_reason"])
-        graph = _generate(compile, module, key)
+        graph = _generate(compile, module, inputs, key)
         if broker.recording:
             entries.note_graph(key, graph)
         return graph
     if lookup:
-        return _generate(compile, module, keyed[0])
+        return _generate(compile, module, inputs, keyed[0])
     constants = CompiledFxGraphConstantsWithGm(module)
     if not (graph := FxGraphCache._lookup_graph(keyed[0], inputs, True, None, constants)[0]):
-        graph = _generate(compile, module, keyed[0])
+        graph = _generate(compile, module, inputs, keyed[0])
         FxGraphCache._save_graph(keyed[0], graph, inputs, True, None)
     return graph
 
 
-def _generate(compile: Callable[[], Any], module: Any, key: str) -> Any:
+def _generate(compile: Callable[[], Any], module: Any, inputs: Any, key: str) -> Any:
     request = graph_request(key, _is_for_cpu(module))
     with during(compiling=True), ignoring_additions():
         if not (doubt := _judge(request)):
-            with broker.compiling(request):
-                return compile()
+            return _after_a_miss(compile, module, request)
         with (
+            _surviving(module, request, doubt.miss),
+            _at_recorded_sizes(inputs, doubt.recorded.hints),
             broker.serving(request, doubt.miss),
-            during(loading=True, backend_hash=doubt.backend_hash),
+            during(loading=True, backend_hash=doubt.recorded.backend_hash),
             config.patch(compile_threads=1),  # a worker would not know the recorded tunings
         ):
             result = compile()
     broker.hit(request, reason=Reason.GENERATED_AGAIN)
     return result
+
+
+def _after_a_miss(compile: Callable[[], Any], module: Any, request: Request) -> Any:
+    if eager.is_bare(_is_for_cpu(module)):
+        raise eager.RunEagerly(module)
+    with _surviving(module, request), during(compiling=True), broker.compiling(request):
+        return compile()
+
+
+@contextmanager
+def _surviving(module: Any, request: Request, miss: Miss | None = None) -> Iterator[None]:
+    """Any graph may turn out to need C++. Where that cannot be compiled, it runs eagerly."""
+    may_run = broker.context.may_compile and eager.is_bare(for_cpu=True)
+    spare = eager.copy_of(module) if may_run else None
+    try:
+        yield
+    except (CppCompileError, InvalidCxxCompiler):
+        if not spare:
+            raise
+        if miss:
+            broker.miss(request, miss)
+        raise eager.RunEagerly(spare) from None
+
+
+@contextmanager
+def _at_recorded_sizes(inputs: Any, hints: Mapping[str, int]) -> Iterator[None]:
+    """Inductor chooses kernels by the first sizes that it meets, and guards what it relies on."""
+    nodes = [value.node for value in inputs if isinstance(value, torch.SymInt)]
+    wanted = {node.expr: hints[str(node.expr)] for node in nodes if str(node.expr) in hints}
+    with mock.patch.dict(nodes[0].shape_env.var_to_hint_override if nodes else {}, wanted):
+        yield
 
 
 def _refuse(compile: Callable[[], Any], obstacle: str) -> Any:
@@ -155,11 +189,12 @@ def _judge(request: Request) -> _Doubt | None:
     """Returns None if the graph is a miss that may be compiled."""
     if guards := _guards_of_entries(request):
         lead = f"was recorded only for other sizes, where {' or '.join(guards)}"
-        broker.miss(request, Miss(Reason.CHANGED, lead=lead))
+        broker.miss(request, state.size_miss or Miss(Reason.CHANGED, lead=lead))
     elif (doubt := _doubt(request.key)) and not timing_option():
         return doubt
     else:
-        broker.miss(request, doubt.miss if doubt else partial(_why_not, request.name, request.key))
+        why_not = state.size_miss or partial(_why_not, request.name, request.key)
+        broker.miss(request, doubt.miss if doubt else why_not)
     return None
 
 
@@ -186,13 +221,13 @@ def _doubt(key: str) -> _Doubt | None:
         return None
     now = keys.made[key]
     if not (checked := [facts for facts in recorded if facts.further]):
-        return _Doubt(Miss(Reason.OUTDATED), recorded[0].backend_hash)
+        return _Doubt(Miss(Reason.OUTDATED), recorded[0])
     nearest = min(checked, key=lambda facts: len(differences(now.further_facts, facts.further)))
     changes = differences(now.further_facts, nearest.further)
     of_the_cpu = min((cpu_changes(found.artifact.inputs) for found in alike), key=len)
     changes += of_the_cpu
     changes = changes or [f"Inductor made other code for it ({now.gap or 'at other sizes'})"]
-    return _Doubt(Miss(Reason.CHANGED, changes), nearest.backend_hash)
+    return _Doubt(Miss(Reason.CHANGED, changes), nearest)
 
 
 def _why_not(name: str, key: str) -> Miss:

@@ -4,12 +4,16 @@ Torch's own key comes first, and then a digest of the facts that it leaves out. 
 further facts differ, or are unknown, can still be told from one that was never recorded.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import codecache, decomposition
 
+from sgl_prebuilt.capture import values
 from sgl_prebuilt.capture.patches import Patch, around
+from sgl_prebuilt.capture.values import opaque
+from sgl_prebuilt.compilers.inductor import hashing
 from sgl_prebuilt.compilers.inductor.customisations import customisations, tracing_customisations
 from sgl_prebuilt.compilers.inductor.describing import hardware, key_parts, outline
 from sgl_prebuilt.compilers.inductor.fingerprints import UNKNOWN, fingerprint, guarded
@@ -27,6 +31,8 @@ class Key(NamedTuple):
     #: What torch's key was made from, and what this file adds.
     torch_facts: dict[str, str]
     further_facts: dict[str, str]
+    #: The size that each symbol had.
+    hints: Mapping[str, int] = {}
 
     @property
     def gap(self) -> str:
@@ -45,9 +51,10 @@ made: dict[str, Key] = {}
 def _graph_key(
     original: Callable[..., Any], module: Any, inputs: Any, *args: Any, **kwargs: Any
 ) -> tuple[str, list[str]]:
+    hashing.recall_torch()
     key, lines = original(module, inputs, *args, **kwargs)
     facts = guarded(lambda: _shared_facts(module, inputs))
-    return _complete(key, Key(key_parts(lines), facts)), lines
+    return _complete(key, Key(key_parts(lines), facts, _hints(inputs))), lines
 
 
 def _autograd_key(
@@ -63,6 +70,9 @@ def _autograd_key(
             found["the traced code"] = f"{UNKNOWN}it is not all torch's own"
         return found
 
+    hashing.recall_torch()
+    if state.tracing and [*module.parameters(), *module.buffers()]:
+        state.tracing.obstacle = "its graph holds tensors of the program's"
     key, lines = original(module, inputs, aot_config, *args, **kw)
     return _complete(key, Key({}, guarded(facts))), lines
 
@@ -73,12 +83,35 @@ def key_of_uncached(module: Any, inputs: Any, reason: str) -> str:
     facts = {"the graph": fingerprint([part.code for part in parts])}
     facts |= {f"input {number}": outline(value) for number, value in enumerate(inputs)}
     further = {_UNCACHED: f"{UNKNOWN}{reason}"} | guarded(lambda: _shared_facts(module, inputs))
-    return _complete(f"u{key_of(facts, {})}", Key(facts, further))
+    return _complete(f"u{key_of(facts, {})}", Key(facts, further, _hints(inputs)))
+
+
+def facts_without_a_graph() -> dict[str, str]:
+    """What else would be in the keys of AOTAutograd's entry and of its graph."""
+
+    def facts() -> dict[str, str]:
+        hashing.recall_torch()
+        builds = repr([codecache.torch_key(), codecache.CacheBase.get_system()])
+        options = torch._inductor.config.save_config_portable(ignore_private_configs=False)
+        found = {
+            "the builds": opaque(builds),
+            "Inductor's config": opaque(values.outline(options, 9)),
+        }
+        found["the default dtype"] = str(torch.get_default_dtype())
+        found |= customisations() | settings() | hardware() | tracing_settings()
+        return found | tracing_customisations(decomposition.select_decomp_table())
+
+    return guarded(facts)
 
 
 def _shared_facts(module: Any, inputs: Any) -> dict[str, str]:
     facts = customisations() | graph_facts(module, inputs) | settings() | hardware()
     return {**facts, **state.trusted_facts}
+
+
+def _hints(inputs: Any) -> dict[str, int]:
+    nodes = (value.node for value in inputs if isinstance(value, torch.SymInt))
+    return {str(n.expr): int(n.hint) for n in nodes if n.expr.is_Symbol and n.hint is not None}
 
 
 def _complete(key: str, facts: Key) -> str:

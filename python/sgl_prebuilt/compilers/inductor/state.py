@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from sgl_prebuilt.capture.broker import broker
+from sgl_prebuilt.capture.misses import Miss
 from sgl_prebuilt.capture.requests import Request
 
 KIND, ORIGIN = "inductor", "Inductor"
@@ -36,6 +37,13 @@ class _State(threading.local):
     trusted_facts: Mapping[str, str] = {}
     #: What `FxGraphCache.prepare_key` last returned, until that graph is loaded or compiled.
     lookup: Any = None
+    #: What Dynamo is tracing, if `traces` watches it, and how its sizes differ from the recorded.
+    tracing: Any = None
+    size_miss: Miss | None = None
+    #: The name of the graph that is being loaded, while Dynamo does not trace.
+    graph_name = ""
+    #: Inductor is compiling a whole function, and not one of its graphs by itself.
+    in_function = False
 
 
 state = _State()

@@ -1,6 +1,8 @@
 """Chooses Triton's cache folder, through which compiled kernels are served."""
 
 import os
+import tempfile
+from functools import cache
 from pathlib import Path
 
 from sgl_prebuilt.capture.broker import broker
@@ -22,6 +24,18 @@ def isolate() -> None:
 
     if broker.recording and broker.is_in_use(KIND):
         knobs.cache.dir, knobs.cache.manager_class = str(broker.cache(KIND)), FileCacheManager
+
+
+@cache
+def ensure_writable() -> object:
+    """For a miss in a process that has no run's folder. The result keeps a temporary one alive."""
+    from triton import knobs
+
+    if not broker.is_on or _own_cache_is_writable():
+        return None
+    folder = tempfile.TemporaryDirectory(prefix="sgl-prebuilt-triton-", ignore_cleanup_errors=True)
+    knobs.cache.dir = folder.name
+    return folder
 
 
 def _own_cache_is_writable() -> bool:

@@ -17,7 +17,7 @@ from sgl_prebuilt.capture import held, nesting
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.capture.requests import Made, Request
-from sgl_prebuilt.compilers.triton.cache import KIND
+from sgl_prebuilt.compilers.triton.cache import KIND, ensure_writable
 from sgl_prebuilt.compilers.triton.requests import INDUCTOR, chosen_ptxas, describe, ptxas_in_use
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.recording.artifacts.compiled_kernels import PTXAS, served_metadata, with_files
@@ -32,6 +32,7 @@ _PARENT = "_sgl_prebuilt_parent"
 def _cache_key(
     original: Callable[..., str], source: Any, backend: Any, options: Any, env_vars: Any
 ) -> str:
+    ensure_writable()
     if nesting.absorbed(KIND):
         setattr(source, _PARENT, nesting.current())
         return original(source, backend, options, env_vars)
@@ -72,6 +73,10 @@ def _compiled(original: Callable[..., None], kernel: Any, src: Any, *args: Any, 
 def _load_on_the_gpu(original: Callable[..., None], kernel: Any) -> None:
     if not (parent := getattr(kernel.src, _PARENT, None)):
         return original(kernel)
+    if parent.missed and broker.context.serving and not broker.context.has_compiler("CC"):
+        from sgl_prebuilt.compilers.triton import stubless  # which needs torch
+
+        return None if kernel._run else stubless.load(kernel)
     with parent:
         return original(kernel)
 

@@ -48,7 +48,7 @@ class RecordedLauncher(GridLauncher):
         try:
             broker.miss(request, miss)
         except UnsupportedError:
-            if broker.recording:  # the JIT, through which it would be noted, is not reached
+            if broker.notes_launches:  # the JIT, through which it would be noted, is not reached
                 recorder().observe(self._function, (), given)
             raise
         return None

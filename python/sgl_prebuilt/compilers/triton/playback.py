@@ -1,6 +1,7 @@
 """Serves a program's Triton launches and autotuning from packs, and passes the rest to the JIT."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,8 @@ from sgl_prebuilt.capture.requests import Request
 from sgl_prebuilt.compilers.triton import recorder as recording
 from sgl_prebuilt.compilers.triton.cache import KIND
 from sgl_prebuilt.compilers.triton.recorder import recorder
-from sgl_prebuilt.compilers.triton.tuning import AUTOTUNER, Tuning, replaying
+from sgl_prebuilt.compilers.triton.replaying import Call, Chooser, replaying
+from sgl_prebuilt.compilers.triton.tuning import AUTOTUNER, Tuning
 from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.recording.kernels.section import Specialisation
 from sgl_prebuilt.recording.sections import KERNELS
@@ -55,7 +57,7 @@ def _launching(jit: Callable[..., Any]) -> Callable[..., Any]:
     def compile(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with broker.compiling(_request_of(function), absorbs=[KIND]):
             compiled = jit(function, *args, **kwargs)
-        if broker.recording and compiled is not None:
+        if broker.notes_launches and compiled is not None:
             recorder().observe(function, args, kwargs, compiled)
         return compiled
 
@@ -77,7 +79,7 @@ def _launching(jit: Callable[..., Any]) -> Callable[..., Any]:
             selection = launcher.launch(grid, args, kwargs)
         if selection is None:
             return compile(function, args, {"grid": grid, "warmup": warmup, **kwargs})
-        if broker.keeper and recorder().awaits_launch:
+        if broker.notes_launches and recorder().awaits_launch:
             recorder().observe(function, args, kwargs)
         return selection.result
 
@@ -111,7 +113,24 @@ def _choose(tuning: Tuning) -> Any:
         miss = replace(miss, note=note)
     broker.miss(_request_of(tuning.function), miss)
     tuning.tuner._sgl_prebuilt_missed = tuning.function
-    return recorder().choose(tuning) if broker.recording else None
+    return recorder().choose(tuning) if broker.notes_launches else None
+
+
+def _goes_by_size(tuning: Tuning) -> bool:
+    if not _is_served(tuning.function):
+        return broker.recording
+    if len(tuning.configs) == 1 or tuning.tuner._sgl_prebuilt_winner is None:
+        return False
+    with suppress(UnsupportedError):
+        return len(tuning.nearest(_launcher_of(tuning.function).shelf(tuning.given).choices)) > 1
+    return False
+
+
+def _choose_again(tuning: Tuning, call: Call) -> Any:
+    if not _is_served(tuning.function):
+        return recorder().choose_again(tuning, call)
+    launcher = _launcher_of(tuning.function)
+    return _servable_config(tuning, launcher, launcher.shelf(tuning.given))
 
 
 def _timing(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -126,14 +145,15 @@ PATCHES = [
     Patch("triton.runtime.jit", "JITFunction.run", _launching, ["grid", "warmup"]),
     Patch(AUTOTUNER, "Autotuner._bench", around(_timing)),
     *recording.PATCHES,
-    *replaying(_choose),
+    *replaying(Chooser(_choose, _goes_by_size, _choose_again)),
 ]
 
 
 def _servable_config(tuning: Tuning, launcher: "RecordedLauncher", shelf: "Shelf") -> Any:
     recorded = tuning.recorded(shelf.choices)
-    # Several for one key are from runs that disagreed, and each has its own exact variants.
-    attempts = [(config, True) for config in recorded]
+    # Runs that disagreed have several for the same sizes, and each has its own exact variants.
+    alike = recorded if broker.context.exact else tuning.recorded(shelf.choices, only_nearest=True)
+    attempts = [(config, True) for config in alike]
     if not broker.context.exact:
         attempts += [(config, False) for config in (*recorded, *tuning.nearest(shelf.choices))]
     for config, exact in attempts:

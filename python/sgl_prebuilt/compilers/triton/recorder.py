@@ -1,6 +1,7 @@
 """Notes each specialisation that this process launches through Triton, and each tuning's result."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,9 +15,12 @@ from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.keeper import Keeper
 from sgl_prebuilt.capture.patches import Maker, Patch, around
 from sgl_prebuilt.compilers.triton.origins import OriginFinder
+from sgl_prebuilt.compilers.triton.replaying import Call
+from sgl_prebuilt.compilers.triton.retiming import fastest
 from sgl_prebuilt.compilers.triton.specialiser import Specialiser, current_capability
 from sgl_prebuilt.compilers.triton.tuning import AUTOTUNER, Tuning, tuning_key
 from sgl_prebuilt.pack.manifest import TunedChoice
+from sgl_prebuilt.recording.collected import journal_in
 from sgl_prebuilt.recording.kernels.section import RecordedFunction, TritonSection
 from sgl_prebuilt.recording.lockfile import read_if_any
 from sgl_prebuilt.recording.sections import KERNELS
@@ -44,12 +48,14 @@ class _Sighting:
 class Recorder:
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
+        #: This process's choices, by the name of the kernel's source.
+        self._chosen: dict[str, list[TunedChoice]] = defaultdict(list)
         self._origins = OriginFinder(keeper.journal.output)
         self._thread = _ThreadState()
         self._seen: dict[tuple[object, ...], _Sighting] = {}
         self._libraries: set[str] = set()
         #: For each autotuner, by key: the configs of tunings whose result has not been launched.
-        self._tunings: dict[Any, dict[str, tuple[Any, dict[str, Any]]]] = {}
+        self._tunings: dict[Any, dict[str, tuple[Any, dict[str, Any], str]]] = {}
 
     def observe(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: Any = None
@@ -82,27 +88,40 @@ class Recorder:
             self._thread.timing = was_timing
 
     def choose(self, tuning: Tuning) -> Any:
-        """Keeps an earlier run's choice, since only that one is recorded for its launches."""
-        self._tunings.setdefault(tuning.tuner, {})[tuning.key] = tuning.function, tuning.texts
+        """Keeps an earlier choice, since only that one is recorded for its launches."""
         with _sparing_the_program(tuning.function):
-            kernel = self._earlier.get(Specialiser(tuning.function).source)
-            choices = (c for c in kernel.choices if c.gpu == current_capability()) if kernel else ()
-            return next(iter(tuning.recorded(choices)), None)
+            kernel = self._earlier.get(source := Specialiser(tuning.function).source)
+            choices = [*self._chosen[source], *(kernel.choices if kernel else ())]
+            key, config = tuning.reusable(c for c in choices if c.gpu == current_capability())
+            waiting = self._tunings.setdefault(tuning.tuner, {})
+            waiting[tuning.key] = tuning.function, tuning.texts, key
+            return config
         return None
+
+    def choose_again(self, tuning: Tuning, call: Call) -> Any:
+        """For other sizes under a key that has been tuned."""
+        config = self.choose(tuning)
+        if config is None:
+            with _sparing_the_program(tuning.function):
+                config = fastest(tuning, call)
+        if config is None:
+            self._tunings.get(tuning.tuner, {}).pop(tuning.key, None)
+        return config
 
     def tune(self, original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(tuner, *args, **kwargs)
         if (waiting := self._tunings.get(tuner)) and not self._thread.timing:
             key = tuning_key(tuner, dict(zip(tuner.arg_names, args, strict=False)) | kwargs)
             if key in waiting:
-                function, texts = waiting.pop(key)
+                function, texts, key = waiting.pop(key)
                 with _sparing_the_program(function):
                     # Triton's cache on disk gives back a config that is equal, but not the same.
                     best = tuner.best_config
                     same = [text for text, config in texts.items() if config is best]
                     text = (same or [text for text, config in texts.items() if config == best])[0]
                     choice = TunedChoice(key, text, current_capability(), self._thread.last_variant)
-                    self._save(_note(Specialiser(function), {}, choices=[choice]))
+                    self._chosen[(specialiser := Specialiser(function)).source].append(choice)
+                    self._save(_note(specialiser, {}, choices=[choice]))
         return result
 
     @cached_property
@@ -119,6 +138,8 @@ class Recorder:
             self._save(TritonSection(triton.__version__, libraries=new))
         symbol = "" if symbol == specialiser.name else symbol
         launch = replace(launch, gpus=(current_capability(),), symbol=symbol)
+        if not broker.recording:  # in production, an integer may be a user's
+            launch = replace(launch, samples={})
         note = _note(specialiser, files, variants={launch.name: launch})
         with _sparing_the_program(f"the origin of {function}"):
             note.provenance = self._origins.find(function, specialiser.source, given)
@@ -152,8 +173,7 @@ def _sparing_the_program(function: Any) -> Iterator[None]:
 
 @cache
 def recorder() -> Recorder:
-    assert broker.keeper
-    return Recorder(broker.keeper)
+    return Recorder(broker.keeper or Keeper(journal_in(broker.context.misses)))
 
 
 def _noting(step: Callable[..., Any]) -> Maker:
@@ -162,6 +182,8 @@ def _noting(step: Callable[..., Any]) -> Maker:
 
 #: Playback notes the launches, and passes tunings to `Recorder.choose`.
 PATCHES = [
-    Patch(AUTOTUNER, "Autotuner.run", _noting(Recorder.tune), when=lambda: broker.recording),
-    Patch(AUTOTUNER, "Autotuner._bench", _noting(Recorder.bench), when=lambda: broker.recording),
+    Patch(AUTOTUNER, "Autotuner.run", _noting(Recorder.tune), when=lambda: broker.notes_launches),
+    Patch(
+        AUTOTUNER, "Autotuner._bench", _noting(Recorder.bench), when=lambda: broker.notes_launches
+    ),
 ]

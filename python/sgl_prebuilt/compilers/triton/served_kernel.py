@@ -107,11 +107,11 @@ class ServedKernel:
                 f"{self.name} takes ({', '.join(names)}), but got {len(args)} arguments"
             )
         values = [self._constexprs.get(index, value) for index, value in enumerate(args)]
-        with _on_stream(stream):
+        with on_stream(stream):
             self._function.run(*values, grid=grid, warmup=False, **self._options)
 
 
-def _on_stream(stream: int | None) -> Any:
+def on_stream(stream: int | None) -> Any:
     driver = triton.runtime.driver.active
     if stream is None or stream == driver.get_current_stream(driver.get_current_device()):
         return nullcontext()

@@ -1,4 +1,4 @@
-"""An autotuner's keys and configs as a recording spells them, and the replay of a tuning."""
+"""An autotuner's keys and configs as a recording spells them."""
 
 import math
 import numbers
@@ -9,47 +9,91 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from triton.runtime.jit import JITFunction
-
-from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.compilers.triton.sources import Inexpressible, Sources
 from sgl_prebuilt.pack.manifest import TunedChoice, digest
 
 AUTOTUNER = "triton.runtime.autotuner"
 _NUMBER = re.compile(r"(?<=[=( ])-?\d+(?![\w.])")
 
+#: After a choice's key: the sizes at which it was timed, or near which another's was taken over.
+_SIZES = re.compile(r"(?P<key>.*?)(; (timed at|near) sizes (?P<sizes>[\d ]+))?", re.DOTALL)
+#: The power of 4 that each tensor's number of elements is below.
+Sizes = tuple[int, ...]
+
+
+def sizes_of(values: Iterable[Any]) -> Sizes:
+    tensors = (value for value in values if hasattr(value, "numel"))
+    return tuple((tensor.numel().bit_length() + 1) // 2 for tensor in tensors)
+
 
 class Tuning:
-    """An autotuner that has met a new key, with the configs that its own pruning left."""
+    """An autotuner that has met a new key or new sizes, with the configs that its pruning left."""
 
     def __init__(
         self, tuner: Any, function: Any, given: dict[str, Any], configs: list[Any]
     ) -> None:
         self.tuner, self.function, self.given, self.configs = tuner, function, given, configs
         self.key = tuning_key(tuner, given)
+        self.sizes = sizes_of(given.get(name) for name in tuner.arg_names)
         self.texts = _by_text(configs, _identity)
         # Release 0.2 spelt values as they print, and 0.3 spelt out those that now have digests.
         printed = {_printed_config(config): config for config in configs}
         self._candidates = printed | _by_text(configs, _spelt_out) | self.texts
 
-    def recorded(self, choices: Iterable[TunedChoice]) -> list[Any]:
-        """The configs that were chosen for this key, in the order of `choices`."""
-        older = _printed, partial(_key_value, _spelt_out)
-        keys = self.key, *(_key_text(self.tuner, self.given, spell) for spell in older)
-        texts = dict.fromkeys(choice.config for choice in choices if choice.key in keys)
-        return [self._candidates[text] for text in texts if text in self._candidates]
+    def recorded(self, choices: Iterable[TunedChoice], only_nearest: bool = False) -> list[Any]:
+        """The configs that were chosen for this key, from the nearest sizes on."""
+        same = self._with_this_key(choices)
+        if only_nearest:
+            same = [choice for choice in same if self._steps(choice) == self._steps(same[0])]
+        texts = dict.fromkeys(choice.config for choice in same)
+        return [self._candidates[text] for text in texts]
+
+    def reusable(self, choices: Iterable[TunedChoice]) -> tuple[str, Any]:
+        """The key to record it under, and a config if it need not be timed."""
+        timed_at, near = (self._key_with_sizes(how) for how in ("timed at", "near"))
+        for choice in self._with_this_key(choices):
+            if choice.key in (timed_at, near):
+                return choice.key, self._candidates[choice.config]
+            if "; timed at" in choice.key and max(self._steps(choice), default=0) <= 1:
+                return near, self._candidates[choice.config]
+        return timed_at, None
 
     def nearest(self, choices: Iterable[TunedChoice]) -> list[Any]:
         """The configs that were chosen for keys like this one, from the nearest key on."""
         form, sizes = _split_numbers(self.key)
         found = []
         for choice in choices:
-            other_form, others = _split_numbers(choice.key)
+            other_form, others = _split_numbers(_plain(choice.key))
             if other_form == form and choice.config in self._candidates:
                 distance = sum(abs(a - b) for a, b in zip(sizes, others, strict=True))
-                found.append((distance, choice.config))
+                found.append(((distance, sum(self._steps(choice))), choice.config))
         found.sort(key=lambda pair: pair[0])
         return [self._candidates[text] for text in dict.fromkeys(text for _, text in found)]
+
+    def _with_this_key(self, choices: Iterable[TunedChoice]) -> list[TunedChoice]:
+        older = _printed, partial(_key_value, _spelt_out)
+        keys = self.key, *(_key_text(self.tuner, self.given, spell) for spell in older)
+        same = (c for c in choices if _plain(c.key) in keys and c.config in self._candidates)
+        return sorted(same, key=lambda choice: sum(self._steps(choice)))
+
+    def _key_with_sizes(self, how: str) -> str:
+        sizes = " ".join(str(4**power) for power in self.sizes)
+        return f"{self.key}; {how} sizes {sizes}" if sizes else self.key
+
+    def _steps(self, choice: TunedChoice) -> list[float]:
+        """For each tensor, by how many factors of 4 it differs from the choice's."""
+        found = _SIZES.fullmatch(choice.key)
+        others = [
+            int(size).bit_length() // 2 for size in ((found and found["sizes"]) or "").split()
+        ]
+        if len(others) != len(self.sizes):
+            return [math.inf]
+        return [abs(own - other) for own, other in zip(self.sizes, others, strict=True)]
+
+
+def _plain(key: str) -> str:
+    found = _SIZES.fullmatch(key)
+    return found["key"] if found else key
 
 
 def _by_text(configs: list[Any], spell: Callable[[Any], str]) -> dict[str, Any]:
@@ -66,36 +110,6 @@ def _by_text(configs: list[Any], spell: Callable[[Any], str]) -> dict[str, Any]:
 def _split_numbers(key: str) -> tuple[str, list[float]]:
     """A key without its integers, and those on a scale where each doubling counts the same."""
     return _NUMBER.sub("", key), [math.asinh(int(number)) for number in _NUMBER.findall(key)]
-
-
-def replaying(choose: Callable[[Tuning], Any]) -> list[Patch]:
-    """Has each tuning won by the config that `choose` returns; for None, it really runs.
-
-    Only the timings are replaced. All else that a tuning does, such as resetting arguments to zero
-    and calling hooks, is left to Triton, whose releases differ in it.
-    """
-
-    def prune(original: Callable[..., Any], tuner: Any, kwargs: dict[str, Any]) -> Any:
-        configs, function = original(tuner, kwargs), _tuned_function(tuner)
-        tuner._sgl_prebuilt_winner = None
-        if function and "warmup" in kwargs:  # Autotuner.warmup also prunes, but times nothing
-            tuning = Tuning(tuner, function, tuner.nargs | kwargs, list(configs))
-            tuner._sgl_prebuilt_winner = choose(tuning)
-        return configs
-
-    def bench(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (winner := getattr(tuner, "_sgl_prebuilt_winner", None)) is None:
-            return original(tuner, *args, **kwargs)
-        return [0.0 if kwargs["config"] is winner else math.inf] * 3
-
-    def through_disk(original: Callable[..., Any], tuner: Any, *args: Any) -> Any:
-        if getattr(tuner, "_sgl_prebuilt_winner", None) is None:
-            return original(tuner, *args)
-        args[-1]()  # the benchmark, whose made-up timings must not reach Triton's cache
-        return False
-
-    steps = {"prune_configs": prune, "_bench": bench, "check_disk_cache": through_disk}
-    return [Patch(AUTOTUNER, f"Autotuner.{name}", around(step)) for name, step in steps.items()]
 
 
 def tuning_key(tuner: Any, given: dict[str, Any]) -> str:
@@ -142,11 +156,3 @@ def _printed(value: Any) -> str:
 
 def _printed_config(config: Any) -> str:
     return ", ".join(f"{name}={_printed(value)}" for name, value in config.all_kwargs().items())
-
-
-def _tuned_function(tuner: Any) -> Any:
-    """The JITFunction under an autotuner, or None under the interpreter."""
-    function = tuner.fn
-    while not isinstance(function, JITFunction) and hasattr(function, "fn"):
-        function = function.fn
-    return function if isinstance(function, JITFunction) else None

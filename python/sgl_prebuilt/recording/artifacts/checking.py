@@ -4,21 +4,58 @@ import importlib.metadata
 import importlib.util
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from sgl_prebuilt.pack.artifacts import Artifact, listed
 from sgl_prebuilt.pack.manifest import digest
 from sgl_prebuilt.pack.tags import running_python
+from sgl_prebuilt.recording.artifacts import traced
+from sgl_prebuilt.recording.artifacts.graphs import is_graph
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection
 from sgl_prebuilt.recording.sections import Finding
 
+Findings = Iterator[tuple[Finding, list[Artifact]]]
 
-def findings(section: ArtifactSection) -> Iterator[tuple[Finding, list[Artifact]]]:
-    """Each with the artifacts that it is about. Hundreds may share one package."""
+
+def findings(section: ArtifactSection, folder: Path) -> Findings:
+    """Each with the artifacts that it is about. `folder` is the one that the recording is in."""
     artifacts = [found for found in section.artifacts.values() if not found.unsupported]
+    yield from of_the_environment(artifacts)
+    yield from of_sources(artifacts, lambda found, name: section.read(found.files[name]), folder)
+    headers = _Headers()
+    for artifact in artifacts:
+        if recorded := section.headers_of(artifact):
+            subject = f"the headers of {artifact.name} [{artifact.label}]"
+            yield headers.check(subject, recorded), [artifact]
+    if compiled := [found for found in artifacts if found.recipe]:
+        subject = f"the flags and the program's own sources of {_names(compiled)}"
+        yield Finding(subject, "unchecked", "`run --strict` compares them"), compiled
+
+
+def of_sources(
+    artifacts: list[Artifact], read: Callable[[Artifact, str], bytes], folder: Path
+) -> Findings:
+    """What has changed is about a trace, and about its graphs unless another trace has them."""
+    sources, alike = traced.Sources(folder), defaultdict(list)
+    for artifact in (found for found in artifacts if traced.FILE in found.files):
+        alike[sources.check(artifact, partial(read, artifact))].append(artifact)
+    current = [a for finding, same in alike.items() if finding.state != "changed" for a in same]
+    wanted = {key for trace in current for key in trace.parents}
+    graphs = list(filter(is_graph, artifacts))
+    for finding, traces in alike.items():
+        keys = {key for trace in traces for key in trace.parents} - wanted
+        yield finding, [*traces, *(graph for graph in graphs if graph.key in keys)]
+    names = {found.name for found in artifacts if traced.FILE in found.files}
+    if untraced := [graph for graph in graphs if graph.name not in names]:
+        reason = "the recording does not say which files it came from"
+        yield Finding(f"the traced source of {_names(untraced)}", "unchecked", reason), untraced
+
+
+def of_the_environment(artifacts: list[Artifact]) -> Findings:
+    """Hundreds of artifacts may share one package."""
     packages, pythons = defaultdict(list), defaultdict(list)
     for artifact in artifacts:
         for package in artifact.packages.items():
@@ -29,14 +66,6 @@ def findings(section: ArtifactSection) -> Iterator[tuple[Finding, list[Artifact]
         yield _check_package(f"{name} {version}, for {_names(users)}", name, version), users
     for python, users in sorted(pythons.items()):
         yield _check_python(f"Python {python}, for {_names(users)}", python), users
-    headers = _Headers()
-    for artifact in artifacts:
-        if recorded := section.headers_of(artifact):
-            subject = f"the headers of {artifact.name} [{artifact.label}]"
-            yield headers.check(subject, recorded), [artifact]
-    if compiled := [found for found in artifacts if found.recipe]:
-        subject = f"the flags and the program's own sources of {_names(compiled)}"
-        yield Finding(subject, "unchecked", "`run --strict` compares them"), compiled
 
 
 def _names(artifacts: list[Artifact]) -> str:

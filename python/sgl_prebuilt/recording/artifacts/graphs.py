@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 
 from sgl_prebuilt.pack.artifacts import GENERATED_AGAIN, Artifact
@@ -30,6 +30,8 @@ class Facts:
     further: dict[str, str] = field(default_factory=dict)
     #: A digest of Triton and its ptxas, which Inductor writes into each kernel's source.
     backend_hash: str = ""
+    #: The size that each symbol had, by which Inductor chose its kernels.
+    hints: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, artifact: Artifact, read: Callable[[str], bytes]) -> "Facts":

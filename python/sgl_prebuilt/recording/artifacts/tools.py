@@ -13,7 +13,7 @@ from sgl_prebuilt.pack.artifact_summary import (
     show_artifacts,
     summarise_artifact,
 )
-from sgl_prebuilt.pack.artifacts import GENERATED_AGAIN, Artifact, is_named, listed
+from sgl_prebuilt.pack.artifacts import GENERATED_AGAIN, TRACED_AGAIN, Artifact, is_named, listed
 from sgl_prebuilt.pack.wheel_file import canonical_name, public_version
 from sgl_prebuilt.recording.artifacts.checking import findings
 from sgl_prebuilt.recording.artifacts.section import ArtifactSection
@@ -24,11 +24,11 @@ def describe(section: ArtifactSection) -> list[str]:
     found = section.artifacts.values()
     counts = Counter(artifact.origin for artifact in found if not artifact.unsupported)
     served = ", ".join(f"{count} from {origin}" for origin, count in sorted(counts.items()))
-    again = [a for a in found if GENERATED_AGAIN in a.inputs]
+    again = [(a, how) for a in found for how in (GENERATED_AGAIN, TRACED_AGAIN) if how in a.inputs]
     return [
         counted(counts.total(), "artifact") + (f" ({served})" if served else ""),
         *sorted({f"cannot serve {a.name}: {a.unsupported}" for a in found if a.unsupported}),
-        *sorted({f"{a.name} is {GENERATED_AGAIN} {a.inputs[GENERATED_AGAIN]}" for a in again}),
+        *sorted({f"{a.name} is {how} {a.inputs[how]}" for a, how in again}),
     ]
 
 
@@ -51,12 +51,12 @@ def compare(old: ArtifactSection | None, new: ArtifactSection | None) -> list[di
 
 
 def check(section: ArtifactSection, folder: Path) -> list[Finding]:
-    return [finding for finding, _ in findings(section)]
+    return [finding for finding, _ in findings(section, folder)]
 
 
-def without_unwanted(section: ArtifactSection, unwanted: Unwanted) -> ArtifactSection:
+def without_unwanted(section: ArtifactSection, unwanted: Unwanted, folder: Path) -> ArtifactSection:
     """What matches nothing here is no error, since it may be meant for another section."""
-    checked = findings(section) if unwanted.changed else ()
+    checked = findings(section, folder) if unwanted.changed else ()
     changed = {
         a.identity for finding, users in checked if finding.state == "changed" for a in users
     }

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sgl_prebuilt.recording.kernels.definitions import Dependencies
-from sgl_prebuilt.recording.kernels.locations import find_location
-from sgl_prebuilt.recording.kernels.provenance import Origin
+from sgl_prebuilt.recording.kernels.locations import find_location, find_source
+from sgl_prebuilt.recording.kernels.provenance import Origin, Provenance
 from sgl_prebuilt.recording.kernels.references import named_by, with_callees
 from sgl_prebuilt.recording.kernels.scopes import Modules, Unreadable
 from sgl_prebuilt.recording.kernels.section import TritonSection
@@ -27,8 +27,18 @@ def check(section: TritonSection, folder: Path) -> list[Finding]:
     verdicts, names = check_sources(section, folder), labels(section)
     passed = {s: f"{s.rpartition('_')[0]} (passed to a kernel)" for s in verdicts if s not in names}
     return [
-        Finding(f"Triton {section.version}", *_check_triton(section.version)),
+        Finding(f"Triton {section.version}", *check_triton(section.version)),
         *(Finding(label, *verdicts[source]) for source, label in (names | passed).items()),
+    ]
+
+
+def check_shipped(version: str, origins: dict[str, Any], folder: Path) -> list[Finding]:
+    """Of a wheel, which has the digests of its kernels' definitions, and not their text."""
+    section = TritonSection(version, provenance=Provenance.from_json({"origins": origins}))
+    checker = _Checker(section, folder)
+    return [
+        Finding(f"Triton {version}", *check_triton(version)),
+        *(Finding(source.rpartition("_")[0], *checker.check(source)) for source in origins),
     ]
 
 
@@ -40,7 +50,7 @@ def check_sources(section: TritonSection, folder: Path) -> dict[str, Verdict]:
     return {source: checker.check(source) for source in sorted(sources)}
 
 
-def _check_triton(recorded: str) -> Verdict:
+def check_triton(recorded: str) -> Verdict:
     """By `__version__`, as playback does; the distribution's name and version can differ."""
     if not (file := Modules().file("triton")):
         return Verdict("unchecked", "Triton is not installed")
@@ -97,7 +107,7 @@ class _Checker:
         return _changed(in_both or sorted(digests.keys() ^ recorded.keys()))
 
     def _locate(self, module: str, origin: Origin | None) -> Path | Verdict:
-        if origin and origin.file and (file := find_location(origin.file, self._folder)):
+        if origin and (file := find_source(self._modules, module, origin.file, self._folder)):
             return file
         package = module.partition(".")[0]
         root = None if origin else self._folder

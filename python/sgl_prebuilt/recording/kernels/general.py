@@ -16,9 +16,8 @@ from sgl_prebuilt.recording.kernels.section import (
     ALIGNED,
     RecordedFunction,
     Specialisation,
-    TritonSection,
 )
-from sgl_prebuilt.recording.kernels.usage import Usage, usage_of
+from sgl_prebuilt.recording.kernels.usage import Usage
 
 #: The options that a program may choose along with a tile, and so may need a list of values too.
 LISTED_OPTIONS = ("num_warps", "num_stages")
@@ -33,9 +32,13 @@ class General(NamedTuple):
     launch: Specialisation
     #: The constexprs that it takes at run time.
     varied: list[str]
+    #: It is for values of constexprs that nobody has recorded or asked for.
+    is_guess: bool = False
 
 
-def general_variants(kernel: RecordedFunction, usage: Usage, vary: Vary) -> Iterator[General]:
+def general_variants(
+    kernel: RecordedFunction, usage: Usage, vary: Vary, is_guess: bool = False
+) -> Iterator[General]:
     """May repeat itself, and the recorded variants. Those with `gpus` are the ones asked for."""
     recorded = [launch for launch in kernel.variants.values() if not launch.unsupported]
     asked = {name for name, values in vary.items() if values is None}
@@ -43,7 +46,7 @@ def general_variants(kernel: RecordedFunction, usage: Usage, vary: Vary) -> Iter
     changed, resized = _evidence(recorded, usage)
     may_align = {
         name for launch in recorded for name, kind in launch.params.items() if ALIGNED in kind
-    } | {name for name in asked if all(v % 16 == 0 for v in _integers(recorded, name))}
+    } | {name for name in asked if all(v % 16 == 0 for v in values_of(recorded, name))}
 
     for launch in recorded:
         integers = {name for name in _relaxable(launch, usage) if not _is_pointer(launch, name)}
@@ -61,50 +64,18 @@ def general_variants(kernel: RecordedFunction, usage: Usage, vary: Vary) -> Iter
         unit = {name for name in strides if name in launch.constants}
         moving = strides & resized if changed or resized else strides - unit
         steps += [(wider, set()), (wider | moving, set())]
+        if is_guess:  # there are many, so each gets only the most aligned step and the widest
+            steps = [steps[-3], steps[-1]]
         for values in itertools.product(*lists.values()):
             listed = _with_values(launch, dict(zip(lists, values, strict=True)))
             for index, (relaxed, aligned) in enumerate(steps):
                 general = _relax(listed, usage, relaxed, aligned)
-                required = index == 0 and constexprs & asked and listed == launch
-                yield General(
-                    replace(general, gpus=launch.gpus if required else ()), sorted(constexprs)
-                )
+                required = index == 0 and constexprs & asked and listed == launch and not is_guess
+                gpus = launch.gpus if required else ()
+                yield General(replace(general, gpus=gpus), sorted(constexprs), is_guess)
 
 
-def vary_options(section: TritonSection) -> list[str]:
-    """The values for `build --vary` that cover the constexprs which differ between launches."""
-    options = []
-    for name, kernel in sorted(section.kernels.items()):
-        if sum(not launch.unsupported for launch in kernel.variants.values()) > 1:
-            sized = _sized_constexprs(kernel, usage_of(section.sources, name))
-            for constexpr, values in sized.items():
-                listed = f"={','.join(map(str, values))}" if values else ""
-                options.append(f"{kernel.function}.{constexpr}{listed}")
-    return list(dict.fromkeys(options))
-
-
-def _sized_constexprs(kernel: RecordedFunction, usage: Usage) -> dict[str, list[int] | None]:
-    recorded = list(kernel.variants.values())
-    tuned = {name for choice in kernel.choices for name in re.findall(r"(\w+)=", choice.config)}
-    found: dict[str, list[int] | None] = {}
-    for name in (n for n in usage.arguments if n in usage.constexprs - usage.unused - tuned):
-        if len(values := _integers(recorded, name)) > 1:
-            found[name] = _between(values) if name in usage.tiles else None
-    if any(found.values()):
-        for option in (option for option in LISTED_OPTIONS if option not in tuned):
-            if len(values := {v.options[option] for v in recorded if option in v.options}) > 1:
-                found[option] = _between(values)
-    return found
-
-
-def _between(values: set[int]) -> list[int]:
-    """Powers of two with those between them, and any others as they are."""
-    if all(value > 0 and value.bit_count() == 1 for value in values):
-        return [1 << n for n in range(min(values).bit_length() - 1, max(values).bit_length())]
-    return sorted(values)
-
-
-def _integers(recorded: list[Specialisation], name: str) -> set[int]:
+def values_of(recorded: list[Specialisation], name: str) -> set[int]:
     return {v for launch in recorded if type(v := launch.constants.get(name)) is int}
 
 

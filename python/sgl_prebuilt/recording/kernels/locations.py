@@ -6,6 +6,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from sgl_prebuilt.recording.kernels.scopes import Modules
+
 _HOME, _USER = "~", "$USER"
 
 
@@ -27,6 +29,15 @@ def find_location(stored: str, folder: Path) -> Path | None:
         folder, stored = home, rest
     paths = (folder / stored.replace(_USER, user) for user in (*_user_names(), _USER))
     return next((path.resolve() for path in paths if path.is_file()), None)
+
+
+def find_source(modules: Modules, module: str, stored: str, folder: Path) -> Path | None:
+    """By its stored location, if it has one. Or else as a program started in `folder` would."""
+    if stored and (file := find_location(stored, folder)):
+        return file
+    if module.partition(".")[0] in ("__main__", "__mp_main__"):
+        return find_location(Path(stored).name, folder) if stored else None
+    return modules.file(module, folder if stored else None)
 
 
 def module_name(name: str) -> str:

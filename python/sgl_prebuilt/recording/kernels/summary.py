@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from sgl_prebuilt._shared.messages import counted
-from sgl_prebuilt.recording.kernels.general import vary_options
 from sgl_prebuilt.recording.kernels.section import RecordedFunction, Specialisation, TritonSection
 
 _Difference = tuple[str, Any, Any]
@@ -45,21 +44,11 @@ def describe(section: TritonSection) -> list[str]:
     return [
         f"{listed}, for Triton {section.version}",
         *(
-            f"some launches of {kernel.function} need {feature}, so they are left to the JIT"
+            f"cannot serve some launches of {kernel.function}: they need {feature}"
             for kernel in kernels
             for feature in kernel.unsupported
         ),
-        *_advice_on_sizes(section),
     ]
-
-
-def _advice_on_sizes(section: TritonSection) -> list[str]:
-    options = vary_options(section)
-    advice = (
-        "These constexprs took several values, as a size would. To serve other values too, "
-        f"build with:\n  {' '.join(f'--vary {option}' for option in options)}"
-    )
-    return [advice] if options else []
 
 
 def summarise(section: TritonSection) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Usage:
     strides: set[str]
     #: Those that seem to shape a tile. The compiler has the last word on that.
     tiles: set[str]
+    has_product: bool
 
 
 def usage_of(sources: Mapping[str, list[str]], name: str) -> Usage:
@@ -47,6 +48,7 @@ def usage_of(sources: Mapping[str, list[str]], name: str) -> Usage:
             if "stride" in argument.lower() or all(_is_factor(node, parents) for node in nodes)
         },
         _tiles(sources, name, frozenset()) & uses.keys(),
+        any(isinstance(n, ast.Attribute) and n.attr.startswith("dot") for n in _body(function)),
     )
 
 

@@ -1,4 +1,4 @@
-"""A variant's flat list of arguments, as Triton passes it on to the code. For the worker."""
+"""A variant's flat list of arguments, as Triton passes it on to the code. It imports Triton."""
 
 import re
 from typing import Any
@@ -12,19 +12,6 @@ Param = tuple[str, str, int]
 
 class Unsupported(Exception):
     """Names a feature that the launcher does not provide."""
-
-
-def integers(function: Any, variant: dict[str, Any]) -> dict[str, Any]:
-    """Each argument's name if it is an i32, and None if not. For a tuple, a list of those."""
-    names = {name for name, type_, _ in variant["params"] if type_ == "i32"}
-
-    def named(name: str) -> Any:
-        if (shape := variant["tuples"].get(name)) is None:
-            return name if name in names else None
-        count = shape if isinstance(shape, int) else len(shape)
-        return [named(f"{name}.{index}") for index in range(count)]
-
-    return {name: named(name) for name in function.arg_names}
 
 
 def expand(params: list[Param], metadata: Any) -> tuple[list[Param], dict[str, Any]]:

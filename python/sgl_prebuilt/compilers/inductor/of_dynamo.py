@@ -1,0 +1,18 @@
+"""The adapter for Dynamo's traces. If it does not fit, graphs are still served."""
+
+from contextlib import suppress
+
+from sgl_prebuilt.capture.adapters import Adapter
+from sgl_prebuilt.capture.patches import Patch
+from sgl_prebuilt.compilers.inductor.state import SUBJECT
+
+
+def _patches() -> list[Patch]:
+    with suppress(ImportError):
+        from sgl_prebuilt.compilers.inductor.traces import PATCHES
+
+        return [] if any(patch.lack() for patch in PATCHES) else PATCHES
+    return []
+
+
+ADAPTER = Adapter(SUBJECT, _patches)

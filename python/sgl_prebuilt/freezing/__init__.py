@@ -1,0 +1,1 @@
+"""`sgl-prebuilt freeze`: from a command to a checked wheel, and the files for an image."""

@@ -1,0 +1,79 @@
+"""Runs the user's command under `record` or `run`. A server gets its traffic, and is stopped."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from sgl_prebuilt._shared.messages import counted
+from sgl_prebuilt.freezing.client import Client, Sent, ServerFailed
+from sgl_prebuilt.freezing.job import Job
+from sgl_prebuilt.freezing.progress import Progress
+from sgl_prebuilt.freezing.traffic import Request
+from sgl_prebuilt.recording.journal import Journal
+
+SGL_PREBUILT = sys.executable, "-m", "sgl_prebuilt"
+_POLL = 0.25
+
+
+class Ran(NamedTuple):
+    #: Empty if all went well.
+    failure: str
+    #: Of a server: where it listened, and what it was sent.
+    address: tuple[str, int] | None = None
+    sent: Sent | None = None
+
+
+@dataclass(frozen=True)
+class Runner:
+    command: Sequence[str]
+    requests: Sequence[Request]
+    generates_requests: bool
+    port: int | None
+    recording: Path
+    progress: Progress
+
+    def run(self, subcommand: Sequence[str], seed: int, env: Mapping[str, str]) -> Ran:
+        command = [*SGL_PREBUILT, *subcommand, "--", *self.command]
+        job = Job(command, {**os.environ, **env}, self.progress.log)
+        try:
+            return self._drive(job, seed)
+        except ServerFailed as error:
+            job.wait(5)  # for its last words
+            return Ran(str(error))
+        finally:
+            job.stop()
+
+    def _drive(self, job: Job, seed: int) -> Ran:
+        while (status := job.wait(_POLL)) is None:
+            self.progress.now_and_then(self._still_running)
+            if not (address := job.address(self.port)):
+                continue
+            client = Client(address, job.api_key())
+            if client.is_ready() and (self.requests or client.models):
+                self._send(client, address[1], seed)
+                return Ran("", address, client.sent)
+        if status:
+            return Ran(f"the command ended with status {status}")
+        if self.requests or self.port:
+            hint = "" if self.port else ". If its port is not the usual one, pass --port"
+            return Ran(f"the command ended before it had answered a request{hint}")
+        return Ran("")
+
+    def _send(self, client: Client, port: int, seed: int) -> None:
+        def progress() -> None:
+            self.progress.now_and_then(lambda: f"{client.sent.count} requests so far")
+
+        self.progress.say(f"the server is up on port {port}; sending it requests")
+        if self.generates_requests and client.models:
+            client.send_generated(seed, progress)
+        client.send_own(self.requests, progress)
+        self.progress.say(f"sent {counted(client.sent.count, 'request')}; stopping the server")
+
+    def _still_running(self) -> str:
+        count = len(Journal(self.recording).files())
+        compiled = f", and has compiled {counted(count, 'thing')}" if count else ""
+        hint = "" if self.port else " (A server on an unusual port needs --port.)"
+        return f"the command is running{compiled}.{hint}"
