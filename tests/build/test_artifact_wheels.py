@@ -59,9 +59,10 @@ def test_artifacts_alone_need_no_toolchain_and_live_side_by_side(lock, capsys):
         graph("softmax"),
         graph("on_cpu", unsupported="it has CPU kernels", python="cp39", packages={"a": "1"}),
     )
-    wheel, lines = build(capsys, lock)
+    refusal = command(capsys, "build", lock, "-o", lock.parent, status=1)
+    assert "cannot be served:\n  on_cpu: it has CPU kernels [a" in refusal
+    wheel, _ = build(capsys, lock, "--leave-out", "on_cpu")
     assert wheel.name == "recorded_kernels-1+cu129-py3-none-manylinux_2_28_x86_64.whl"
-    assert "left out on_cpu: it has CPU kernels" in lines
     required = headers(wheel, "METADATA").get_all("Requires-Dist")
     assert required[1:] == ["apache-tvm-ffi==0.1", "torch==2.11.0"]
     pack = open_pack(wheel)

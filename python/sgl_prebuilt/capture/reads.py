@@ -4,6 +4,7 @@ A *shortcut* is a result that lets a library skip its tracing. The library's own
 all that the trace read, so a shortcut is stored with this, and is served only if nothing differs.
 """
 
+import builtins
 import importlib.util
 import json
 import os
@@ -84,8 +85,8 @@ class Reads:
         self.add_module(module)
         names = {name for name in code.co_names if not name.startswith("__")}
         namespace = vars(sys.modules[module])
-        for name in names & namespace.keys():
-            owner = namespace[name]
+        for name in names & (namespace.keys() | vars(builtins).keys()):  # which one could hide
+            owner = namespace.get(name)
             members = names & vars(owner).keys() if isinstance(owner, type | ModuleType) else ()
             for place in (f"{module} {name}", *(f"{module} {name} {member}" for member in members)):
                 self.values.setdefault(place, _value_digest(place))

@@ -72,7 +72,16 @@ def test_a_cpu_without_the_instructions_is_a_miss(program):
 def test_code_for_other_threads_or_sizes_is_a_miss(program):
     threads, size = program.serve("torch.set_num_threads(1);go()", "go(rows=3)", status=1).results
     assert "the number of CPU threads is 1, not 2" in threads
-    assert "input 0 is float32[3, 32], not float32[64, 32]" in size
+    assert "x has the shape [3, 32] (recorded: [64, 32])" in size
+
+
+def test_without_a_compiler_a_missed_graph_runs_eagerly_and_is_reported_once(program):
+    steps = "go(rows=3)", "go(rows=5)", "go(lambda x, w: (x @ w).erf())", "go()"
+    served = program.serve(*steps, flags=())
+    eager = program.alone(*steps[:3], env={"TORCH_COMPILE_DISABLE": "1"})
+    assert served.results == [*eager.results, program.recorded.results[0]]
+    assert served.stderr.count("sgl-prebuilt: running it eagerly") == 2
+    assert served.summary["totals"] == {"hit": 1, "miss": 2, "allowed": 0}
 
 
 def test_prune_removes_a_graph_with_its_modules(program, tmp_path):

@@ -12,7 +12,6 @@ import concurrent.futures, os, sys, tempfile
 from types import SimpleNamespace
 from support import inductor_on_cpu
 import torch, triton, triton.language as tl
-from torch._dynamo.utils import counters
 from sgl_prebuilt import UnsupportedError
 
 def twin(x):  # another graph, with the kernel of `scale`
@@ -154,7 +153,6 @@ for step in sys.argv[1:]:
     except UnsupportedError:
         pass
     torch._dynamo.reset()
-print("hits", counters["aot_autograd"]["autograd_cache_hit"])
 """
 IN_WORKERS = """
 import sys
@@ -193,9 +191,8 @@ def test_a_graph_is_served_as_it_was_tuned_and_a_changed_one_is_a_miss(machine, 
     steps += "go(guarded,cpu_backend='cpp')"
     run = machine.serve(steps, "--strict", **machine.elsewhere(tmp_path), status=1)
     assert report(run) == {"launches": machine.recorded["launches"], "tools": [], "timings": 0}
-    assert "hits 1" in run.stdout
     causes = [
-        "torch.compile(scale) is not as recorded: input 0 is float32[100], not float32[4096]",
+        "(scale) was not recorded at these sizes: x has the shape [100] (recorded: [4096])",
         "config.max_fusion_size is 3, not 64",
         "default_dtype is torch.bfloat16, not torch.float32",
         "torch.compile(<lambda>) is in no pack",
@@ -308,7 +305,7 @@ def test_other_sizes_are_served_within_the_guards_and_an_unlaunched_kernel_is_a_
         launch["cubin"] for launch in recorded["launches"]
     ]
     other_size, miss = misses(run)
-    assert "was recorded only for other sizes, where " in other_size
+    assert "x has the shape [50] (recorded: [101 or more])" in other_size
     assert "_cos_" in miss and "was not launched when its graph was recorded" in miss
 
 
@@ -345,7 +342,7 @@ def test_prune_removes_a_graph_whole_and_keeps_what_another_shares(fresh, tmp_pa
     assert [launch["symbol"] for launch in recorded["launches"]] == [shared]
     graphs = "--kernel=torch.compile(scale)", "--kernel=torch.compile(guarded)"
     assert f"removed {own} [" in commands.cli("prune", fresh.lock, *graphs).stdout
-    assert names() == {"torch.compile(twin)", shared}
+    assert names() - {"the digest of torch"} == {"torch.compile(twin)", shared}
     fresh.install()
     served_as_recorded(fresh, "go(twin)", recorded, tmp_path)
 
@@ -356,7 +353,10 @@ def test_a_missed_graph_warns_once_and_is_recorded(machine, tmp_path):
     assert run.stderr.count("falling back to the JIT: torch.compile(<lambda>)") == 1
     assert run.stderr.count("sgl-prebuilt: falling back") == 1
     names = {found.name for found in machine.artifacts("inductor", lock)}
-    assert names == {"torch.compile(<lambda>)", report(run)["launches"][1]["symbol"]}
+    assert names - {"the digest of torch"} == {
+        "torch.compile(<lambda>)",
+        report(run)["launches"][1]["symbol"],
+    }
 
 
 def test_graphs_that_torchs_cache_does_not_hold_are_served(fresh, tmp_path):

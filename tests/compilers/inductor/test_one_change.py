@@ -38,6 +38,17 @@ EDITS = {
     "frozen": ["a scalar weight", "weights that were equal"],
     "mutating": ["inputs that share memory"],
     "own_kernel": ["a constant of a kernel's helper"],
+    "model": [
+        *("a global", "an entry of a table", "a closure", "a default", "a method"),
+        *("a class's attribute", "a method of torch's", "a function of torch's for another"),
+        *("a new entry", "a module's new attribute", "a hidden builtin"),
+        *("a field", "a new field", "an instance's method"),
+        *("training mode", "another layer", "one more layer", "a hook", "a global hook"),
+        *("a weight's dtype", "a weight that learns", "an argument", "an input's dtype"),
+        *("an input's strides", "a dynamic input"),
+    ],
+    "reading": ["an environment variable"],
+    "assuming": ["a result that is assumed constant"],
 }
 UNCHANGED = [f"{program}:nothing" for program in EDITS]
 EDITED = [f"{program}:{edit}" for program, edits in EDITS.items() for edit in edits]
@@ -108,6 +119,8 @@ def test_every_edit_and_a_seeded_share_of_the_settings(cases):
         assert served[case]["code"] == cases.recorded[case]["code"], case
     assert [case for case in UNCHANGED if served[case]["generated"]] == []
     assert served["attention:nothing"]["traced"] == served["layers:nothing"]["traced"] == 0
+    skipped = {case for case in UNCHANGED if not served[case]["traced by Dynamo"]}
+    assert skipped >= {f"{program}:nothing" for program in ("model", "attention", "layers")}
     for case, cause in {
         "attention:the math backend": "flash_sdp_enabled is False, not True",
         "custom_op:a fake's dtype": "what the graph's ops return differs",

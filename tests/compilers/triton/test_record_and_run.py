@@ -176,8 +176,11 @@ def test_a_run_with_another_triton_loses_nothing(benches, bench, tmp_path):
 def test_what_cannot_be_served_is_named_and_left_out_by_variant(bench, tmp_path):
     lock, steps = tmp_path / "some.lock", "with_a_class with_a_number"
     stderr = bench.app("record", "-o", lock, steps=steps).stderr
-    assert "some launches of mark need a Python class at compile time (Marker)" in stderr
-    result = report(bench.app("run", "--pack", commands.build(lock, output=tmp_path), steps=steps))
+    assert "some launches of mark: they need a Python class at compile time (Marker)" in stderr
+    refusal = commands.cli("build", lock, "-o", tmp_path, status=1).stderr
+    assert "a launch of mark: it needs a Python class" in refusal
+    wheel = commands.build(lock, *refusal.rpartition("pass: ")[2].split(), output=tmp_path)
+    result = report(bench.app("run", "--pack", wheel, steps=steps))
     assert [len(result[by]) for by in ("served", "jit")] == [1, 1]
     wheel = commands.build(lock, "--leave-out", "mark", output=tmp_path)
     assert not any(unit.variants for _, _, unit in open_pack(wheel).units())

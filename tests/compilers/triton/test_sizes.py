@@ -1,6 +1,7 @@
 """General variants: sizes that were never recorded get a variant that is valid for them."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -62,16 +63,25 @@ for step in sys.argv[1:]:
 def machine(tmp_path_factory, driver):
     machine = Machine(tmp_path_factory.mktemp("sizes"), driver)
     machine.write(PROGRAM)
-    machine.advice = machine.record("recorded()").stderr
+    machine.record("recorded()")
     machine.build("--vary", "batched.BATCH", "--vary", "batched.TILE=16,32,64")
     units = open_pack(machine.wheel).units()
     machine.entries = {e.cubin: e for _, _, unit in units for e in unit.variants.values()}
     return machine
 
 
-def test_record_points_out_constexprs_that_are_sizes(machine):
-    advice = "--vary batched.BATCH --vary batched.TILE=16,32,64 --vary fraction.COUNT\n"
-    assert advice in machine.advice
+def test_with_no_option_the_build_is_for_the_recorded_gpu_and_past_the_recorded_values(
+    machine, tmp_path
+):
+    built = commands.cli("build", machine.lock, "-o", tmp_path, "--leave-out=fill", "--name=plain")
+    wheel = Path(built.stdout.strip())
+    assert open_pack(wheel).manifest.targets == ["sm_90a"]
+    assert "fraction" not in built.stderr.partition("not for")[2]  # a guess that did not compile
+    steps = [f"batchedGO(tensor(),77,{tile},9)" for tile in (4, 32, 256, 512)]
+    strict = "run", "--strict", "--pack", wheel
+    run = machine.app(*strict, steps=[*steps, "fractionGO(tensor(),6)"], status=1)
+    assert [launch["params"][1] for launch in report(run)["served"]] == [77] * 3
+    assert "TILE is 512" in run.stderr and "COUNT is 6" in run.stderr
 
 
 def test_whatever_the_sizes_the_variant_promises_nothing_that_they_break(machine):

@@ -61,3 +61,44 @@ def test_a_replayed_tuning_equals_the_real_one(tmp_path, driver, version):
     for replayed in (machine.record("-1"), machine.serve("-1", "--strict")):
         assert report(replayed)["timings"] == 0
         assert results(replayed) == results(real)
+
+
+SIZED = """
+import torch
+
+def timing(call, quantiles):
+    \"""Each program costs a little, and so does each idle thread. It also spoils the output.\"""
+    from support.triton_on_cpu import jit_launches, timings
+    timings.append(call())
+    out.add_(1)
+    programs = jit_launches.pop()["grid"][0]
+    return [programs + tried[-1] / 100] * 3
+
+@triton.autotune([triton.Config({"BLOCK": n}) for n in (16, 4096)], [], do_bench=timing)
+@triton.jit
+def clear(out, size, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 0, at < size)
+
+tried = []
+for size in map(int, sys.argv[1:]):
+    out = tensor(size)
+    grid = lambda meta: (tried.append(meta["BLOCK"]) or triton.cdiv(size, meta["BLOCK"]),)
+    clear[grid](out, size)
+    print("RESULT", size, clear.best_config.kwargs["BLOCK"], int(out[0]))
+"""
+
+
+@pytest.mark.parametrize("order", [["1 100000 90000"], ["100000", "1"]], ids=["one run", "two"])
+def test_the_order_of_the_recorded_sizes_does_not_decide_the_config(tmp_path, driver, order):
+    machine = Machine(tmp_path, driver)
+    machine.write(SIZED)
+    runs = [machine.record(sizes) for sizes in order]
+    assert sum(report(run)["timings"] for run in runs) == 4
+    # Only a key's first launch may run the kernel more than once, as under the JIT.
+    assert all(line.endswith(" 0") for line in results(runs[0])[1:])
+    machine.build()
+    for sizes in ("2 300000 5", "300000 2 50000"):
+        served = machine.serve(sizes, "--strict")
+        expected = [f"RESULT {n} {16 if int(n) < 10 else 4096} 0" for n in sizes.split()]
+        assert (results(served), report(served)["timings"]) == (expected, 0)

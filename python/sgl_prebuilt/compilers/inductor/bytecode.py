@@ -7,9 +7,10 @@ can be compared. Dynamo's own guards are then built on the live objects, as afte
 import dis
 import enum
 import json
+import os
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from types import CodeType
 from typing import Any, NamedTuple
@@ -37,6 +38,11 @@ _CONSTANTS = (type(None), type(...), bool, int, float, complex, str, type, enum.
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 #: Dynamo calls these as it traces, and guards nothing.
 _FOLDED = frozenset({"find_spec"})
+#: It guards no global of the standard library either. These modules have none that changes.
+_STATELESS = frozenset(
+    "_collections_abc _weakrefset abc builtins collections contextlib copy copyreg dataclasses "  # noqa: SIM905
+    "enum functools inspect itertools math numbers operator types typing weakref".split()
+)
 
 
 class Call(NamedTuple):
@@ -63,9 +69,12 @@ class Outputs(NamedTuple):
     ambient: list[tuple[Source, str]]
     ordered: list[Source]
     is_plain: bool
+    #: The modules that it has read globals of.
+    modules: set[str]
 
     @classmethod
-    def of(cls, output: Any) -> "Outputs":
+    def of(cls, output: Any, guarded: Iterable[Any]) -> "Outputs":
+        """`guarded` are the values of its guards."""
         kinds = ((guard.originating_source, guard.create_fn_name()) for guard in output.guards)
         return cls(
             set(output.installed_globals),
@@ -77,6 +86,12 @@ class Outputs(NamedTuple):
                 or output.shape_env.specializations
                 or getattr(output, "torch_function_subclass_inlined", False)
             ),
+            set(output.import_sources.values())
+            | {
+                "os"
+                for value in guarded
+                if any(value is each for each in (os, os.environ, os.getenv))
+            },
         )
 
 
@@ -116,7 +131,10 @@ def saved(
     """Raises UnsupportedError, with the reason, if Dynamo has to trace it at each start."""
     others = [name for name in outputs.installed if conditions.renamed(name) == name]
     unknown = next((check for check in checks if check.digest == UNKNOWN), None)
+    tops = {name.partition(".")[0] for name in outputs.modules}
+    stateful = sorted(tops & sys.stdlib_module_names - _STATELESS)
     for obstacle in (
+        stateful and f"it uses the module {stateful[0]}",
         facts.get(_OBSTACLE) or tracing.obstacle,
         any(name.startswith("__resume") for name in others) and "it has a graph break",
         len(tracing.entries) != 1 and "it has a backward pass, or calls code that is not torch's",

@@ -8,8 +8,9 @@ import enum
 import io
 import pickle
 import re
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache, partial
 from types import (
@@ -29,6 +30,7 @@ from torch._guards import Source
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from sgl_prebuilt.capture.values import captured, code_digest, opaque, outline
+from sgl_prebuilt.compilers.inductor.ownership import is_foreign
 
 #: Dynamo puts the builtins among a function's globals, under a name that differs in each process.
 BUILTINS = "__sgl_prebuilt_builtins"
@@ -56,6 +58,8 @@ class Check(NamedTuple):
     #: The name of Dynamo's guard, and its further arguments.
     kind: str
     keywords: dict[str, Any]
+    #: Those of the value's fields that the traced code names, and that have no guard of their own.
+    fields: tuple[str, ...] = ()
     digest: str = ""
 
 
@@ -97,6 +101,10 @@ class Frame:
     def value(self, source: Source) -> Any:
         return source.get_value(self.scope, self._helpers, self._values)  # type: ignore[arg-type]
 
+    def values(self) -> list[Any]:
+        """All that have been asked for, and the objects on the way to them."""
+        return list(self._values.values())
+
     def satisfies(self, guard: str) -> bool:
         return bool(eval(_compiled(guard), self._helpers | self.scope))
 
@@ -127,7 +135,8 @@ class Frame:
             case "DICT_KEYS_MATCH" | "MAPPING_KEYS_CHECK":
                 return f"{self._of_class(type(value))} {self._constant(list(value))}"
             case "TYPE_MATCH":
-                return f"{self._of_class(type(value))} {_of_instance(value, numbers)}"
+                members = _members(value, check.fields)
+                return f"{self._of_class(type(value))} {_of_instance(value, numbers)} {members}"
             case "TENSOR_MATCH":
                 return f"{self._of_class(type(value))} {_of_tensor(value, numbers)}"
             case "EQUALS_MATCH" | "CONSTANT_MATCH" | "BOOL_MATCH" | "NONE_MATCH":
@@ -158,7 +167,8 @@ class Frame:
         if isinstance(value, type):
             return self._of_class(value)
         if isinstance(value, ModuleType):
-            return value.__name__
+            is_stock = not is_foreign(value)  # whose submodules come as they are imported
+            return value.__name__ if is_stock else f"{value.__name__} {_members(value)}"
         if kind is CodeType:
             return code_digest(value)
         if kind is FunctionType:
@@ -172,12 +182,18 @@ class Frame:
 
 def checks_of(output: Any, frame: Frame) -> list[Check]:
     """`output` is Dynamo's OutputGraph. Each gets the digest that it has for this frame."""
-    found = []
+    found, guarded = [], {guard.name for guard in output.guards}
+    traced = output.tracing_context.traced_code
+    named = {
+        name for code in traced for name in (*code.co_names, *code.co_consts) if type(name) is str
+    }
     for guard in sorted(output.guards, key=lambda g: (renamed(g.name), g.create_fn_name())):
         if (kind := guard.create_fn_name()) not in AMBIENT:
             keywords = getattr(guard.create_fn, "keywords", {})
             kept = {n: v for n, v in keywords.items() if n not in ("value", "recompile_hint")}
-            found.append(Check(guard.originating_source, kind, kept))
+            own = _fields(frame.value(guard.originating_source)) if kind == "TYPE_MATCH" else {}
+            unguarded = (n for n in named & own.keys() if f"{guard.name}.{n}" not in guarded)
+            found.append(Check(guard.originating_source, kind, kept, tuple(sorted(unguarded))))
     return [c._replace(digest=text) for c, text in zip(found, frame.digests(found), strict=True)]
 
 
@@ -241,6 +257,21 @@ def _of_member(pair: tuple[str, Any]) -> str:
     if type(inner) is FunctionType:
         return f"{name} {_of_function(inner)}"
     return "" if name.startswith("_") or isinstance(inner, _NATIVE) else f"{name} {outline(inner)}"
+
+
+def _fields(value: Any) -> Mapping[str, Any]:
+    return {} if isinstance(value, type | torch.Tensor) else getattr(value, "__dict__", {})
+
+
+def _members(value: Any, shown: Sequence[str] = ()) -> str:
+    """Dynamo often has no guard for a key or an attribute that it has found to be absent."""
+    if isinstance(value, dict):
+        return "" if value is sys.modules else outline(tuple(value))
+    own = _fields(value)
+    names = [name for name in own if not name.startswith("__") and "dynamo" not in name]
+    for table in ("_parameters", "_buffers", "_modules") if _is_layer(value) else ():
+        names += own[table]
+    return f"{sorted(names)} {[outline(own.get(name)) for name in shown]}"
 
 
 def _of_instance(value: Any, numbers: dict[object, int]) -> str:

@@ -158,7 +158,7 @@ def note_graph(key: str, graph: Any, entry: bytes = b"") -> None:
             reason = f"{inputs[GENERATED_AGAIN]}, and with {option} no code is made untimed"
             return _refuse(key, reason)
     _note(key, files, graph, inputs)
-    hashing.keep()
+    hashing.keep(key)
 
 
 def _note(

@@ -5,8 +5,8 @@ the further facts are in doubt, Inductor runs, and each kernel that it asks for 
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -103,7 +103,7 @@ def _generate(compile: Callable[[], Any], module: Any, inputs: Any, key: str) ->
             return _after_a_miss(compile, module, request)
         with (
             _surviving(module, request, doubt.miss),
-            _at_recorded_sizes(inputs, doubt.recorded.hints),
+            _at_recorded_sizes(inputs, key, doubt.recorded),
             broker.serving(request, doubt.miss),
             during(loading=True, backend_hash=doubt.recorded.backend_hash),
             config.patch(compile_threads=1),  # a worker would not know the recorded tunings
@@ -135,13 +135,16 @@ def _surviving(module: Any, request: Request, miss: Miss | None = None) -> Itera
         raise eager.RunEagerly(spare) from None
 
 
-@contextmanager
-def _at_recorded_sizes(inputs: Any, hints: Mapping[str, int]) -> Iterator[None]:
-    """Inductor chooses kernels by the first sizes that it meets, and guards what it relies on."""
+def _at_recorded_sizes(inputs: Any, key: str, recorded: Facts) -> Any:
+    """Inductor chooses kernels by the first sizes that it meets, and guards what it relies on.
+
+    It is shown the recorded ones only if this call satisfies the guards that came of those.
+    """
     nodes = [value.node for value in inputs if isinstance(value, torch.SymInt)]
-    wanted = {node.expr: hints[str(node.expr)] for node in nodes if str(node.expr) in hints}
-    with mock.patch.dict(nodes[0].shape_env.var_to_hint_override if nodes else {}, wanted):
-        yield
+    hints = {n.expr: recorded.hints[str(n.expr)] for n in nodes if str(n.expr) in recorded.hints}
+    if not (hints and state.tracing and key in state.tracing.recorded_graphs):
+        return nullcontext()
+    return mock.patch.dict(getattr(nodes[0].shape_env, "backed_var_to_val", {}), hints)
 
 
 def _refuse(compile: Callable[[], Any], obstacle: str) -> Any:

@@ -18,11 +18,13 @@ from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch
 from sgl_prebuilt.capture.requests import Request, version_of
 from sgl_prebuilt.capture.values import opaque
-from sgl_prebuilt.compilers.inductor.state import KIND, SUBJECT, is_in_use
+from sgl_prebuilt.compilers.inductor.state import KIND, ORIGIN, SUBJECT, is_in_use
 
 _FILE = "digest"
 #: The endings of the files that either digest covers.
 _HASHED = ".py", "/libtriton.so", "/script.ld", "/interface.cpp"
+#: Triton's, once something has asked for it.
+_computed: dict[str, bytes] = {}
 
 
 @cache
@@ -34,22 +36,12 @@ def recall_torch() -> None:
             torch_key.set(known)
 
 
-@cache
-def keep() -> None:
-    """Once a graph has been recorded, for which both have been computed."""
-    digests = {"torch": sys.modules["torch._inductor.codecache"].torch_key()}
-    if (
-        getattr(
-            key := getattr(sys.modules.get("triton.runtime.cache"), "triton_key", None),
-            "__module__",
-            "",
-        )
-        == "triton.runtime.cache"
-    ):
-        digests["triton"] = key().encode()
+def keep(graph: str) -> None:
+    """As parts of the graph with this key."""
+    digests = {"torch": sys.modules["torch._inductor.codecache"].torch_key(), **_computed}
     for package, digest in digests.items():
-        if (request := _request(package)) and not broker.find(request):
-            broker.keep(request.made({_FILE: digest}), KIND)
+        if request := _request(package):
+            broker.keep(request.made({_FILE: digest}), KIND, [graph])
 
 
 def _recalled(package: str) -> bytes | None:
@@ -62,6 +54,7 @@ def _name(package: str) -> str:
     return f"the digest of {package}"
 
 
+@cache
 def _request(package: str) -> Request | None:
     """None if the package is not as an installer has left it."""
     site, version = Path(str(sys.modules[package].__file__)).parent.parent, version_of(package)
@@ -74,7 +67,7 @@ def _request(package: str) -> Request | None:
             _is_intact(f"{site}/{n}", sha, int(size), installed_at) for n, sha, size in rows
         ):
             facts = {"its files": opaque(repr(rows))}
-            return Request(KIND, _name(package), "this machine", facts, {package: version})
+            return Request(KIND, _name(package), ORIGIN, facts, {package: version})
     return None
 
 
@@ -89,8 +82,8 @@ def _is_intact(path: str, listed: str, size: int, installed_at: int) -> bool:
 def _recalling(original: Callable[[], str]) -> Callable[[], str]:
     @cache
     def recalled() -> str:
-        known = _recalled("triton")
-        return original() if known is None else known.decode()
+        known = _computed["triton"] = _recalled("triton") or original().encode()
+        return known.decode()
 
     return lambda: recalled()
 

@@ -13,6 +13,8 @@ from sgl_prebuilt.compilers.inductor.conditions import WEAKLY_DYNAMIC, Check, Fr
 _ROOT = re.compile(r"\b[LG]\['(\w+)'\]")
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 _RANGE = re.compile(r"(?:(\d+) <= )?N(?: and N)?(?: <= (\d+))?")
+#: Inductor guards that sizes fit 32 bits, which no user needs to hear of.
+_ANY = 2**31 - 1
 #: A larger integer is unlikely to be a size, and may be private.
 _LARGEST_SHOWN = 10**6
 _MAX_ALTERNATIVES = 6
@@ -104,7 +106,7 @@ def _limits(source: Any, size: Sequence[int | None], guards: list[str]) -> list[
 
 
 def _shown_range(low: int, high: float) -> str:
-    if high == math.inf:
+    if high >= _ANY:
         return f"{low} or more" if low else "any"
     return str(low) if low == high else f"{low} to {int(high)}"
 

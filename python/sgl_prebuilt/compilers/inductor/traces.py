@@ -8,7 +8,7 @@ import copy
 import inspect
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -78,8 +78,9 @@ class Tracing:
     """The trace that this thread is making."""
 
     frame: Frame
-    #: The recorded one that it follows.
+    #: The recorded one that it follows, and the keys of that one's graphs.
     model: Sizes | None
+    recorded_graphs: Sequence[str]
     #: The keys of the entries that it has asked Inductor and AOTAutograd for.
     graphs: list[str] = field(default_factory=list)
     entries: list[str] = field(default_factory=list)
@@ -108,7 +109,9 @@ def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return ConvertFrameReturn(frame_exec_strategy=_SKIP, apply_to_code=False)
 
     model = same or next(iter(fitting), None)
-    tracing = Tracing(frame, model.sizes if model else None)
+    tracing = Tracing(
+        frame, *((model.sizes, model.found.artifact.parents) if model else (None, ()))
+    )
     facts = bytecode.facts_of(call) if broker.recording else {}
     with during(tracing=tracing, size_miss=miss):
         result = original(*args, **kwargs)
@@ -224,7 +227,9 @@ def _build_guards(
             sizes.inherited(layouts, tracing.frame),
         )
         (read := Reads()).add_traced(output.tracing_context.traced_code)
-        tracing.guarded = _Guarded(found, checks, read, bytecode.Outputs.of(output))
+        tracing.guarded = _Guarded(
+            found, checks, read, bytecode.Outputs.of(output, tracing.frame.values())
+        )
 
 
 def _what_is_dynamic(

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -41,5 +42,6 @@ def ensure_writable() -> object:
 def _own_cache_is_writable() -> bool:
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")  # noqa: PTH111 (never raises)
     folder = Path(os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache").absolute()
-    existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
-    return os.access(existing, os.W_OK)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)

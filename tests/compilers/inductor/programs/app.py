@@ -14,6 +14,7 @@ import re
 import sys
 
 import torch
+import traced
 from changes import EDITS, settings
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import PyCodeCache
@@ -22,6 +23,7 @@ from workloads import PROGRAMS
 
 from support.triton_real_driver import fake
 
+PROGRAMS |= {each.__name__: each for each in (traced.model, traced.assuming, traced.reading)}
 TENSORS = torch.Tensor, torch.nn.Parameter
 
 
@@ -48,11 +50,12 @@ def outcome(program, change):
         "code": [wrapper, launches, constants, str(result.dtype), result.stride()],
         "generated": counters["inductor"]["fxgraph_cache_miss"],
         "traced": counters["aot_autograd"]["autograd_cache_miss"],
+        "traced by Dynamo": counters["stats"]["unique_graphs"],
     }
 
 
 def main(mode, *cases):
-    changes = {"nothing": lambda: None, **EDITS, **settings()}
+    changes = {"nothing": lambda: None, **EDITS, **traced.EDITS, **settings()}
     if mode == "list":
         return print("settings", json.dumps(list(settings())))
     if mode == "cold":

@@ -1,0 +1,110 @@
+"""Functions whose tracing is skipped, and edits that no file shows. Dynamo guards only some."""
+
+import os
+from functools import partial
+from os import getenv
+from types import ModuleType, SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+OFFSET, TABLE = 1, {"rate": 2}
+given = SimpleNamespace(prepare=lambda model: None, x=lambda: torch.ones(8, 16), keywords={})
+given.constant = 2
+
+
+def scaled_by(factor):
+    return lambda x, power=2: x**power * factor
+
+
+def looked_up(table):
+    try:
+        return table["extra"] + abs(-1)
+    except KeyError:
+        return abs(-2)
+
+
+scale, settings = scaled_by(3), ModuleType("settings")
+
+
+class Model(nn.Module):
+    shift = 5
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.ReLU(), nn.Tanh(), nn.Dropout()])
+        self.weight, self.eps = nn.Parameter(torch.ones(16), requires_grad=False), 0.5
+
+    def helper(self, x):
+        return F.silu(x) + self.shift
+
+    def forward(self, x, negate=False):
+        for layer in self.layers:
+            x = layer(x)
+        x = scale(self.helper(x) * self.weight) + OFFSET + self.eps * TABLE["rate"]
+        x = x + getattr(self, "bias", 0) + getattr(settings, "bias", 0) + looked_up(TABLE)
+        return -x if negate else x
+
+
+def model():
+    given.prepare(made := Model().eval())
+    return torch.compile(made)(given.x(), **given.keywords)
+
+
+@torch.compiler.assume_constant_result
+def _constant(read=lambda: given.constant):
+    return read()
+
+
+def assuming():
+    return torch.compile(lambda x: x * _constant())(torch.ones(8))
+
+
+def reading():
+    return torch.compile(lambda x: x * int(getenv("A_NUMBER", "7")))(torch.ones(8))
+
+
+def _on_the_model(edit):
+    return partial(setattr, given, "prepare", edit)
+
+
+def _with_input(make):
+    return partial(setattr, given, "x", make)
+
+
+def _marked(x):
+    torch._dynamo.mark_dynamic(x, 0)
+    return x
+
+
+_doubling = lambda module, inputs, output: output * 2  # noqa: E731
+EDITS = {
+    "a global": partial(globals().update, OFFSET=4),
+    "an entry of a table": partial(TABLE.update, rate=3),
+    "a closure": partial(globals().update, scale=scaled_by(4)),
+    "a default": partial(setattr, scale, "__defaults__", (3,)),
+    "a method": partial(setattr, Model, "helper", lambda self, x: x.cos()),
+    "a class's attribute": partial(setattr, Model, "shift", 6),
+    "a method of torch's": partial(setattr, nn.ReLU, "forward", nn.Sigmoid.forward),
+    "a function of torch's for another": partial(setattr, F, "silu", F.mish),
+    "an environment variable": partial(os.environ.update, A_NUMBER="8"),
+    "a new entry": partial(TABLE.update, extra=5),
+    "a module's new attribute": partial(setattr, settings, "bias", 2),
+    "a hidden builtin": partial(globals().update, abs=lambda n: 9),
+    "a field": _on_the_model(lambda model: setattr(model, "eps", 0.25)),
+    "a new field": _on_the_model(lambda model: setattr(model, "bias", 1)),
+    "an instance's method": _on_the_model(lambda model: setattr(model, "helper", torch.sin)),
+    "training mode": _on_the_model(nn.Module.train),
+    "another layer": _on_the_model(lambda model: model.layers.__setitem__(0, nn.GELU())),
+    "one more layer": _on_the_model(lambda model: model.layers.append(nn.Sigmoid())),
+    "a hook": _on_the_model(lambda model: model.layers[1].register_forward_hook(_doubling)),
+    "a global hook": partial(nn.modules.module.register_module_forward_hook, _doubling),
+    "a weight's dtype": _on_the_model(nn.Module.double),
+    "a weight that learns": _on_the_model(nn.Module.requires_grad_),
+    "an argument": partial(given.keywords.update, negate=True),
+    "an input's dtype": _with_input(lambda: torch.ones(8, 16).half()),
+    "an input's strides": _with_input(lambda: torch.ones(16, 8).T),
+    "a dynamic input": _with_input(lambda: _marked(torch.ones(8, 16))),
+    "a result that is assumed constant": partial(setattr, given, "constant", 3),
+}

@@ -1,0 +1,161 @@
+"""Dynamo's traces: any order of calls is served, a miss runs eagerly, and `verify` sees an edit."""
+
+import itertools
+import shutil
+
+import pytest
+
+from support import commands
+from support.stored import places_of
+from support.triton_programs import report
+from support.triton_stubs import TRITON_OF_TORCH, StubMachine, misses
+
+pytestmark = pytest.mark.toolchain
+MODEL = """
+import os, torch
+
+def plain(x):
+    "PLANTED in a docstring"
+    return x * 2 + 1
+
+def broken(x):
+    x = x.sin()
+    torch._dynamo.graph_break()
+    return x.cos()
+
+def trained(x):
+    return (x * x).sum()
+
+def quoting(x):
+    return x - 1, os.environ["A_TOKEN"]
+
+def swap(graph):  # with no `uuid`, so that the code is generated again at each start
+    pass
+"""
+PROGRAM = """
+import sys
+from support import inductor_on_cpu
+import torch, model
+from sgl_prebuilt import UnsupportedError
+from torch._dynamo.utils import counters
+
+def go(function, *shapes, grad=False, **options):
+    torch._dynamo.reset()
+    counters.clear()
+    compiled, before = torch.compile(function, **options), len(inductor_on_cpu.events["launches"])
+    for shape in shapes:
+        output = compiled(x := torch.ones(shape, requires_grad=grad))
+        if grad:
+            output.backward()
+    launched = len(inductor_on_cpu.events["launches"]) - before
+    total = float((x.grad if grad else output[0]).sum())
+    print("RESULT", counters["stats"]["unique_graphs"], launched, total)
+
+def uncached(*shapes):
+    options = {"post_grad_custom_post_pass": model.swap}
+    go(lambda x: x.tanh(), *shapes, dynamic=True, options=options)
+
+for step in sys.argv[1:]:
+    try:
+        eval(step, vars(model) | globals())
+    except UnsupportedError:
+        pass
+"""
+RECORDED = [
+    *(f"go({name},800,300,grad={name == 'trained'})" for name in ("plain", "broken", "trained")),
+    "go(plain,(8,100),dynamic=True)",
+    "go(quoting,8)",
+    "uncached(5000)",
+    "torch.compile(trained,dynamic=False)(torch.ones(2,2,requires_grad=True))",
+]
+
+
+def results(run):
+    """For each step: how many graphs Dynamo traced, how many kernels ran, and a sum."""
+    lines = (line.split()[1:] for line in run.stdout.splitlines() if line.startswith("RESULT"))
+    return [(int(traced), int(launched), float(total)) for traced, launched, total in lines]
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    machine = StubMachine(tmp_path_factory, TRITON_OF_TORCH, PROGRAM)
+    (machine.folder / "model.py").write_text(MODEL)
+    machine.env["A_TOKEN"] = "PLANTED_VALUE"
+    machine.recorded = machine.record(RECORDED)
+    machine.install()
+    return machine
+
+
+def bare(machine, folder):
+    shutil.copy(machine.folder / "model.py", folder)
+    return machine.elsewhere(folder)
+
+
+def test_the_order_of_the_first_calls_does_not_decide_what_is_served(machine, tmp_path):
+    orders = [",".join(map(str, order)) for order in itertools.permutations((500, 800), 2)]
+    steps = [
+        f"go({name},{order},grad={name == 'trained'})"
+        for name in ("plain", "broken", "trained")
+        for order in orders
+    ]
+    steps += ["go(plain,(32,32),(5,9),dynamic=True)", "uncached(7)"]
+    run = machine.serve(steps, "--strict", **bare(machine, tmp_path))
+    assert (report(run)["tools"], report(run)["timings"]) == ([], 0)
+    assert [launched for _, launched, _ in results(run)] == [2, 2, 4, 4, 4, 4, 2, 1]
+    traced = [count > 0 for count, _, _ in results(run)]
+    assert traced == [False, False, True, True, True, True, False, True]
+    assert (
+        "(broken) is traced at each start, because it has a graph break" in machine.recorded.stderr
+    )
+
+
+def test_a_size_that_no_trace_has_is_named_as_the_program_has_it(machine):
+    (miss,) = misses(machine.serve("go(plain,1)", "--strict", status=1))
+    assert "x has the shape [1] (recorded: [2 or more, 2 or more] or [2 or more] or [800])" in miss
+
+
+def test_with_no_compiler_a_miss_runs_eagerly_and_hides_no_later_graph(machine, tmp_path):
+    many = ",".join(f"(2,2,{n})" for n in range(2, 300))  # more than Dynamo's limits allow
+    steps = [f"go(plain,{many},800)", "go(lambda*x:x[0]+4,3)", "go(plain,(1,1,1),fullgraph=True)"]
+    steps += [
+        "go(lambda*x:(x[0]*5).sum(),3,grad=True)",
+        "go(trained,(2,2),dynamic=False,grad=True)",
+    ]
+    options = bare(machine, tmp_path)
+    options["env"]["SGLPREBUILT_MISSES"] = str(tmp_path / "misses")
+    run = machine.serve(steps, **options)
+    after_many, *others, backward = results(run)
+    assert after_many[:2] == (0, 1)
+    assert [row[1:] for row in others] == [(0, 5), (0, 3), (0, 15)]
+    assert backward[1] == 1  # its forward pass was recorded
+    assert report(run)["tools"] == []
+    assert run.stderr.count("sgl-prebuilt: running it eagerly") == 5
+    assert len(list((tmp_path / "misses").glob("*.miss"))) == 5
+
+
+def test_a_trace_holds_no_docstring_and_no_variables_value(machine):
+    assert places_of("PLANTED", machine.lock) == []
+    assert "(quoting) is traced at each start" in machine.recorded.stderr
+
+
+def test_verify_fails_after_an_edit_but_not_after_another_line_ending(machine, tmp_path):
+    def verify(*arguments, status=0):
+        path = [machine.wheel.parent, *machine.path]
+        return commands.cli("verify", *arguments, path=path, cwd=tmp_path, status=status).stdout
+
+    for name in ("kernels.lock", "app.py"):
+        shutil.copy(machine.folder / name, tmp_path)
+    assert "model.py cannot be found" in verify("kernels.lock")
+    (tmp_path / "model.py").write_text(MODEL, "utf-8-sig", newline="\r\n")
+    assert "model.py" not in verify("kernels.lock") + verify(machine.wheel)
+    (tmp_path / "model.py").write_text(MODEL.replace("x * 2", "x * 3"))
+    for subject in ("kernels.lock", machine.wheel):
+        said = verify(subject, status=1)
+        assert "changed: the traced source of torch.compile(plain): model.py differs" in said
+    commands.cli("prune", "kernels.lock", "--changed", path=machine.path, cwd=tmp_path)
+    assert "(plain)" not in commands.cli("list", tmp_path / "kernels.lock").stdout
+    assert ": ok;" in verify("kernels.lock")
+
+    (other := tmp_path / "torch-9.9.dist-info").mkdir()
+    (other / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 9.9\n")
+    assert "torch 9.9 is installed" in verify(machine.wheel, status=1)
