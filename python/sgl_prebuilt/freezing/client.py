@@ -91,7 +91,7 @@ class Client:
             progress()
         for model in self.models[1:]:  # LoRA adapters
             for size in (1, 3, 16):
-                wave = (traffic.request([], 9 * size) for _ in range(size))
+                wave = [traffic.request([], 9 * size) for _ in range(size)]
                 self._send(
                     [each._replace(body=each.body | {"model": model["id"]}) for each in wave]
                 )

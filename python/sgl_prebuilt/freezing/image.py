@@ -30,7 +30,7 @@ def gather(
     text = dockerfile(words, variables, packages, unused, port, bool(files.sources))
     (staging / "Dockerfile").write_text(text)
     (staging / ".dockerignore").write_text(ignored())
-    notes = {
+    notes: dict[str, Sequence[object]] = {
         f"mount these in the container, where {Path.cwd()} is {program.HOME}": files.others,
         "the image has none of the command's secrets, so set these in the container": secrets,
         "these may decide what is compiled, so give the container the same values": withheld,

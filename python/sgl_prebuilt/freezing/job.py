@@ -68,7 +68,7 @@ class Job:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGTERM)
         others = members - {self._process.pid}
-        _signal(others - set(filter(self._is_in_group, others)), signal.SIGTERM)
+        _signal({pid for pid in others if not self._is_in_group(pid)}, signal.SIGTERM)
         deadline = time.monotonic() + _GRACE
         while (others := set(filter(_is_running, others))) and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -56,7 +56,8 @@ def files_of(uses: Mapping[str, set[Path]], command: Sequence[str], output: Path
 
 def entry_point(command: Sequence[str]) -> tuple[list[str], list[str]]:
     """The command in the image, and the variables that have to give it its secrets there."""
-    words, variables, option = [], [], ""
+    variables: list[str] = []
+    words, option = [], ""
     for word in command:
         name, equals, value = word.partition("=")
         if (

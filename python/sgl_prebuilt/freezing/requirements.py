@@ -50,7 +50,7 @@ def installed() -> dict[str, Distribution]:
     for each in distributions(
         path=[entry for entry in sys.path if entry and entry != str(Path.cwd())]
     ):
-        if each.metadata.get("Name") and not each.entry_points.select(group=ENTRY_POINTS):
+        if "Name" in each.metadata and not each.entry_points.select(group=ENTRY_POINTS):
             found.setdefault(canonical_name(each.metadata["Name"]), each)
     needed = {
         name for own, each in found.items() if own not in _TOOLS for name in _required_by(each)

@@ -1,5 +1,6 @@
 """The requests that make an OpenAI-style server compile what production will need."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -122,7 +123,7 @@ class Traffic:
 
     def _length(self, most: int) -> int:
         """Uniform in its logarithm."""
-        return round(max(1, min(most, self._longest)) ** self._draw.random())
+        return round(math.pow(max(1, min(most, self._longest)), self._draw.random()))
 
     def _some(self) -> list[str]:
         return self._draw.sample(self.features, min(len(self.features), self._draw.randint(0, 4)))

@@ -24,7 +24,7 @@ def unused_patterns(packages: dict[str, Distribution], recording: Recording) -> 
     sites = {Path(str(package.locate_file(""))) for package in packages.values()}
     patterns, needed = _NEVER_READ, list(_compared(recording))
     if None not in needed:
-        patterns += _READ_BY_COMPILERS  # type: ignore[assignment]
+        patterns += _READ_BY_COMPILERS
     kept = {part for path in needed if path for part in (Path(path), *Path(path).parents)}
     matches = ((p, {f.relative_to(site) for site in sites for f in site.glob(p)}) for p in patterns)
     return [pattern for pattern, found in matches if found and kept.isdisjoint(found)]

@@ -120,7 +120,9 @@ def test_every_edit_and_a_seeded_share_of_the_settings(cases):
     assert [case for case in UNCHANGED if served[case]["generated"]] == []
     assert served["attention:nothing"]["traced"] == served["layers:nothing"]["traced"] == 0
     skipped = {case for case in UNCHANGED if not served[case]["traced by Dynamo"]}
-    assert skipped >= {f"{program}:nothing" for program in ("model", "attention", "layers")}
+    assert skipped >= {
+        f"{program}:nothing" for program in ("model", "reading", "attention", "layers")
+    }
     for case, cause in {
         "attention:the math backend": "flash_sdp_enabled is False, not True",
         "custom_op:a fake's dtype": "what the graph's ops return differs",

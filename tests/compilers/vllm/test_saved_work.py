@@ -122,6 +122,12 @@ def test_any_other_change_gets_the_compilers_own_code(program, change):
     assert served.results == alone.results and change["cause"] in served.stderr
 
 
+def test_with_no_compiler_a_changed_model_runs_eagerly(program):
+    served = program.serve("go(scale)", flags=[])
+    assert "running it eagerly" in served.stderr and len(served.results) == 1
+    assert json.loads(served.stdout.splitlines()[-1])["tools"] == []
+
+
 def test_the_variable_alone_serves_it_to_another_script(program):
     env = {"SGLPREBUILT": "strict", "PYTHONPATH": f"{program.pack.parent}:{commands.TESTS}"}
     served = program.alone("go()", edit=("app.py", "def hook", "def unused"), env=env)

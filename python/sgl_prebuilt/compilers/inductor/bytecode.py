@@ -64,7 +64,6 @@ class Outputs(NamedTuple):
     """Of Dynamo's OutputGraph."""
 
     installed: set[str]
-    traced: list[CodeType]
     #: The names of the guards that guard no value, and the dicts whose order is guarded.
     ambient: list[tuple[Source, str]]
     ordered: list[Source]
@@ -78,7 +77,6 @@ class Outputs(NamedTuple):
         kinds = ((guard.originating_source, guard.create_fn_name()) for guard in output.guards)
         return cls(
             set(output.installed_globals),
-            list(output.tracing_context.traced_code),
             sorted((pair for pair in kinds if pair[1] in conditions.AMBIENT), key=lambda p: p[1]),
             sorted(output.guard_on_key_order, key=lambda source: source.name),
             not (
@@ -132,7 +130,8 @@ def saved(
     others = [name for name in outputs.installed if conditions.renamed(name) == name]
     unknown = next((check for check in checks if check.digest == UNKNOWN), None)
     tops = {name.partition(".")[0] for name in outputs.modules}
-    stateful = sorted(tops & sys.stdlib_module_names - _STATELESS)
+    compared = _STATELESS | ({"os"} if tracing.variables else set())
+    stateful = sorted(tops & sys.stdlib_module_names - compared)
     for obstacle in (
         stateful and f"it uses the module {stateful[0]}",
         facts.get(_OBSTACLE) or tracing.obstacle,
@@ -140,12 +139,12 @@ def saved(
         len(tracing.entries) != 1 and "it has a backward pass, or calls code that is not torch's",
         unknown and f"{conditions.renamed(unknown.source.name)} cannot be compared",
         (len(others) != 1 or not outputs.is_plain) and _LIVE,
-        any(_FOLDED.intersection(c.co_names) for c in outputs.traced) and "it looks for a module",
+        any(_FOLDED.intersection(c.co_names) for c in tracing.codes) and "it looks for a module",
     ):
         if obstacle:
             raise UnsupportedError(obstacle)
     stored = SerializedCode.from_code_object(_portable(code))
-    if is_private(conditions.pickled(stored.co_consts), outputs.traced):
+    if is_private(conditions.pickled(stored.co_consts), tracing.codes):
         raise UnsupportedError("its code holds a path or the value of an environment variable")
     return conditions.pickled(
         _Saved(stored, facts, tracing.entries[0], outputs.ambient, outputs.ordered)
@@ -188,8 +187,7 @@ def _guards(stored: _Saved, sizes: Sizes, checks: list[Check], call: Call) -> An
         torch_function_mode_stack=torch.overrides._get_current_function_mode_stack(),
         guard_on_key_order=set(stored.ordered),
         input_source_to_sizes_strides={
-            source: {"size": size, "stride": stride}
-            for source, size, stride in sizes.layouts  # type: ignore[typeddict-item]
+            source: {"size": size, "stride": stride} for source, size, stride in sizes.layouts
         },
         dual_level=torch.autograd.forward_ad._current_level,
         functorch_layers=[],
@@ -218,13 +216,13 @@ def _backend(call: Call) -> Any:
 
 def _of_dynamo(call: Call) -> dict[str, str]:
     """What it reads with no guard, or with one that compares the process with itself."""
-    config = torch._dynamo.config
+    config: Any = torch._dynamo.config
     tables = {
         name: getattr(config, name)
         for name, entry in config._config.items()
         if isinstance(entry.default, set | dict | list)
     }
-    process = json.loads(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
+    process = json.loads(str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__()))
     process.pop("num_threads", None)  # which only a graph with C++ code depends on
     hooks = vars(sys.modules["torch.nn.modules.module"]).items()
     group = torch.distributed

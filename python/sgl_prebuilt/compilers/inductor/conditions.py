@@ -6,6 +6,7 @@ each guarded value is described in full, and only a digest of that is stored.
 
 import enum
 import io
+import os
 import pickle
 import re
 import sys
@@ -99,7 +100,7 @@ class Frame:
         self._of_base = cache(_of_base)
 
     def value(self, source: Source) -> Any:
-        return source.get_value(self.scope, self._helpers, self._values)  # type: ignore[arg-type]
+        return source.get_value(self.scope, self._helpers, self._values)
 
     def values(self) -> list[Any]:
         """All that have been asked for, and the objects on the way to them."""
@@ -180,10 +181,9 @@ class Frame:
         raise TypeError(kind)
 
 
-def checks_of(output: Any, frame: Frame) -> list[Check]:
+def checks_of(output: Any, frame: Frame, traced: Sequence[CodeType]) -> list[Check]:
     """`output` is Dynamo's OutputGraph. Each gets the digest that it has for this frame."""
     found, guarded = [], {guard.name for guard in output.guards}
-    traced = output.tracing_context.traced_code
     named = {
         name for code in traced for name in (*code.co_names, *code.co_consts) if type(name) is str
     }
@@ -266,7 +266,8 @@ def _fields(value: Any) -> Mapping[str, Any]:
 def _members(value: Any, shown: Sequence[str] = ()) -> str:
     """Dynamo often has no guard for a key or an attribute that it has found to be absent."""
     if isinstance(value, dict):
-        return "" if value is sys.modules else outline(tuple(value))
+        is_the_processes = value is sys.modules or value is vars(os.environ).get("_data")
+        return "" if is_the_processes else outline(tuple(value))
     own = _fields(value)
     names = [name for name in own if not name.startswith("__") and "dynamo" not in name]
     for table in ("_parameters", "_buffers", "_modules") if _is_layer(value) else ():

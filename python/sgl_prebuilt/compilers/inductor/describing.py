@@ -24,8 +24,9 @@ _TIMING = "max_autotune", "max_autotune_gemm", "benchmark_fusion"
 def graph_request(key: str = "", for_cpu: bool = False) -> Request:
     """Whoever allows a graph's kernels to compile also allows the graph."""
     aliases = [EVERYTHING, *(["c++", "g++"] if for_cpu else ["triton_"])]
-    named = KIND, graph_name(), ORIGIN, {}, packages(), aliases
-    request = Request(*named, gpus=gpus(), given_key=key)
+    request = Request(
+        KIND, graph_name(), ORIGIN, {}, packages(), aliases, gpus=gpus(), given_key=key
+    )
     return replace(request, fallback="running it eagerly") if is_bare(for_cpu) else request
 
 

@@ -43,7 +43,7 @@ def _compile_graph(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     except RunEagerly as signal:
         if state.in_function and not kwargs.get("is_backward"):
             raise
-        from torch._functorch.aot_autograd import make_boxed_func
+        from torch._functorch._aot_autograd.utils import make_boxed_func
         from torch._inductor.fx_passes.post_grad import view_to_reshape
 
         view_to_reshape(module := signal.args[0])  # since eager results may have other strides

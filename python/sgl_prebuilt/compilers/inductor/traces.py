@@ -6,6 +6,7 @@ the recorded one with its sizes was, so the order of the calls does not decide w
 
 import copy
 import inspect
+import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -16,8 +17,10 @@ from importlib import import_module
 from types import CodeType
 from typing import Any, NamedTuple
 
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo import convert_frame
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.eval_frame import dynamo_tls
+from torch._dynamo.types import ConvertFrameReturn
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from sgl_prebuilt.capture import shortcuts
@@ -40,7 +43,8 @@ from sgl_prebuilt.recording.artifacts.shipped import Shipped
 
 _ORIGIN, _FUNCTION = "Dynamo", "the function"
 _SIZES, _CHECKS, _CODE = "sizes.pickle", "checks.pickle", "code.pickle"
-_SKIP = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+_GETTING_A_VARIABLE = type(os.environ).__getitem__.__code__
+_SKIP = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 
 
 class _Recorded:
@@ -88,6 +92,9 @@ class Tracing:
     obstacle: str = ""
     dynamic: dict[str, Any] = field(default_factory=dict)
     symbols: dict[str, Any] = field(default_factory=dict)
+    #: All that it has run. Dynamo's own list lacks the functions that have raised.
+    codes: list[CodeType] = field(default_factory=list)
+    variables: set[str] = field(default_factory=set)
     guarded: _Guarded | None = None
 
 
@@ -173,7 +180,7 @@ def _runs_eagerly(call: Call, miss: Any, found: list[sizes.Misfit]) -> bool:
             broker.miss(graph_request(), miss)
     # Dynamo has counted this call as a compilation, of which it allows only so many.
     convert_frame.FRAME_COMPILE_COUNTER[call.compile_id.frame_id] -= 1
-    del convert_frame.dynamo_tls.traced_frame_infos[-1:]
+    del dynamo_tls.traced_frame_infos[-1:]
     return True
 
 
@@ -193,7 +200,7 @@ def _keep(
             files[_CODE] = bytecode.saved(code, tracing, guarded.outputs, guarded.checks, facts)
         except UnsupportedError as error:
             shown[TRACED_AGAIN] = str(error)
-        if any(is_private(files[name], guarded.outputs.traced) for name in (_SIZES, _CHECKS)):
+        if any(is_private(files[name], tracing.codes) for name in (_SIZES, _CHECKS)):
             files, shown[TRACED_AGAIN] = {}, "it names a path or an environment variable's value"
         shortcuts.keep(request, files, guarded.read, shown, graphs)
 
@@ -211,7 +218,7 @@ def _build_guards(
         return
     with suppress(Exception):  # as in `_keep`
         imports = conditions.imports_of(output)
-        checks = conditions.checks_of(output, tracing.frame)
+        checks = conditions.checks_of(output, tracing.frame, tracing.codes)
         of_shapes = (guard for guard in output.guards if guard.create_fn_name() == "SHAPE_ENV")
         found = Sizes(
             layouts := sizes.layouts_of(output, checks),
@@ -226,7 +233,9 @@ def _build_guards(
             imports,
             sizes.inherited(layouts, tracing.frame),
         )
-        (read := Reads()).add_traced(output.tracing_context.traced_code)
+        (read := Reads()).add_traced(tracing.codes)
+        for name in tracing.variables:
+            read.add_variable(name)
         tracing.guarded = _Guarded(
             found, checks, read, bytecode.Outputs.of(output, tracing.frame.values())
         )
@@ -264,12 +273,25 @@ def _create_symbol(
     return symbol
 
 
+def _enter_function(original: Callable[..., None], frame: Any, *args: Any, **kwargs: Any) -> None:
+    """Dynamo has no guard for a variable that is unset, or that is read with `os.getenv`."""
+    original(frame, *args, **kwargs)
+    if broker.recording and (tracing := state.tracing):
+        tracing.codes.append(frame.f_code)
+        if frame.f_code is _GETTING_A_VARIABLE:
+            if (name := frame.symbolic_locals["key"]).is_python_constant():
+                tracing.variables.add(str(name.as_python_constant()))
+            else:
+                tracing.obstacle = "it reads a variable whose name is not known"
+
+
 def _run_as_constant(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if state.tracing:
         state.tracing.obstacle = "it assumes that a function's result is constant"
     return original(*args, **kwargs)
 
 
+_TRANSLATOR = "torch._dynamo.symbolic_convert"
 PATCHES = [
     Patch(module, name, around(wrapper), parameters, when=is_in_use)
     for module, name, wrapper, parameters in (
@@ -277,6 +299,7 @@ PATCHES = [
         ("torch._dynamo.guards", "CheckFunctionManager.__init__", _build_guards, ["output_graph"]),
         ("torch._dynamo.pgo", "update_automatic_dynamic", _what_is_dynamic, ["entry"]),
         ("torch.fx.experimental.symbolic_shapes", "ShapeEnv.create_symbol", _create_symbol, ()),
+        (_TRANSLATOR, "InstructionTranslatorBase.__init__", _enter_function, ["symbolic_locals"]),
         ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", _run_as_constant, ()),
     )
 ]

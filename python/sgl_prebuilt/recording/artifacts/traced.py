@@ -33,7 +33,7 @@ class Sources:
     def check(self, artifact: Artifact, read: Callable[[str], bytes]) -> Finding:
         fields = json.loads(read(FILE))
         subject, places = f"the traced source of {artifact.name}", fields["places"]
-        changed, lost = set(), set()
+        changed, lost = set[str](), set[str]()
         for module, recorded in fields["files"].items():
             now = self._digest(module, place := places.get(module, ""))
             if recorded and now != recorded:

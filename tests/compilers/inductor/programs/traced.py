@@ -62,7 +62,7 @@ def assuming():
 
 
 def reading():
-    return torch.compile(lambda x: x * int(getenv("A_NUMBER", "7")))(torch.ones(8))
+    return torch.compile(lambda x: x * int(getenv("a_" + "NUMBER".lower(), "7")))(torch.ones(8))
 
 
 def _on_the_model(edit):
@@ -88,7 +88,7 @@ EDITS = {
     "a class's attribute": partial(setattr, Model, "shift", 6),
     "a method of torch's": partial(setattr, nn.ReLU, "forward", nn.Sigmoid.forward),
     "a function of torch's for another": partial(setattr, F, "silu", F.mish),
-    "an environment variable": partial(os.environ.update, A_NUMBER="8"),
+    "an environment variable": partial(os.environ.update, a_number="8"),
     "a new entry": partial(TABLE.update, extra=5),
     "a module's new attribute": partial(setattr, settings, "bias", 2),
     "a hidden builtin": partial(globals().update, abs=lambda n: 9),
