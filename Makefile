@@ -1,4 +1,4 @@
-# Each target does all its own set-up, in .venv. docs/building.md describes the variables.
+# Each target does its own set-up, in .venv. docs/contributing/building.md has the variables.
 PYTHON ?= python3
 CUDA ?= $(shell $(PYTHON) wheels/matrix.py default)
 ARCHS ?=
@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := .venv/bin/python -m pip install --quiet --no-compile
 WHEEL := dist/sgl_prebuilt-*+$(CUDA)-*.whl
 
-.PHONY: run test test-gpu lint lint-workflows format wheel builder wheels cibuildwheel rehearsal sdist image install clean check-python
+.PHONY: run test test-gpu lint lint-workflows format reference wheel builder wheels cibuildwheel rehearsal sdist image install clean check-python
 
 # Only for this machine's GPUs, and while torch is being installed.
 run: .venv/.wheel
@@ -55,6 +55,9 @@ format: .venv/.lint
 	.venv/bin/ruff check --quiet --select I,RUF022 --fix .
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(CXX_SOURCES)
+
+reference: install
+	.venv/bin/python docs/generate_reference.py
 
 wheel: .venv/.wheel
 	rm -rf build/$(CUDA)/unaudited $(WHEEL)

@@ -4,12 +4,15 @@ import importlib.util
 import inspect
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 import sgl_prebuilt as sp
 from benchmarks.engine.chart import chart
+from docs.generate_reference import pages
 from sgl_prebuilt import ops
+from sgl_prebuilt._shared.settings import VARIABLES
 from support.commands import ROOT
 
 OPS = {name: inspect.signature(getattr(sp, name)) for name in ops.__all__}
@@ -48,8 +51,19 @@ def test_every_relative_link_leads_to_a_file_and_a_heading(name):
         assert not anchor or anchor in anchors(target.read_text()), f"{file}#{anchor}"
 
 
+def test_the_generated_pages_are_current():
+    assert [path.name for path, text in pages().items() if path.read_text() != text] == []
+
+
+def test_every_variable_that_users_set_is_described():
+    sources = "".join(path.read_text() for path in Path(sp.__file__).parent.rglob("*.py"))
+    internal = {"CONTEXT", "FOLDER", "OWN_FILES", "PARENT", "PYTHON", "REAL_TOOLS", "TOOLS"}
+    read = set(re.findall(r'"SGL_?PREBUILT_([A-Z_]+)"', sources)) - internal
+    assert read == {name.partition("PREBUILT_")[2] for name in VARIABLES} - {""}
+
+
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[[^]]+\]\((.*?)\)", page("README.md"), re.M)
+    listed = re.findall(r"\]\((docs/.*?)\)", page("README.md").partition("## Documentation")[2])
     assert set(listed) == set(PAGES[1:])
 
 

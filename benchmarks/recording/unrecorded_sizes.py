@@ -1,7 +1,7 @@
 """fla-core's and SGLang's Triton kernels at sizes that were never recorded, beside the JIT.
 
 sgl-prebuilt record -- python -m benchmarks.unrecorded_sizes record recorded
-sgl-prebuilt build kernels.lock OPTIONS_THAT_RECORD_SUGGESTS     # and install the wheel
+sgl-prebuilt build kernels.lock     # and install the wheel
 python -m benchmarks.unrecorded_sizes measure jit
 sgl-prebuilt run --strict -- python -m benchmarks.unrecorded_sizes measure served
 python -m benchmarks.unrecorded_sizes compare recorded jit served
@@ -100,8 +100,11 @@ def main() -> None:
     parser.add_argument("action", choices=("record", "warm", "measure", "compare"))
     parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--calls", nargs="+", default=list(CALLS), choices=list(CALLS))
+    parser.add_argument(
+        "--order", type=int, nargs=4, default=range(4), help="of the recorded shapes"
+    )
     args = parser.parse_args()
-    cases = [(name, *shape) for name in args.calls for shape in RECORDED]
+    cases = [(name, *RECORDED[index]) for name in args.calls for index in args.order]
     if args.action == "compare":
         if len(args.files) != 3:
             parser.error("compare takes three files: the recording run's, the JIT's and the served")

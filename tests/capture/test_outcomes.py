@@ -60,7 +60,7 @@ def test_a_summary_that_cannot_be_written_is_refused_before_the_run(deployment, 
 
 
 def test_the_docs_list_every_reason():
-    page = (commands.ROOT / "docs/switching-on.md").read_text()
+    page = (commands.ROOT / "docs/guides/production.md").read_text()
     assert [reason for reason in Reason if f"| `{reason.value}` |" not in page] == []
 
 

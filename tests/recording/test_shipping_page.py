@@ -15,7 +15,7 @@ from support import commands
 
 pytestmark = pytest.mark.toolchain
 DECLARED = (commands.ROOT / "docs/guides/own-kernels.md").read_text().split("\n## ")[1]
-RECORDED = (commands.ROOT / "docs/shipping.md").read_text().partition("## Record a program")[2]
+RECORDED = (commands.ROOT / "docs/guides/recording.md").read_text().split("\n## ")[1]
 PAGE = (DECLARED + RECORDED).replace("cu129", commands.FLAVOUR)
 
 
@@ -59,11 +59,12 @@ def test_on_a_fake_gpu(tmp_path, driver):
     launched = [
         [[x["symbol"] for x in report[by]] for by in ("served", "jit")] for report in reports
     ]
-    assert launched == [[["scale"], []], *[[[], ["power"]], [["power"], []]] * 3]
+    compiled, served = [[], ["power"]], [["power"], []]
+    assert launched == [[["scale"], []], compiled, compiled, served, compiled, served]
 
 
 @pytest.mark.gpu
 def test_on_a_gpu(tmp_path):
     triton = importlib.metadata.version("triton")
     printed = follow_the_page(tmp_path, "", SGL_PREBUILT_TRITON=triton)
-    assert list(map(float, printed)) == [3000, 9 * 4096, 9 * 1001, 27 * 4096, 243 * 1000, 81, 81]
+    assert list(map(float, printed)) == [3000, 9 * 4096, 27 * 4096, 243 * 1001, 81, 81]

@@ -8,6 +8,19 @@ import os
 from collections.abc import Mapping
 
 _USUAL, _QUIET = "SGL_PREBUILT_", "SGLPREBUILT_"
+#: Those that a user may set. The reference page is made from this.
+VARIABLES = {
+    "SGLPREBUILT": "`on` (or `1`), `strict` or `off`: whether the installed wheels are served",
+    "SGLPREBUILT_ALLOW": "Names of what may compile all the same, separated by commas",
+    "SGLPREBUILT_MISSES": "A folder to collect misses in, for `freeze --misses`",
+    "SGL_PREBUILT_CUDA": "The flavour to build, such as `cu129`",
+    "SGL_PREBUILT_ARCHS": "The targets to build, such as `80,90a`, `all` or `recorded`",
+    "SGL_PREBUILT_TRITON": "The release of Triton that declared kernels are built with",
+    "SGL_PREBUILT_CUDA_HOME": "Your own CUDA toolkit to build with, of the flavour's release",
+    "SGL_PREBUILT_CACHE": "Where toolchains are kept; default `~/.cache/sgl-prebuilt`",
+    "SGL_PREBUILT_API_KEY": "The key that `serve` requires",
+    "SGL_PREBUILT_TENSOR_ACCESS": "`attributes`: the launcher reads tensors as on an older torch",
+}
 
 
 def setting(name: str) -> str | None:

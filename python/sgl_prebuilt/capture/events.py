@@ -46,7 +46,7 @@ def read(path: str, start: int = 0) -> tuple[list[Event], int]:
 
 
 def summary(events: Sequence[Event]) -> dict[str, Any]:
-    """As `run --summary-json` writes it (docs/switching-on.md)."""
+    """As `run --summary-json` writes it (guides/production.md)."""
     totals = Counter(event.outcome for event in events)
     counts = Counter((event.outcome, event.reason, event.kind) for event in events)
     misses = Counter(event[:5] for event in events if event.outcome != "hit")

@@ -39,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="go on without this kernel, variant or artifact",
     )
-    parser.add_argument("--rebuild", action="store_true", help="as for build")
+    parser.add_argument(
+        "--rebuild", action="store_true", help="compile native modules again, for glibc 2.28"
+    )
     parser.add_argument("-v", "--verbose", action="store_true", help="show the command's output")
     add_command_argument(parser)
 

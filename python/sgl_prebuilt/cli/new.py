@@ -8,7 +8,7 @@ from sgl_prebuilt._shared.extras import require_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the project's folder")
     parser.add_argument("--name", help="the distribution's name; default: the folder's")
     parser.add_argument(
         "--language",

@@ -12,7 +12,7 @@ from sgl_prebuilt.errors import RecordingError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recording", type=Path)
+    parser.add_argument("recording", type=Path, help="it is replaced in one step")
     parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
     what = parser.add_argument_group("what to remove", "Repeat or combine these to remove more.")
     for flag, kind, metavar, text in (

@@ -1,4 +1,4 @@
-"""The pack format (docs/pack-format.md): its records, and how they are written as JSON."""
+"""The pack format (reference/formats.md): its records, and how they are written as JSON."""
 
 import hashlib
 import json

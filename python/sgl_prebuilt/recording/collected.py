@@ -1,4 +1,4 @@
-"""A folder of misses from production (docs/reference/formats.md), which the next `freeze` reads.
+"""A folder of misses from production (reference/formats.md), which the next `freeze` reads.
 
 Each miss is a file of its own, so that any number of machines can write there. A launch of a
 `@triton.jit` kernel can be built from its record, and so also leaves a note, as a journal has them.

@@ -1,4 +1,4 @@
-"""A recording as a file (docs/pack-format.md): a section for each kind of compiler."""
+"""A recording as a file (reference/formats.md): a section for each kind of compiler."""
 
 import codecs
 import json

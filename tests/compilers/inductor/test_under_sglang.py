@@ -29,3 +29,5 @@ def test_a_piecewise_graph_is_served(tmp_path):
     program.build()
     served = program.serve("go()")
     assert served.results == alone.results and hits(served, "inductor") == 1
+    missed = program.serve("go()", flags=[], edit=("app.py", "x.sin()", "x.cos()"))
+    assert missed.results == ["[]"] and "running it eagerly" in missed.stderr

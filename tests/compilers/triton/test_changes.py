@@ -234,7 +234,7 @@ def test_the_commands_of_the_manual(site, capsys, monkeypatch):
     save(section := recorded(site), site / "older.lock")
     add_kernel(section, "app.power", choices=[TunedChoice("n=1", "BLOCK=8", 90, "v")])
     save(section, site / "kernels.lock")
-    page = (commands.ROOT / "docs/recordings.md").read_text()
+    page = (commands.ROOT / "docs/guides/recording.md").read_text().partition("## Look inside")[2]
     for line in re.findall(r"^sgl-prebuilt (.*)", page, re.MULTILINE):
         printed = command(capsys, *shlex.split(line))
     assert "removed 1 tuning of app.power" in printed

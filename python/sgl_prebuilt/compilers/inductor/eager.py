@@ -25,15 +25,23 @@ def copy_of(module: Any) -> Any:
     return torch.fx.GraphModule(module, copy.deepcopy(module.graph))
 
 
-def _compile_function(original: Callable[..., Any], module: Any, *args: Any, **kw: Any) -> Any:
-    """Dynamo's graph is then run as it is, and torch's autograd gives its backward pass."""
+def or_eagerly(compile: Callable[[], Any], graph: Any) -> Any:
+    """`graph` is Dynamo's. Torch's autograd gives it a backward pass."""
     if state.in_function:
-        return original(module, *args, **kw)
+        return compile()
     try:
         with during(in_function=True):
-            return original(module, *args, **kw)
+            return compile()
     except RunEagerly:
-        return module.forward
+        return graph
+
+
+def _compile_function(original: Callable[..., Any], module: Any, *args: Any, **kw: Any) -> Any:
+    def run(*inputs: Any) -> Any:
+        return module(*inputs)
+
+    vars(run)["serialize"] = None  # which `standalone_compile` looks for
+    return or_eagerly(lambda: original(module, *args, **kw), run)
 
 
 def _compile_graph(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from sympy import Integer
 from torch._inductor import config
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
@@ -141,7 +142,8 @@ def _at_recorded_sizes(inputs: Any, key: str, recorded: Facts) -> Any:
     It is shown the recorded ones only if this call satisfies the guards that came of those.
     """
     nodes = [value.node for value in inputs if isinstance(value, torch.SymInt)]
-    hints = {n.expr: recorded.hints[str(n.expr)] for n in nodes if str(n.expr) in recorded.hints}
+    known = recorded.hints
+    hints = {n.expr: Integer(known[str(n.expr)]) for n in nodes if str(n.expr) in known}
     if not (hints and state.tracing and key in state.tracing.recorded_graphs):
         return nullcontext()
     return mock.patch.dict(getattr(nodes[0].shape_env, "backed_var_to_val", {}), hints)

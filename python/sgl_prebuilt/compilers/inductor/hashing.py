@@ -32,7 +32,7 @@ def recall_torch() -> None:
     """Before Inductor makes its first key."""
     torch_key = sys.modules["torch._inductor.codecache"].torch_key
     if (known := _recalled("torch")) is not None:
-        with suppress(AssertionError):  # it has been computed already
+        with suppress(AssertionError, RuntimeError):  # it has been computed already
             torch_key.set(known)
 
 

@@ -174,11 +174,13 @@ def _split_and_compile(original: Callable[..., Any], backend: Any, *args: Any, *
 
 
 def _compile_piece(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from sgl_prebuilt.compilers.inductor.eager import or_eagerly
     from sgl_prebuilt.compilers.vllm import pieces
 
-    piece = original(*args, **kwargs)
+    (call := inspect.signature(original).bind(*args, **kwargs)).apply_defaults()
+    # Out here, since vLLM refuses a result of Inductor's that it cannot save.
+    piece = or_eagerly(lambda: original(*args, **kwargs), call.arguments["graph"])
     if _work.read:
-        (call := inspect.signature(original).bind(*args, **kwargs)).apply_defaults()
         name = pieces.name_of(call.arguments["compile_range"], call.arguments["graph_index"])
         _work.pieces[name] = piece
     return piece
@@ -203,7 +205,7 @@ def _load_piece(
     return _work.loaded[content]
 
 
-_PIECE = "graph_index", "compile_range"
+_PIECE = "graph", "graph_index", "compile_range"
 ADAPTER = if_it_fits(
     Request(KIND, "vLLM's compiled functions", ORIGIN),
     Patch(

@@ -1,4 +1,4 @@
-"""How a graph is stored as an artifact (docs/pack-format.md). Reading one here needs no torch."""
+"""How a graph is stored as an artifact (reference/formats.md). Reading one here needs no torch."""
 
 import json
 import re

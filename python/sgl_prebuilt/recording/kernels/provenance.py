@@ -1,4 +1,4 @@
-"""Where a recording's functions came from, and under which licences (docs/pack-format.md)."""
+"""Where a recording's functions came from, and under which licences (reference/formats.md)."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field

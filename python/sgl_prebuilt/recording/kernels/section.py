@@ -1,4 +1,4 @@
-"""Triton's section of a recording (docs/pack-format.md): kernels, their variants, and tunings."""
+"""Triton's section of a recording (reference/formats.md): kernels, their variants, and tunings."""
 
 import base64
 import json
