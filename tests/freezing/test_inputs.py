@@ -16,6 +16,10 @@ from sgl_prebuilt.freezing.dockerfile import dockerfile
 from sgl_prebuilt.freezing.output import Output
 from sgl_prebuilt.freezing.request_file import read_requests
 from sgl_prebuilt.freezing.traffic import FEATURES, Traffic
+from sgl_prebuilt.freezing.unused import unused_patterns
+from sgl_prebuilt.pack.artifacts import Artifact, Recipe
+from sgl_prebuilt.pack.manifest import digest
+from sgl_prebuilt.recording.artifacts.section import ArtifactSection
 from support import commands
 
 BODIES = [{"prompt": "é"}, {"messages": []}, {"url": "/own", "body": {"a": 1}}]
@@ -149,6 +153,25 @@ def test_each_package_has_an_index_or_a_wheel(tmp_path):
             "RECORD",
         }
     commands.python("-m", "pip", "install", "--no-index", "--target", tmp_path / "again", wheel)
+
+
+def test_headers_stay_in_the_image_only_if_a_module_was_made_from_them(tmp_path):
+    packages = dict([install(tmp_path, "torch", "2")])
+    for name in ("torch/test/a", "torch/include/a.h", "torch/lib/a.a"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    headers = json.dumps({"torch/include/a.h": 64 * "0"}).encode()
+    listing = Artifact("m", "k", "c++", recipe=Recipe([], {}, {}, digest(headers)))
+    assert [
+        unused_patterns(
+            packages, {"native": ArtifactSection.of(module, [headers])} if module else {}
+        )
+        for module in (None, listing, Artifact("m", "k", "c++"))
+    ] == [
+        ["torch/test", "torch/include", "torch/lib/*.a"],
+        ["torch/test", "torch/lib/*.a"],
+        ["torch/test"],
+    ]
 
 
 def test_no_file_of_the_users_is_replaced_or_removed(tmp_path):

@@ -102,6 +102,16 @@ def test_the_folder_has_one_wheel_the_programs_own_files_and_no_secret(frozen):
     assert f"EXPOSE {frozen.port}\n" in text and '--api-key=\\"${API_KEY:?}' in text
 
 
+def test_verify_sees_an_edited_kernel_where_the_wheel_is_installed(frozen, tmp_path):
+    site = commands.unpack(next(frozen.output.glob("*.whl")), tmp_path / "site")
+    app = Path(shutil.copytree(frozen.output / "app", tmp_path / "app"))
+    verify = "verify", site / "recorded_kernels"
+    assert "not checked" not in commands.cli(*verify, path=frozen.path, cwd=app).stdout
+    (app / "server.py").write_text((app / "server.py").read_text().replace("seed * 3", "seed * 4"))
+    said = commands.cli(*verify, path=frozen.path, cwd=app, status=1).stdout
+    assert "changed: seeded: seeded differs" in said
+
+
 def test_production_survives_a_miss_and_the_next_wheel_has_it(frozen, tmp_path):
     (old,) = frozen.output.glob("*.whl")
     (dockerfile := frozen.output / "Dockerfile").write_text(
