@@ -104,7 +104,8 @@ def main() -> None:
         "--order", type=int, nargs=4, default=range(4), help="of the recorded shapes"
     )
     args = parser.parse_args()
-    cases = [(name, *RECORDED[index]) for name in args.calls for index in args.order]
+    recorded: list[tuple[int, int]] = [RECORDED[index] for index in args.order]
+    cases = [(name, *shape) for name in args.calls for shape in recorded]
     if args.action == "compare":
         if len(args.files) != 3:
             parser.error("compare takes three files: the recording run's, the JIT's and the served")

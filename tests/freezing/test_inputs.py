@@ -10,9 +10,11 @@ from importlib.metadata import Distribution
 import pytest
 from hypothesis import given, settings, strategies as st
 
+from sgl_prebuilt.capture import processes
 from sgl_prebuilt.errors import RecordingError
-from sgl_prebuilt.freezing import program, requirements
+from sgl_prebuilt.freezing import program, requirements, sources
 from sgl_prebuilt.freezing.dockerfile import dockerfile
+from sgl_prebuilt.freezing.job import Job
 from sgl_prebuilt.freezing.output import Output
 from sgl_prebuilt.freezing.request_file import read_requests
 from sgl_prebuilt.freezing.traffic import FEATURES, Traffic
@@ -102,11 +104,68 @@ def test_a_container_without_its_secrets_does_not_start():
         "7",
     ]
     command, names = program.entry_point(words)
-    assert names == ["HF_TOKEN", "API_KEY", "API_KEY_3", "DB"]
+    assert names == ["HF_TOKEN", "API_KEY", "API_KEY_2", "LOGIN"]
     assert not any(secret in command[2] for secret in ("a1", "b2", "c3", "d4"))
     assert "--max-tokens 7" in command[2]
     assert subprocess.run(command, env=dict.fromkeys(names, "x")).returncode == 0
     assert subprocess.run(command, env=dict.fromkeys(names[1:], "x")).returncode != 0
+
+
+@pytest.mark.parametrize(
+    ("words", "variable"),
+    [
+        (["sh", "-c", "cd . && echo --api-key PLANTED; echo a"], "API_KEY"),
+        (["sh", "-c", "echo --hf_token='PLANTED' --api-key $KEY"], "HF_TOKEN"),
+        (["sh", "-c", 'A=1 DB_PASSWORD="PLANTED" true'], "DB_PASSWORD"),
+        (["-H", "Authorization: Bearer PLANTED"], "AUTHORIZATION"),
+        (['--config={"n": 1, "access_key": "PLANTED"}'], "ACCESS_KEY"),
+        (["https://example.invalid/a?n=1&token=PLANTED&m=2"], "TOKEN"),
+        (["--hf-token", "PLANTED", "-k", "model"], "HF_TOKEN"),
+        (["-p", "x/PLANTED/Y"], "MY_SECRET"),
+    ],
+)
+def test_a_secret_inside_a_word_becomes_a_variable(monkeypatch, words, variable):
+    values = {variable: "PLANTED/Y" if variable == "MY_SECRET" else "PLANTED"}
+    monkeypatch.setattr(os, "environ", {"MY_SECRET": "PLANTED/Y"})
+    command, names = program.entry_point(["printf", "%s\n", *words])
+    assert names == [variable] and "PLANTED" not in command[2]
+    assert subprocess.check_output(command, env=values, text=True).splitlines() == words
+
+
+def test_an_option_that_only_sounds_secret_stays():
+    words = ["python", "--no-auth", "a.py", "--max-token", "5", "-c", "sorted(x, key=len)"]
+    assert program.entry_point(words) == (words, [])
+
+
+def test_sources_are_found_through_scripts_and_through_imports_that_did_not_run(
+    tmp_path, monkeypatch
+):
+    needed = {
+        "start.sh": 'source ./env.sh; . "$(dirname "$0")/bin/more.sh"; python a.py < in.txt',
+        "a.py": "def later():\n    import json, late\n    from pkg.sub import inner",
+        "pkg/sub/inner.py": "from ..other import x",
+        **dict.fromkeys(
+            ["env.sh", "bin/more.sh", "late.py", "pkg/__init__.py", "pkg/other.py"], ""
+        ),
+    }
+    others = ["in.txt", "unused.py", "kernels.lock", "sgl-prebuilt-run-1/generated.py"]
+    for name, text in (needed | dict.fromkeys(others, "")).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    lock, generated = (tmp_path / name for name in others[2:])
+    uses = {"run": {generated}, "read": {lock}, "written": set()}
+    files = sources.files_of(uses, ["sh", "start.sh"], [lock])
+    assert set(map(str, files.sources)) == needed.keys()
+    assert files.others == [tmp_path / "in.txt"]
+
+
+def test_a_daemon_ends_with_its_job(tmp_path):
+    script = "setsid sh -c 'echo $$ > $0; exec sleep 600' $0 & while [ ! -s $0 ]; do :; done"
+    job = Job(["sh", "-c", script, str(tmp_path / "pid")], os.environ, None)
+    assert job.wait(60) == 0
+    job.stop()
+    assert processes.status(int((tmp_path / "pid").read_text()))[:1] in ([], [b"Z"])
 
 
 def test_only_harmless_values_of_variables_are_written(monkeypatch):
@@ -197,6 +256,11 @@ def test_no_file_of_the_users_is_replaced_or_removed(tmp_path):
     assert publish({"Dockerfile": "2", "app/a.py": "2"}) == {
         **{"notes": "mine", "Dockerfile": "edited", "b.py": "edited"},
         **{"Dockerfile.new": "2", "a.py": "2"},
+    }
+    assert publish({"Dockerfile": "3"})["Dockerfile.new"] == "3"
+    (folder / "Dockerfile.new").write_text("merged")
+    assert publish({"Dockerfile": "4"}).items() >= {
+        *(("Dockerfile.new", "merged"), ("Dockerfile.new.new", "4"))
     }
 
 

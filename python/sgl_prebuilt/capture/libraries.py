@@ -7,7 +7,7 @@ ADAPTERS = {
     "triton.adapter": "triton",
     "inductor.caches": "torch._inductor.runtime.cache_dir_utils",
     "inductor.dynamo": "torch._dynamo.convert_frame",
-    "inductor.of_dynamo": "torch._dynamo",
+    "inductor.traces.adapter": "torch._dynamo",
     "inductor.hashing": "triton",
     "inductor.loading": "torch._inductor.standalone_compile",
     "inductor.adapter": "torch._inductor.compile_fx",

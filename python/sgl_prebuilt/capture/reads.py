@@ -4,6 +4,7 @@ A *shortcut* is a result that lets a library skip its tracing. The library's own
 all that the trace read, so a shortcut is stored with this, and is served only if nothing differs.
 """
 
+import ast
 import builtins
 import importlib.util
 import json
@@ -96,8 +97,22 @@ class Reads:
         by_file = {
             _file_of(m): n for n, m in modules if _file_of(m) and vars(m).get("__name__") == n
         }
-        for code in codes:
-            self.add_code(code, by_file.get(code.co_filename, ""))
+        for code in set(codes):
+            self.add_code(code, module := by_file.get(code.co_filename, ""))
+            for name in code.co_names if module in self.files else ():
+                self._add_origins(module, name)
+
+    def _add_origins(self, module: str, name: str) -> None:
+        """The program's own modules that one of its globals comes from, or is."""
+        value = vars(sys.modules[module]).get(name)
+        origins = [(value.__name__, "")] if isinstance(value, ModuleType) else []
+        origins += [found for bound, found in _imports(module) if bound in (name, "*")]
+        for origin, old_name in origins:
+            if _is_own(origin) and (not old_name or name in vars(sys.modules[module])):
+                is_new = origin not in self.files
+                self.add_module(origin)
+                if is_new and old_name:
+                    self._add_origins(origin, name if old_name == "*" else old_name)
 
     def changes(self) -> Iterator[str]:
         imported = {name: v for name, v in self.if_imported.items() if name in sys.modules}
@@ -111,6 +126,25 @@ class Reads:
         for name, recorded in self.variables.items():
             if _variable_digest(name) != recorded:
                 yield f"the variable {name} differs"
+
+
+def _is_own(module: str) -> bool:
+    file = _file_of(sys.modules.get(module))
+    return file.endswith(".py") and not is_installed(Path(file).parent)
+
+
+@cache
+def _imports(module: str) -> list[tuple[str, tuple[str, str]]]:
+    """For each `from ORIGIN import NAME as BOUND` in a module of the program's."""
+    found = []
+    with suppress(OSError, SyntaxError, ImportError):
+        names = vars(sys.modules[module])
+        source = Path(names["__file__"]).read_bytes() if _is_own(module) else b""
+        for node in (n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.ImportFrom)):
+            relative = "." * node.level + (node.module or "")
+            origin = importlib.util.resolve_name(relative, names.get("__package__"))
+            found += [(each.asname or each.name, (origin, each.name)) for each in node.names]
+    return found
 
 
 def _variable_digest(name: str) -> str:

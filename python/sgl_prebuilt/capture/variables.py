@@ -9,6 +9,8 @@ MISSES = "SGLPREBUILT_MISSES"
 CONTEXT, FOLDER = "SGLPREBUILT_CONTEXT", "SGLPREBUILT_FOLDER"
 #: Set by `freeze`: the file in which each process lists the program's own files.
 OWN_FILES = "SGLPREBUILT_OWN_FILES"
+#: Set by `freeze` too, which knows by it the processes that have left its session.
+JOB = "SGLPREBUILT_JOB"
 #: Set for a real tool that a stand-in runs, so that the tools which it starts are real too.
 INNER = "SGLPREBUILT_REAL_TOOLS"
 ON, STRICT, OFF = "on", "strict", "off"

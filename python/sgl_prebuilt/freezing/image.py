@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sgl_prebuilt.freezing import program, requirements
 from sgl_prebuilt.freezing.dockerfile import APP, dockerfile, ignored
+from sgl_prebuilt.freezing.sources import Files
 from sgl_prebuilt.freezing.unused import unused_patterns
 from sgl_prebuilt.recording.lockfile import Recording
 
@@ -16,7 +17,7 @@ def gather(
     staging: Path,
     command: Sequence[str],
     recording: Recording,
-    files: program.Files,
+    files: Files,
     port: int | None,
 ) -> list[str]:
     """Writes into `staging`, and returns notes for the user."""

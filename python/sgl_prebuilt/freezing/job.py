@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from sgl_prebuilt.capture import processes
+from sgl_prebuilt.capture import processes, variables
 
 #: Of vLLM, SGLang and others. A port that no command names may be NCCL's, which HTTP would upset.
 _USUAL_PORTS = {8000, 30000, 8080}
@@ -26,9 +26,10 @@ class Job:
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], log: IO[bytes] | None
     ) -> None:
+        self._mark = os.urandom(12).hex()
         self._process = subprocess.Popen(
             command,
-            env=env,
+            env={**env, variables.JOB: self._mark},
             stdin=subprocess.DEVNULL,
             stdout=log or sys.stderr,
             stderr=log,
@@ -79,9 +80,10 @@ class Job:
         return processes.status(pid)[2:3] == [b"%d" % self._process.pid]
 
     def _members(self) -> set[int]:
-        """Those of its session, and their descendants."""
+        """Those of its session, its daemons, and their descendants."""
         known = {pid: fields for pid in processes.all_pids() if (fields := processes.status(pid))}
         found = {pid for pid, fields in known.items() if int(fields[3]) == self._process.pid}
+        found |= {pid for pid in known if self._mark.encode() in processes.read(pid, "environ")}
         while new := {pid for pid, fields in known.items() if int(fields[1]) in found} - found:
             found |= new
         return found

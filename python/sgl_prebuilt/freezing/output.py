@@ -54,13 +54,20 @@ class Output:
             if target.exists() and not self._is_as_written(name):
                 if digest == self._digests.get(name):
                     continue  # nothing new to merge into it
-                beside.append(target := target.with_name(f"{target.name}.new"))
+                beside.append(target := self._place_beside(name))
             shutil.move(staging / name, target)
         for name in stale:
             (self.folder / name).unlink()
         fields = {"format": FORMAT, "built_from": built_from, "files": new}
         write_whole(self.folder / _LIST, json.dumps(fields, indent=1).encode() + b"\n")
         return beside
+
+    def _place_beside(self, name: str) -> Path:
+        """The user may have begun to merge in an earlier one."""
+        path = self.folder / f"{name}.new"
+        while path.exists() and source_digest(path) != self._digests.get(name):
+            path = path.with_name(f"{path.name}.new")
+        return path
 
     def _is_as_written(self, name: str) -> bool:
         with suppress(OSError):

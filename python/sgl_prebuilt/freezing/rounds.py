@@ -14,8 +14,8 @@ from sgl_prebuilt.capture import own_files, variables
 from sgl_prebuilt.capture.misses import RECORD_IT, Reason
 from sgl_prebuilt.capture.values import opaque
 from sgl_prebuilt.errors import RecordingError
-from sgl_prebuilt.freezing import image, program, upkeep
-from sgl_prebuilt.freezing.dockerfile import WHEEL
+from sgl_prebuilt.freezing import image, sources, upkeep
+from sgl_prebuilt.freezing.dockerfile import APP, WHEEL
 from sgl_prebuilt.freezing.output import Output
 from sgl_prebuilt.freezing.runs import SGL_PREBUILT, Ran, Runner
 from sgl_prebuilt.recording import collected, collecting, lockfile
@@ -147,8 +147,9 @@ class Freezer:
 
     def _publish(self, wheel: Path, ran: Ran, recording: lockfile.Recording) -> None:
         self.runner.progress.step("writing the files for the image")
-        command, folder = self.runner.command, self.output.folder
-        files = program.files_of(own_files.read(self.scratch / "files"), command, folder.absolute())
+        command, lock = self.runner.command, self.output.recording.absolute()
+        ours = lock, lock.with_name(APP), self.scratch.absolute()
+        files = sources.files_of(own_files.read(self.scratch / "files"), command, ours)
         port = ran.address[1] if ran.address else None
         self.notes += image.gather(wheel.parent, command, recording, files, port)
         if ran.address and ip_address(ran.address[0]).is_loopback:
@@ -156,7 +157,7 @@ class Freezer:
                 "the server listens only on loopback, so in a container add --host 0.0.0.0"
             )
         for file in self.output.publish(wheel.parent, self._inputs()):
-            self.notes.append(f"you have edited {file.with_suffix('')}, so the new one is {file}")
+            self.notes.append(f"you have edited the last one, so the new file is {file}")
 
     def _inputs(self) -> str:
         options = repr([__version__, *self.build_options]).encode()

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,16 +48,20 @@ class Runner:
             job.stop()
 
     def _drive(self, job: Job, seed: int) -> Ran:
+        hint = "" if self.port else " (A server on an unusual port needs --port.)"
         while (status := job.wait(_POLL)) is None:
-            self.progress.now_and_then(self._still_running)
+            self.progress.now_and_then(partial(self._still_running, hint))
             if not (address := job.address(self.port)):
                 continue
             client = Client(address, job.api_key())
-            if client.is_ready() and (self.requests or client.models):
+            if not client.is_ready():
+                continue
+            if self.requests or client.models:
                 self._send(client, address[1], seed)
                 return Ran("", address, client.sent)
+            hint = " (It lists no model under /v1/models. To send it requests, use --requests.)"
         if status:
-            return Ran(f"the command ended with status {status}")
+            return Ran(f"the run ended with status {status}")
         if self.requests or self.port:
             hint = "" if self.port else ". If its port is not the usual one, pass --port"
             return Ran(f"the command ended before it had answered a request{hint}")
@@ -72,8 +77,7 @@ class Runner:
         client.send_own(self.requests, progress)
         self.progress.say(f"sent {counted(client.sent.count, 'request')}; stopping the server")
 
-    def _still_running(self) -> str:
+    def _still_running(self, hint: str) -> str:
         count = len(Journal(self.recording).files())
         compiled = f", and has compiled {counted(count, 'thing')}" if count else ""
-        hint = "" if self.port else " (A server on an unusual port needs --port.)"
         return f"the command is running{compiled}.{hint}"

@@ -1,4 +1,4 @@
-"""A remembered digest of torch or Triton is used only while their files are as they were installed."""
+"""A remembered digest of torch or Triton is used only while their files are as installed."""
 
 import base64
 import hashlib

@@ -45,8 +45,13 @@ EDITS = {
         *("a field", "a new field", "an instance's method"),
         *("training mode", "another layer", "one more layer", "a hook", "a global hook"),
         *("a weight's dtype", "a weight that learns", "an argument", "an input's dtype"),
-        *("an input's strides", "a dynamic input"),
+        *("an input's strides", "a dynamic input", "a native function for another"),
     ],
+    "objects": [
+        *("a tensor's new attribute", "a filled slot", "one list twice", "the order of a set"),
+        "a virtual subclass",
+    ],
+    "constructing": ["what a factory holds"],
     "reading": ["an environment variable"],
     "assuming": ["a result that is assumed constant"],
 }
@@ -121,7 +126,7 @@ def test_every_edit_and_a_seeded_share_of_the_settings(cases):
     assert served["attention:nothing"]["traced"] == served["layers:nothing"]["traced"] == 0
     skipped = {case for case in UNCHANGED if not served[case]["traced by Dynamo"]}
     assert skipped >= {
-        f"{program}:nothing" for program in ("model", "reading", "attention", "layers")
+        f"{program}:nothing" for program in ("model", "objects", "reading", "attention", "layers")
     }
     for case, cause in {
         "attention:the math backend": "flash_sdp_enabled is False, not True",

@@ -13,10 +13,20 @@ from support.triton_stubs import TRITON_OF_TORCH, StubMachine, misses
 pytestmark = pytest.mark.toolchain
 MODEL = """
 import os, torch
+from constants import ONE as OFFSET
+
+WORD, KEY = "PLANTED".title(), "PLANTED".lower() + "-7f3a"
+TABLE = {KEY: 2}
 
 def plain(x):
     "PLANTED in a docstring"
-    return x * 2 + 1
+    return x * 2 + OFFSET
+
+def greeting(x):
+    return x - 2, "Bearer " + WORD
+
+def looking_up(x):
+    return x - TABLE[KEY] - 1
 
 def broken(x):
     x = x.sin()
@@ -25,6 +35,9 @@ def broken(x):
 
 def trained(x):
     return (x * x).sum()
+
+def scaled(x):
+    return (x * 5).sum()
 
 def quoting(x):
     return x - 1, os.environ["A_TOKEN"]
@@ -64,7 +77,7 @@ for step in sys.argv[1:]:
 RECORDED = [
     *(f"go({name},800,300,grad={name == 'trained'})" for name in ("plain", "broken", "trained")),
     "go(plain,(8,100),dynamic=True)",
-    "go(quoting,8)",
+    *(f"go({name},8)" for name in ("quoting", "greeting", "looking_up")),
     "uncached(5000)",
     "torch.compile(trained,dynamic=False)(torch.ones(2,2,requires_grad=True))",
 ]
@@ -80,6 +93,7 @@ def results(run):
 def machine(tmp_path_factory):
     machine = StubMachine(tmp_path_factory, TRITON_OF_TORCH, PROGRAM)
     (machine.folder / "model.py").write_text(MODEL)
+    (machine.folder / "constants.py").write_text("ONE = 1")
     machine.env["A_TOKEN"] = "PLANTED_VALUE"
     machine.recorded = machine.record(RECORDED)
     machine.install()
@@ -87,7 +101,8 @@ def machine(tmp_path_factory):
 
 
 def bare(machine, folder):
-    shutil.copy(machine.folder / "model.py", folder)
+    for name in ("model.py", "constants.py"):
+        shutil.copy(machine.folder / name, folder)
     return machine.elsewhere(folder)
 
 
@@ -118,7 +133,7 @@ def test_with_no_compiler_a_miss_runs_eagerly_and_hides_no_later_graph(machine, 
     many = ",".join(f"(2,2,{n})" for n in range(2, 300))  # more than Dynamo's limits allow
     steps = [f"go(plain,{many},800)", "go(lambda*x:x[0]+4,3)", "go(plain,(1,1,1),fullgraph=True)"]
     steps += [
-        "go(lambda*x:(x[0]*5).sum(),3,grad=True)",
+        "go(scaled,3,grad=True)",
         "go(trained,(2,2),dynamic=False,grad=True)",
     ]
     options = bare(machine, tmp_path)
@@ -133,9 +148,11 @@ def test_with_no_compiler_a_miss_runs_eagerly_and_hides_no_later_graph(machine, 
     assert len(list((tmp_path / "misses").glob("*.miss"))) == 5
 
 
-def test_a_trace_holds_no_docstring_and_no_variables_value(machine):
-    assert places_of("PLANTED", machine.lock) == []
-    assert "(quoting) is traced at each start" in machine.recorded.stderr
+def test_a_trace_holds_no_docstring_and_no_text_that_may_be_a_secret(machine):
+    for marker in ("PLANTED", "Planted", "planted"):
+        assert places_of(marker, machine.lock) == []
+    for name in ("quoting", "greeting", "looking_up"):
+        assert f"({name}) is traced at each start" in machine.recorded.stderr
 
 
 def test_verify_fails_after_an_edit_but_not_after_another_line_ending(machine, tmp_path):
@@ -143,11 +160,14 @@ def test_verify_fails_after_an_edit_but_not_after_another_line_ending(machine, t
         path = [machine.wheel.parent, *machine.path]
         return commands.cli("verify", *arguments, path=path, cwd=tmp_path, status=status).stdout
 
-    for name in ("kernels.lock", "app.py"):
+    for name in ("kernels.lock", "app.py", "constants.py"):
         shutil.copy(machine.folder / name, tmp_path)
     assert "model.py cannot be found" in verify("kernels.lock")
     (tmp_path / "model.py").write_text(MODEL, "utf-8-sig", newline="\r\n")
     assert "model.py" not in verify("kernels.lock") + verify(machine.wheel)
+    (tmp_path / "constants.py").write_text("ONE = 2")
+    assert "constants.py differs" in verify("kernels.lock", status=1)
+    (tmp_path / "constants.py").write_text("ONE = 1")
     (tmp_path / "model.py").write_text(MODEL.replace("x * 2", "x * 3"))
     for subject in ("kernels.lock", machine.wheel):
         said = verify(subject, status=1)

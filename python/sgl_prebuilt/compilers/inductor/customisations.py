@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ _TABLES = {
 }
 _REGISTERED_AT = re.compile(r"registered at (.+?\.py|<\w+>):\d+")
 _ABSENT = object()
+_FUNCTIONS = FunctionType, BuiltinFunctionType, MethodDescriptorType
 
 #: For each table, the entries that Inductor has added while compiling. A served process lacks them.
 _added: dict[str, dict[Any, Any]] = {name: {} for name in _TABLES}
@@ -64,7 +66,7 @@ def customisations() -> dict[str, str]:
 def tracing_customisations(decompositions: dict[Any, Any] | None) -> dict[str, str]:
     facts = _replaced(_TRACING, with_registries=False)
     facts |= _table("traced decomposition", decompositions or {})
-    facts |= dict(_overridden_ops())
+    facts |= dict(_overridden_ops()) | {"the aliases of torch's functions": _aliases()}
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     modes += torch.overrides._get_current_function_mode_stack()
     return facts | {"the active modes": fingerprint(list(filter(is_foreign, modes)))}
@@ -139,6 +141,14 @@ def _replaced(modules: re.Pattern[str], with_registries: bool) -> dict[str, str]
                 )
             found[name].update([fingerprint(foreign)] if foreign else [])
     return {f"torch's {name}": " ".join(sorted(d, reverse=True)) for name, d in found.items() if d}
+
+
+def _aliases() -> str:
+    """One of torch's functions may have been put in the place of another."""
+    owners = torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft
+    pairs = ((name, value) for owner in owners for name, value in list(vars(owner).items()))
+    named = (f"{n} {v.__name__}" for n, v in pairs if type(v) in _FUNCTIONS and v.__name__ != n)
+    return fingerprint("\n".join(sorted(named)))
 
 
 def _unseen(names: Mapping[Any, Any]) -> list[tuple[Any, Any]]:

@@ -116,7 +116,8 @@ def _write_autograd(original: Callable[..., None], key: str, content: bytes) -> 
 
 def _find_autograd(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
     result = original(key, *args, **kwargs)
-    if result and state.tracing and _shipped(key):
+    is_whole = result and key in keys.made and not (keys.made[key].gap or result[0].compiled_bw)
+    if is_whole and state.tracing:
         state.tracing.entries.append((key, result[0].guards_expr))
     return result
 

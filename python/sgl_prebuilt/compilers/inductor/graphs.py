@@ -239,6 +239,11 @@ def _why_not(name: str, key: str) -> Miss:
     others = [found for found in broker.shelves.named(KIND, name) if is_graph(found.artifact)]
     if not others:
         return Miss(Reason.NOT_RECORDED)
+    # The facts of a graph that Inductor does not cache have another form.
+    others = [found for found in others if found.artifact.key[0] == key[0]]
+    if not others:
+        gap = keys.made[key].gap
+        return Miss(Reason.CHANGED, [gap]) if gap else Miss(Reason.NOT_RECORDED)
     parts = keys.made[key].torch_facts
     now = packages() | summary(parts)
 

@@ -6,15 +6,11 @@ the pickles inside it, without loading it.
 """
 
 import io
-import os
 import pickle
 import pickletools
 import re
 import struct
-import sys
 import tokenize
-from collections.abc import Sequence
-from types import CodeType
 
 from sgl_prebuilt._shared.privacy import holds_home
 
@@ -28,8 +24,6 @@ _LINE_OF_A_KEY = re.compile(r"\[[a-z2-7]{51}\] ")
 #: From the start of a stack trace on. What comes before it may be a reason that torch tests for.
 _TRACE = re.compile(r'(File "[^"\n]*", line \d+|# File: \S+:\d+).*', re.DOTALL)
 _LEFT_OVER = re.compile(rb'File "[^"\n]*", line \d+|# File: \S+:\d+|os\.environ\[')
-#: A shorter value is in many a name by chance.
-_SHORTEST_SECRET = 8
 _HEADERS = b"\x80\x04", b"\x80\x05"
 
 
@@ -37,16 +31,6 @@ def scrubbed(data: bytes) -> bytes | None:
     """None if it would still be private."""
     data = _rewritten(data)
     return None if _LEFT_OVER.search(data) or holds_home(data) else data
-
-
-def is_private(data: bytes, traced: Sequence[CodeType]) -> bool:
-    """Whether a pickle of what a trace has computed holds a text from the environment."""
-    texts = {value for _, value, _ in pickletools.genops(data) if type(value) is str}
-    for code in traced:
-        texts -= {*code.co_names, *(value for value in code.co_consts if type(value) is str)}
-    texts = {text for text in texts if text not in sys.modules and not text.startswith("__import_")}
-    values = [value for value in os.environ.values() if len(value) >= _SHORTEST_SECRET]
-    return holds_home(data) or any(value in text for text in texts for value in values)
 
 
 def _rewritten(data: bytes) -> bytes:

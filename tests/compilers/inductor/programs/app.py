@@ -23,7 +23,8 @@ from workloads import PROGRAMS
 
 from support.triton_real_driver import fake
 
-PROGRAMS |= {each.__name__: each for each in (traced.model, traced.assuming, traced.reading)}
+TRACED = "model", "objects", "constructing", "assuming", "reading"
+PROGRAMS |= {name: getattr(traced, name) for name in TRACED}
 TENSORS = torch.Tensor, torch.nn.Parameter
 
 

@@ -1,6 +1,8 @@
 """Functions whose tracing is skipped, and edits that no file shows. Dynamo guards only some."""
 
 import os
+from abc import ABC
+from dataclasses import dataclass, field
 from functools import partial
 from os import getenv
 from types import ModuleType, SimpleNamespace
@@ -65,6 +67,42 @@ def reading():
     return torch.compile(lambda x: x * int(getenv("a_" + "NUMBER".lower(), "7")))(torch.ones(8))
 
 
+class Special(ABC):  # noqa: B024
+    pass
+
+
+class Slotted:
+    __slots__ = ("gain",)
+
+
+slotted, given.steps, given.lists, given.gain = Slotted(), {1, 9}, ([1], [1]), [2]
+given.weight = torch.ones(8)
+
+
+def objects():
+    def function(x, first, second):
+        first.append(1)
+        for step in given.steps:
+            x = x * 2 + step
+        x = x * len(second) * getattr(slotted, "gain", 3) + getattr(given.weight, "gain", 5)
+        return x + (7 if isinstance(slotted, Special) else 11)
+
+    return torch.compile(function)(torch.ones(8), *given.lists)
+
+
+def _with_a_factory(gain):
+    @dataclass
+    class Options:
+        scale: int = field(default_factory=lambda: gain[0])
+
+    return Options
+
+
+def constructing():
+    options = _with_a_factory(given.gain)
+    return torch.compile(lambda x: x * options().scale + 3)(torch.ones(8))
+
+
 def _on_the_model(edit):
     return partial(setattr, given, "prepare", edit)
 
@@ -106,5 +144,12 @@ EDITS = {
     "an input's dtype": _with_input(lambda: torch.ones(8, 16).half()),
     "an input's strides": _with_input(lambda: torch.ones(16, 8).T),
     "a dynamic input": _with_input(lambda: _marked(torch.ones(8, 16))),
+    "a native function for another": partial(setattr, torch, "relu", torch.neg),
+    "a tensor's new attribute": partial(setattr, given.weight, "gain", 6),
+    "a filled slot": partial(setattr, slotted, "gain", 4),
+    "one list twice": partial(setattr, given, "lists", ([1],) * 2),
+    "the order of a set": partial(setattr, given, "steps", {*(9,), *(1,)}),
+    "a virtual subclass": partial(Special.register, Slotted),
+    "what a factory holds": partial(setattr, given, "gain", [3]),
     "a result that is assumed constant": partial(setattr, given, "constant", 3),
 }

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch._dynamo.source import LocalSource
 
 from sgl_prebuilt.capture.misses import Miss, Reason
-from sgl_prebuilt.compilers.inductor.conditions import WEAKLY_DYNAMIC, Check, Frame, Layout, Sizes
+from sgl_prebuilt.compilers.inductor.traces.conditions import Check, Frame, Layout, Sizes
+from sgl_prebuilt.compilers.inductor.traces.descriptions import WEAKLY_DYNAMIC
 
 _ROOT = re.compile(r"\b[LG]\['(\w+)'\]")
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")

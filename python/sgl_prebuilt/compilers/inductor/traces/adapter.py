@@ -9,9 +9,10 @@ from sgl_prebuilt.compilers.inductor.state import SUBJECT
 
 def _patches() -> list[Patch]:
     with suppress(ImportError):
-        from sgl_prebuilt.compilers.inductor.traces import PATCHES
+        from sgl_prebuilt.compilers.inductor.traces import finding, watching
 
-        return [] if any(patch.lack() for patch in PATCHES) else PATCHES
+        patches = [*finding.PATCHES, *watching.PATCHES]
+        return [] if any(patch.lack() for patch in patches) else patches
     return []
 
 

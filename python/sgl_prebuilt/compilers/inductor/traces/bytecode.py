@@ -12,6 +12,7 @@ import pickle
 import sys
 from collections.abc import Iterable, Mapping
 from importlib import import_module
+from itertools import pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -27,9 +28,9 @@ from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 from torch.utils._ordered_set import OrderedSet
 
 from sgl_prebuilt.capture.values import opaque, outline
-from sgl_prebuilt.compilers.inductor import conditions
-from sgl_prebuilt.compilers.inductor.conditions import BUILTINS, UNKNOWN, Check, Sizes
-from sgl_prebuilt.compilers.inductor.scrubbing import is_private
+from sgl_prebuilt.compilers.inductor.traces import conditions
+from sgl_prebuilt.compilers.inductor.traces.conditions import BUILTINS, UNKNOWN, Check, Sizes
+from sgl_prebuilt.compilers.inductor.traces.texts import Texts
 from sgl_prebuilt.errors import UnsupportedError
 
 _COMPILED = "__compiled_fn"
@@ -140,12 +141,13 @@ def saved(
         unknown and f"{conditions.renamed(unknown.source.name)} cannot be compared",
         (len(others) != 1 or not outputs.is_plain) and _LIVE,
         any(_FOLDED.intersection(c.co_names) for c in tracing.codes) and "it looks for a module",
+        any(map(_orders_a_set, set(tracing.codes))) and "it depends on the order of a set",
     ):
         if obstacle:
             raise UnsupportedError(obstacle)
     stored = SerializedCode.from_code_object(_portable(code))
-    if is_private(conditions.pickled(stored.co_consts), tracing.codes):
-        raise UnsupportedError("its code holds a path or the value of an environment variable")
+    if Texts(tracing.codes, checks).are_computed(stored.co_consts):
+        raise UnsupportedError("it has computed a text, which may be private")
     return conditions.pickled(
         _Saved(stored, facts, tracing.entries[0], outputs.ambient, outputs.ordered)
     )
@@ -153,7 +155,7 @@ def saved(
 
 def load(data: bytes, sizes: Sizes, checks: list[Check], call: Call) -> Any:
     """What `_compile` would return, or None if a fact differs. The checks have passed."""
-    stored: _Saved = pickle.loads(data)
+    stored = _Saved(*pickle.loads(data))
     if facts_of(call) != stored.facts:
         return None
     from sgl_prebuilt.compilers.inductor import entries
@@ -245,6 +247,17 @@ def _of_dynamo(call: Call) -> dict[str, str]:
         "the device": str(torch.cuda.current_device()) if torch.cuda.is_available() else "none",
         "fullgraph": str(call.one_graph),
     }
+
+
+def _orders_a_set(code: CodeType) -> bool:
+    """That of a set of texts differs between processes."""
+    if not any(type(constant) is frozenset for constant in code.co_consts):
+        return False
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    return any(
+        type(step.argval) is frozenset and following.opname != "CONTAINS_OP"
+        for step, following in pairwise(steps)
+    )
 
 
 def _portable(code: CodeType) -> CodeType:

@@ -1,0 +1,192 @@
+"""Watches Dynamo trace: steers it as the recorded trace went, and records what it has read."""
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+from sgl_prebuilt.capture import shortcuts
+from sgl_prebuilt.capture.broker import broker
+from sgl_prebuilt.capture.patches import Patch, around
+from sgl_prebuilt.capture.reads import Reads
+from sgl_prebuilt.capture.requests import Request
+from sgl_prebuilt.capture.values import code_digest, opaque
+from sgl_prebuilt.compilers.inductor.describing import packages
+from sgl_prebuilt.compilers.inductor.ownership import is_foreign, wrapped_by
+from sgl_prebuilt.compilers.inductor.state import EVERYTHING, KIND, is_in_use, state
+from sgl_prebuilt.compilers.inductor.traces import bytecode, conditions, sizes
+from sgl_prebuilt.compilers.inductor.traces.bytecode import Call
+from sgl_prebuilt.compilers.inductor.traces.conditions import Check, Frame, Sizes
+from sgl_prebuilt.compilers.inductor.traces.texts import Texts
+from sgl_prebuilt.errors import UnsupportedError
+from sgl_prebuilt.pack.artifacts import TRACED_AGAIN
+from sgl_prebuilt.pack.tags import running_python
+
+_ORIGIN, FUNCTION = "Dynamo", "the function"
+SIZES, CHECKS, CODE = "sizes.pickle", "checks.pickle", "code.pickle"
+_GETTING_A_VARIABLE = type(os.environ).__getitem__.__code__
+
+
+class _Guarded(NamedTuple):
+    """What Dynamo's OutputGraph knew, before it let go of that."""
+
+    sizes: Sizes
+    checks: list[Check]
+    read: Reads
+    outputs: bytecode.Outputs
+
+
+@dataclass
+class Tracing:
+    """The trace that this thread is making."""
+
+    frame: Frame
+    #: The recorded one that it follows, and the keys of that one's graphs.
+    model: Sizes | None
+    recorded_graphs: Sequence[str]
+    #: The keys of the entries that it has asked Inductor and AOTAutograd for.
+    graphs: list[str] = field(default_factory=list)
+    entries: list[tuple[str, str | None]] = field(default_factory=list)
+    #: Why tracing cannot be skipped next time, if it cannot.
+    obstacle: str = ""
+    dynamic: dict[str, Any] = field(default_factory=dict)
+    symbols: dict[str, Any] = field(default_factory=dict)
+    #: All that it has run. Dynamo's own list lacks the functions that have raised.
+    codes: list[CodeType] = field(default_factory=list)
+    variables: set[str] = field(default_factory=set)
+    guarded: _Guarded | None = None
+
+
+def keep(
+    call: Call, tracing: Tracing, guarded: _Guarded, code: CodeType, facts: dict[str, str]
+) -> None:
+    with suppress(Exception):  # a program is not to fail for being watched
+        files = {
+            SIZES: conditions.pickled(guarded.sizes),
+            CHECKS: conditions.pickled(guarded.checks),
+        }
+        inputs = {FUNCTION: code_digest(call.code), "the sizes": opaque(_outline(guarded.sizes))}
+        inputs["the graphs"] = opaque(repr(graphs := sorted(set(tracing.graphs))))
+        named = KIND, f"{EVERYTHING}({call.code.co_name})", _ORIGIN, inputs, packages()
+        request, shown = Request(*named, python=running_python()), dict(inputs)
+        try:
+            files[CODE] = bytecode.saved(code, tracing, guarded.outputs, guarded.checks, facts)
+        except UnsupportedError as error:
+            shown[TRACED_AGAIN] = str(error)
+        if Texts(tracing.codes, guarded.checks).are_private([files[SIZES], files[CHECKS]]):
+            files, shown[TRACED_AGAIN] = {}, "it has read a dict by a key that may be private"
+        shortcuts.keep(request, files, guarded.read, shown, graphs)
+
+
+def _outline(found: Sizes) -> str:
+    layouts = [(source.name, *rest) for source, *rest in found.layouts]
+    return repr([layouts, found.guards, found.integers])
+
+
+def _build_guards(
+    original: Callable[..., None], manager: Any, code: Any, output: Any, *args: Any, **kw: Any
+) -> None:
+    original(manager, code, output, *args, **kw)
+    if not (broker.recording and (tracing := state.tracing) and tracing.graphs):
+        return
+    with suppress(Exception):  # as in `_keep`
+        imports = conditions.imports_of(output)
+        checks = conditions.checks_of(output, tracing.frame, tracing.codes)
+        of_shapes = (guard for guard in output.guards if guard.create_fn_name() == "SHAPE_ENV")
+        found = Sizes(
+            layouts := sizes.layouts_of(output, checks),
+            list(
+                dict.fromkeys(
+                    conditions.renamed(text) for g in of_shapes for text in g.code_list or ()
+                )
+            ),
+            sizes.integers_of(checks, tracing.frame),
+            tracing.dynamic,
+            {name: str(symbol) for name, symbol in tracing.symbols.items()},
+            imports,
+            sizes.inherited(layouts, tracing.frame),
+        )
+        (read := Reads()).add_traced(tracing.codes)
+        for name in tracing.variables:
+            read.add_variable(name)
+        tracing.guarded = _Guarded(
+            found, checks, read, bytecode.Outputs.of(output, tracing.frame.values())
+        )
+
+
+def _what_is_dynamic(
+    original: Callable[..., Any], tx: Any, name: str, entry: Any, **kw: Any
+) -> Any:
+    alone = copy.copy(entry)
+    result = original(tx, name, entry, **kw)
+    if not (tracing := state.tracing):
+        return result
+    if tracing.model:
+        result = copy.copy(tracing.model.dynamic.get(name, alone))
+    if result != alone:
+        tracing.dynamic[name] = copy.copy(result)
+    return result
+
+
+def _create_symbol(
+    original: Callable[..., Any], env: Any, val: Any, source: Any, *args: Any, **kw: Any
+) -> Any:
+    """Sizes that happen to be equal get one symbol. Here those do that had one when recorded."""
+    tracing = state.tracing
+    wanted = tracing.model.symbols.get(source.name) if tracing and tracing.model else None
+    if wanted and DimDynamic.DUCK in (
+        kw.get("dynamic_dim", DimDynamic.DUCK) if not args else args[0],
+    ):
+        env.val_to_var.pop(val, None)
+        if shared := [symbol for symbol in tracing.symbols.values() if str(symbol) == wanted]:
+            env.val_to_var[val] = shared[0]
+    symbol = original(env, val, source, *args, **kw)
+    if tracing and symbol.is_Symbol:
+        tracing.symbols[source.name] = symbol
+    return symbol
+
+
+def _enter_function(original: Callable[..., None], frame: Any, *args: Any, **kwargs: Any) -> None:
+    """Dynamo has no guard for a variable that is unset, or that is read with `os.getenv`."""
+    original(frame, *args, **kwargs)
+    if broker.recording and (tracing := state.tracing):
+        tracing.codes.append(frame.f_code)
+        if frame.f_code is _GETTING_A_VARIABLE:
+            if (name := frame.symbolic_locals["key"]).is_python_constant():
+                tracing.variables.add(str(name.as_python_constant()))
+            else:
+                tracing.obstacle = "it reads a variable whose name is not known"
+
+
+def _run_as_constant(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if state.tracing:
+        state.tracing.obstacle = "it assumes that a function's result is constant"
+    return original(*args, **kwargs)
+
+
+def _bind_arguments(original: Callable[..., Any], variable: Any, *args: Any, **kw: Any) -> Any:
+    """Dynamo guards a function's closure and defaults only if it knows where it has it from."""
+    if broker.recording and state.tracing and not variable.get_source() and is_foreign(variable.fn):
+        held = (each for each in wrapped_by(variable.fn) if each is not None)
+        if not all(isinstance(each, type | FunctionType | ModuleType) for each in held):
+            state.tracing.obstacle = f"what {variable.fn.__qualname__} holds cannot be compared"
+    return original(variable, *args, **kw)
+
+
+_TRANSLATOR, _FUNCTIONS = "torch._dynamo.symbolic_convert", "torch._dynamo.variables.functions"
+PATCHES = [
+    Patch(module, name, around(wrapper), parameters, when=is_in_use)
+    for module, name, wrapper, parameters in (
+        ("torch._dynamo.guards", "CheckFunctionManager.__init__", _build_guards, ["output_graph"]),
+        ("torch._dynamo.pgo", "update_automatic_dynamic", _what_is_dynamic, ["entry"]),
+        ("torch.fx.experimental.symbolic_shapes", "ShapeEnv.create_symbol", _create_symbol, ()),
+        (_TRANSLATOR, "InstructionTranslatorBase.__init__", _enter_function, ["symbolic_locals"]),
+        (_FUNCTIONS, "invoke_and_store_as_constant", _run_as_constant, ()),
+        (_FUNCTIONS, "UserFunctionVariable.bind_args", _bind_arguments, ()),
+    )
+]
