@@ -57,7 +57,7 @@ def test_the_generated_pages_are_current():
 
 def test_every_variable_that_users_set_is_described():
     sources = "".join(path.read_text() for path in Path(sp.__file__).parent.rglob("*.py"))
-    internal = {"CONTEXT", "FOLDER", "OWN_FILES", "PARENT", "PYTHON", "REAL_TOOLS", "TOOLS"}
+    internal = {"CONTEXT", "FOLDER", "JOB", "OWN_FILES", "PARENT", "PYTHON", "REAL_TOOLS", "TOOLS"}
     read = set(re.findall(r'"SGL_?PREBUILT_([A-Z_]+)"', sources)) - internal
     assert read == {name.partition("PREBUILT_")[2] for name in VARIABLES} - {""}
 

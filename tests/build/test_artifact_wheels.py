@@ -122,7 +122,7 @@ def test_leaving_out(lock, capsys):
 @pytest.mark.parametrize(
     ("fields", "option", "complaint"),
     [
-        ({"unsupported": "why"}, "--exact", "is left to build"),
+        ({"unsupported": "why"}, "--exact", "cannot be served:\n  a: why"),
         ({}, "--leave-out=a", "is left to build"),
         ({}, "--vary=a.N", "--vary is for Triton kernels"),
         ({"python": "cp312/../x"}, "--exact", "no tag such as cp312"),

@@ -45,7 +45,8 @@ def test_each_example_builds_and_verifies(example, frontend, frontends, tmp_path
     assert wheel.stem == name
     assert re.search(r"ok; [1-9]\d* compiled variants", commands.cli("verify", wheel).stdout)
     site = commands.unpack(wheel, tmp_path / "site")
-    commands.cli("verify", site / package)
+    path = [site, triton_toolchain("3.6.0").path]  # which the example's recording was made with
+    assert "not checked" not in commands.cli("verify", site / package, path=path).stdout
     assert commands.run("git", "status", "--porcelain", cwd=project).stdout == ""
 
 

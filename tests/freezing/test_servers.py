@@ -125,10 +125,10 @@ def test_production_survives_a_miss_and_the_next_wheel_has_it(frozen, tmp_path):
     assert sum(file.suffix == ".miss" for file in collected) == 2
     assert [f for f in collected if str(unusual.body["seed"]).encode() in f.read_bytes()] == []
 
-    plain = frozen.requests({"prompt": [1, 2]})
+    plain, before = frozen.requests({"prompt": [1, 2]}), old.read_bytes()
     frozen.freeze("--misses", tmp_path, *plain)
     (new,) = frozen.output.glob("*.whl")
-    assert new != old and dockerfile.read_text() == edited
+    assert new.read_bytes() != before and dockerfile.read_text() == edited
     with frozen.started("run", "--strict", "--pack", new):
         Client(("127.0.0.1", frozen.port), KEY).send_own([unusual], lambda: None)
     assert "nothing is new, so the wheel stays" in frozen.freeze(*plain).stderr

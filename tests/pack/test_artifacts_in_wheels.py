@@ -91,7 +91,10 @@ def test_what_pip_installed(tmp_path, capsys, monkeypatch):
     pip = ["-m", "pip", "install", "--no-deps", "--no-index", "--target", site := tmp_path / "site"]
     commands.python(*pip, build(capsys, lock)[0])
     package = site / "recorded_kernels"
-    assert "and 1 artifact match" in command(capsys, "verify", package)
+    assert "x is not installed" in command(capsys, "verify", package, status=1)
+    (info := tmp_path / "x-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: x\nVersion: 1\n")
+    assert "and 1 artifact match" in commands.cli("verify", package, path=[tmp_path]).stdout
     assert "\na [" in command(capsys, "list", package)
 
     edit(next(site.glob("*.dist-info/METADATA")), "x==1", "x")

@@ -7,6 +7,7 @@ import pytest
 
 from sgl_prebuilt.recording import lockfile
 from sgl_prebuilt.recording.kernels.locations import find_location, stored_location
+from support import commands
 from support.recordings import command, edit, write_files
 from support.stored import places_of
 from support.triton_programs import MATRIX, Machine, report
@@ -64,7 +65,10 @@ def test_planted_markers_are_found_nowhere(tmp_path, driver, version, capsys, mo
     }
     machine.write(PROGRAM)
     machine.record("all")
-    wheel = machine.build("--exact", env=machine.env)
+    refusal = commands.cli("build", machine.lock, "--exact", env=machine.env, status=1).stderr
+    wheel = machine.build(
+        "--exact", *refusal.split()[-2:], env=machine.env
+    )  # a path as a constexpr
 
     assert any(cache.rglob("checked_*.py"))
     assert places_of("n must be positive", wheel)
