@@ -72,7 +72,7 @@ def test_a_cpu_without_the_instructions_is_a_miss(program):
 def test_code_for_other_threads_or_sizes_is_a_miss(program):
     threads, size = program.serve("torch.set_num_threads(1);go()", "go(rows=3)", status=1).results
     assert "the number of CPU threads is 1, not 2" in threads
-    assert "x has the shape [3, 32] (recorded: [64, 32])" in size
+    assert "x is float32[3, 32] (recorded: [64, 32])" in size
 
 
 def test_without_a_compiler_a_missed_graph_runs_eagerly_and_is_reported_once(program):

@@ -192,7 +192,7 @@ def test_a_graph_is_served_as_it_was_tuned_and_a_changed_one_is_a_miss(machine, 
     run = machine.serve(steps, "--strict", **machine.elsewhere(tmp_path), status=1)
     assert report(run) == {"launches": machine.recorded["launches"], "tools": [], "timings": 0}
     causes = [
-        "(scale) was not recorded at these sizes: x has the shape [100] (recorded: [4096])",
+        "(scale) was not recorded at these sizes: x is float32[100] (recorded: [4096])",
         "config.max_fusion_size is 3, not 64",
         "default_dtype is torch.bfloat16, not torch.float32",
         "torch.compile(<lambda>) is in no pack",
@@ -305,7 +305,7 @@ def test_other_sizes_are_served_within_the_guards_and_an_unlaunched_kernel_is_a_
         launch["cubin"] for launch in recorded["launches"]
     ]
     other_size, miss = misses(run)
-    assert "x has the shape [50] (recorded: [101 or more])" in other_size
+    assert "x is float32[50] (recorded: [101 or more])" in other_size
     assert "_cos_" in miss and "was not launched when its graph was recorded" in miss
 
 

@@ -126,7 +126,7 @@ def test_the_order_of_the_first_calls_does_not_decide_what_is_served(machine, tm
 
 def test_a_size_that_no_trace_has_is_named_as_the_program_has_it(machine):
     (miss,) = misses(machine.serve("go(plain,1)", "--strict", status=1))
-    assert "x has the shape [1] (recorded: [2 or more, 2 or more] or [2 or more] or [800])" in miss
+    assert "x is float32[1] (recorded: [2 or more, 2 or more] or [2 or more] or [800])" in miss
 
 
 def test_with_no_compiler_a_miss_runs_eagerly_and_hides_no_later_graph(machine, tmp_path):

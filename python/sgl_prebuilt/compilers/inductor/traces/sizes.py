@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch._dynamo.source import LocalSource
 
 from sgl_prebuilt.capture.misses import Miss, Reason
+from sgl_prebuilt.compilers.inductor.describing import outline
 from sgl_prebuilt.compilers.inductor.traces.conditions import Check, Frame, Layout, Sizes
 from sgl_prebuilt.compilers.inductor.traces.descriptions import WEAKLY_DYNAMIC
 
@@ -68,11 +69,11 @@ def miss_of(each: Sequence[list[Misfit]]) -> Miss:
 
 def _of_shapes(sizes: Sizes, frame: Frame) -> Iterator[Misfit]:
     for source, size, _ in sizes.layouts:
-        now, limits = frame.value(source).shape, _limits(source, size, sizes.guards)
-        pairs = zip(now, limits, strict=False)
-        if len(now) != len(size) or not all(low <= n <= high for n, (low, high) in pairs):
+        now, limits = frame.value(source), _limits(source, size, sizes.guards)
+        pairs = zip(now.shape, limits, strict=False)
+        if now.dim() != len(size) or not all(low <= n <= high for n, (low, high) in pairs):
             needed = f"[{', '.join(_shown_range(*limit) for limit in limits)}]"
-            yield Misfit(_plain(source.name), f"has the shape {_shown(now)}", needed)
+            yield Misfit(_plain(source.name), f"is {outline(now)}", needed)
     for name, recorded in sizes.integers.items():
         if (value := frame.scope["L"][name]) != recorded:
             yield Misfit(name, f"is {int(value)}", str(recorded), is_a_value=True)
@@ -83,8 +84,9 @@ def _of_the_rest(sizes: Sizes, frame: Frame) -> Iterator[Misfit]:
         if not frame.satisfies(guard):
             dynamic = (layout for layout in sizes.layouts if None in layout.size)
             if source := next((each.source for each in dynamic if each.source.name in guard), None):
-                shape = _shown(frame.value(source).shape)
-                yield Misfit(_plain(source.name), f"has the shape {shape}", _plain(guard))
+                yield Misfit(
+                    _plain(source.name), f"is {outline(frame.value(source))}", _plain(guard)
+                )
             else:
                 yield Misfit("an argument", "has another value", _plain(guard))
             return  # later guards may count on this one
