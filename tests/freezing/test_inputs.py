@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -12,7 +13,7 @@ from hypothesis import given, settings, strategies as st
 
 from sgl_prebuilt.capture import processes
 from sgl_prebuilt.errors import RecordingError
-from sgl_prebuilt.freezing import program, requirements, sources
+from sgl_prebuilt.freezing import image, program, requirements, sources
 from sgl_prebuilt.freezing.dockerfile import dockerfile
 from sgl_prebuilt.freezing.job import Job
 from sgl_prebuilt.freezing.output import Output
@@ -114,14 +115,20 @@ def test_a_container_without_its_secrets_does_not_start():
 @pytest.mark.parametrize(
     ("words", "variable"),
     [
-        (["sh", "-c", "cd . && echo --api-key PLANTED; echo a"], "API_KEY"),
-        (["sh", "-c", "echo --hf_token='PLANTED' --api-key $KEY"], "HF_TOKEN"),
-        (["sh", "-c", 'A=1 DB_PASSWORD="PLANTED" true'], "DB_PASSWORD"),
+        (["cd . && echo --api-key PLANTED; echo a"], "API_KEY"),
+        (["echo --hf_token='PLANTED' --api-key $KEY"], "HF_TOKEN"),
+        (["-c", 'DB_PASSWORD="PLANTED" A=1 true'], "DB_PASSWORD"),
         (["-H", "Authorization: Bearer PLANTED"], "AUTHORIZATION"),
         (['--config={"n": 1, "access_key": "PLANTED"}'], "ACCESS_KEY"),
         (["https://example.invalid/a?n=1&token=PLANTED&m=2"], "TOKEN"),
         (["--hf-token", "PLANTED", "-k", "model"], "HF_TOKEN"),
         (["-p", "x/PLANTED/Y"], "MY_SECRET"),
+        (["--use-auth-token", "PLANTED"], "USE_AUTH_TOKEN"),
+        (["--loader.password=PLANTED"], "LOADER_PASSWORD"),
+        (["-hfToken", "PLANTED"], "HF_TOKEN"),
+        (["authorization: token PLANTED"], "AUTHORIZATION"),
+        (['{"key":"PLANTED","image_token": 5, "cache_key": null}'], "KEY"),
+        (["x://PLANTED@db/a@b"], "LOGIN"),
     ],
 )
 def test_a_secret_inside_a_word_becomes_a_variable(monkeypatch, words, variable):
@@ -132,8 +139,47 @@ def test_a_secret_inside_a_word_becomes_a_variable(monkeypatch, words, variable)
     assert subprocess.check_output(command, env=values, text=True).splitlines() == words
 
 
+@pytest.mark.parametrize("quote", ["", "'", '"'])
+def test_a_secret_stays_text_in_an_inline_script(quote):
+    command, _ = program.entry_point(["sh", "-ec", f"printf %s --api-key={quote}PLANTED{quote} ."])
+    key = "a$b 'c\" `d`"
+    assert subprocess.check_output(command, env={"API_KEY": key}, text=True) == f"--api-key={key}."
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"api_keys": ["S1", "S2"]}', "a --api-keys S1 S2 --b", "x://u:S1@S2@db", f"a hf_{'S' * 34}"],
+)
+def test_no_part_of_a_secret_stays(text):
+    assert "S" not in re.sub(r"\$\{\w+", "", program.entry_point(["a", text])[0][2])
+
+
+def test_the_paths_of_this_machine_are_those_of_the_image(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = [f"--config={tmp_path}/c", f"cd {tmp_path}; {sys.executable} a", f"{tmp_path}2"]
+    python = os.path.basename(sys.executable)  # noqa: PTH119
+    assert program.entry_point(words)[0] == ["--config=/app/c", f"cd /app; {python} a", words[2]]
+
+
+def test_a_file_with_a_secret_is_named_and_not_copied(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(requirements, "installed", dict)
+    (tmp_path / "start").write_text("source .venv/bin/activate; . ./env.sh; python a.py")
+    (tmp_path / "env.sh").write_text("export HF_TOKEN=PLANTED")
+    (tmp_path / "a.py").write_text("key = 'a'")
+    command = "numactl", "bash", "start"
+    files = sources.files_of({"run": set(), "read": set(), "written": set()}, command, [])
+    (staging := tmp_path / "out").mkdir()
+    notes = image.gather(staging, command, {}, files, None)
+    assert {file.name for file in (staging / "app").iterdir()} == {"start", "a.py"}
+    assert [note.rpartition(" ")[2] for note in notes if "same values" not in note] == [
+        *(str(tmp_path / "env.sh"), str(tmp_path / "start"), "numactl")
+    ]
+
+
 def test_an_option_that_only_sounds_secret_stays():
     words = ["python", "--no-auth", "a.py", "--max-token", "5", "-c", "sorted(x, key=len)"]
+    words += ["--text-key", "prompt", "--auth", "none", "--ssl-key", os.devnull, "--use-auth", "-v"]
     assert program.entry_point(words) == (words, [])
 
 

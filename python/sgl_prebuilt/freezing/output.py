@@ -52,9 +52,10 @@ class Output:
             if target.exists() and source_digest(target) == digest:
                 continue
             if target.exists() and not self._is_as_written(name):
-                if digest == self._digests.get(name):
+                target = self._place_beside(name)
+                if digest == self._digests.get(name) and not target.exists():
                     continue  # nothing new to merge into it
-                beside.append(target := self._place_beside(name))
+                beside.append(target)
             shutil.move(staging / name, target)
         for name in stale:
             (self.folder / name).unlink()

@@ -154,7 +154,7 @@ class Freezer:
         self.notes += image.gather(wheel.parent, command, recording, files, port)
         if ran.address and ip_address(ran.address[0]).is_loopback:
             self.notes.append(
-                "the server listens only on loopback, so in a container add --host 0.0.0.0"
+                "the server listens only on loopback, so for a container add --host 0.0.0.0"
             )
         for file in self.output.publish(wheel.parent, self._inputs()):
             self.notes.append(f"you have edited the last one, so the new file is {file}")

@@ -6,15 +6,17 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from sgl_prebuilt.capture.folders import PREFIX
 from sgl_prebuilt.capture.own_files import READ, RUN, WRITTEN
+from sgl_prebuilt.freezing.program import SHELLS
 
 #: Any other file may be a secret or a checkpoint, and is only named.
 _SOURCES = {".py", ".sh", ".c", ".cc", ".cpp", ".cxx", ".cu", ".h", ".hh", ".hpp", ".cuh", ".inl"}
-_PATH_IN_A_SCRIPT = re.compile(r"""(?:\$\{?\w+\}?"?/|\)"?/)?([\w./@+-]*[./][\w./@+-]*\w)""")
+_PATH_IN_A_SCRIPT = re.compile(r"""(?:\$\{?\w+\}?"?/|\)"?/)?([\w./@+-]*\w)""")
 
 
 class Files(NamedTuple):
@@ -22,6 +24,8 @@ class Files(NamedTuple):
     sources: dict[Path, Path]
     #: What else it needs, and the image lacks.
     others: list[Path]
+    #: Those of the sources that a shell runs.
+    scripts: set[Path]
 
 
 def files_of(uses: Mapping[str, set[Path]], command: Sequence[str], ours: Sequence[Path]) -> Files:
@@ -32,12 +36,22 @@ def files_of(uses: Mapping[str, set[Path]], command: Sequence[str], ours: Sequen
     used = (uses[RUN] | uses[READ] | named) - uses[WRITTEN]
     used = {p for p in used if p.is_file() and p.suffix != ".pyc" and PREFIX not in str(p)}
     used = {path for path in used if not any(map(path.is_relative_to, ours))}
-    code = uses[RUN] | {Path(command[0]).absolute()}
-    sources = {p for p in used if p.is_relative_to(here) and (p in code or p.suffix in _SOURCES)}
+    run = (after for word, after in pairwise(["sh", *command]) if Path(word).name in SHELLS)
+    scripts = _existing(list(run), [here])
+    code = uses[RUN] | scripts
+    sources = {p for p in used if p.is_relative_to(here) and (p in code or _is_source(p))}
     roots, waiting = {here, *(source.parent for source in sources)}, set(sources)
-    while waiting:
-        needed = set(_needed_by(waiting.pop(), roots)) - uses[WRITTEN]
-        new = {p for p in needed if p.is_relative_to(here) and p.suffix in _SOURCES} - sources
+    shell_scripts: set[Path] = set()
+    while waiting:  # also on the branches that this run did not take
+        if (source := waiting.pop()).suffix == ".py":
+            needed = set(_imported_by(source.read_bytes(), source.parent, roots))
+        elif _is_a_script(source) or (source in scripts and b"\0" not in source.read_bytes()):
+            needed = _named_in(os.fsdecode(source.read_bytes()), source.parent)
+            shell_scripts.add(source)
+        else:
+            continue
+        needed = {p for p in needed - uses[WRITTEN] if not any(map(p.is_relative_to, ours))}
+        new = {p for p in needed if p.is_relative_to(here) and _is_source(p)} - sources
         named, sources, waiting = named | needed, sources | new, waiting | new
     folders = {p for p in named if p.is_dir() and not here.is_relative_to(p)}
     folders = {p for p in folders if not any(source.is_relative_to(p) for source in sources)}
@@ -47,16 +61,17 @@ def files_of(uses: Mapping[str, set[Path]], command: Sequence[str], ours: Sequen
     return Files(
         {path.relative_to(here): path for path in sorted(sources)},
         sorted(others - {Path(command[0])}),
+        shell_scripts,
     )
 
 
-def _needed_by(source: Path, roots: set[Path]) -> Iterator[Path]:
-    """Also on the branches that this run did not take. Only Python tells what it opens."""
-    data = source.read_bytes()
-    if source.suffix == ".py":
-        yield from _imported_by(data, source.parent, roots)
-    elif source.suffix == ".sh" or data.startswith(b"#!"):
-        yield from _named_in(os.fsdecode(data), source.parent)
+def _is_source(path: Path) -> bool:
+    return path.is_file() and (path.suffix in _SOURCES or _is_a_script(path))
+
+
+def _is_a_script(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix == ".sh" or file.read(2) == b"#!"
 
 
 def _named_in(script: str, folder: Path) -> set[Path]:

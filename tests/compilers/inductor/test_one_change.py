@@ -49,7 +49,8 @@ EDITS = {
     ],
     "objects": [
         *("a tensor's new attribute", "a filled slot", "one list twice", "the order of a set"),
-        "a virtual subclass",
+        *("a virtual subclass", "a subclass of float", "a function's new attribute"),
+        *("a class's new attribute", "an attribute that torch lacked", "an attribute that raised"),
     ],
     "constructing": ["what a factory holds"],
     "reading": ["an environment variable"],

@@ -71,12 +71,23 @@ class Special(ABC):  # noqa: B024
     pass
 
 
+class Number(float):
+    pass
+
+
 class Slotted:
     __slots__ = ("gain",)
 
 
 slotted, given.steps, given.lists, given.gain = Slotted(), {1, 9}, ([1], [1]), [2]
-given.weight = torch.ones(8)
+given.weight, given.rate = torch.ones(8), Number(0.5)
+
+
+def is_there():
+    try:
+        return F.extra
+    except AttributeError:
+        return 13
 
 
 def objects():
@@ -85,6 +96,8 @@ def objects():
         for step in given.steps:
             x = x * 2 + step
         x = x * len(second) * getattr(slotted, "gain", 3) + getattr(given.weight, "gain", 5)
+        x = x * given.rate + getattr(scale, "gain", 17) + getattr(Slotted, "_gain", 19) + is_there()
+        x = x + hasattr(torch, "gain")
         return x + (7 if isinstance(slotted, Special) else 11)
 
     return torch.compile(function)(torch.ones(8), *given.lists)
@@ -146,6 +159,11 @@ EDITS = {
     "a dynamic input": _with_input(lambda: _marked(torch.ones(8, 16))),
     "a native function for another": partial(setattr, torch, "relu", torch.neg),
     "a tensor's new attribute": partial(setattr, given.weight, "gain", 6),
+    "a subclass of float": partial(setattr, given, "rate", Number(0.25)),
+    "a function's new attribute": partial(setattr, scale, "gain", 6),
+    "a class's new attribute": partial(setattr, Slotted, "_gain", 6),
+    "an attribute that torch lacked": partial(setattr, torch, "gain", 6),
+    "an attribute that raised": partial(setattr, F, "extra", 6),
     "a filled slot": partial(setattr, slotted, "gain", 4),
     "one list twice": partial(setattr, given, "lists", ([1],) * 2),
     "the order of a set": partial(setattr, given, "steps", {*(9,), *(1,)}),

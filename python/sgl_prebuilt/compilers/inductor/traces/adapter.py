@@ -9,9 +9,9 @@ from sgl_prebuilt.compilers.inductor.state import SUBJECT
 
 def _patches() -> list[Patch]:
     with suppress(ImportError):
-        from sgl_prebuilt.compilers.inductor.traces import finding, watching
+        from sgl_prebuilt.compilers.inductor.traces import finding, unguarded, watching
 
-        patches = [*finding.PATCHES, *watching.PATCHES]
+        patches = [*finding.PATCHES, *watching.PATCHES, *unguarded.PATCHES]
         return [] if any(patch.lack() for patch in patches) else patches
     return []
 

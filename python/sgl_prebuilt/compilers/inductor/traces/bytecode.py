@@ -37,8 +37,8 @@ _COMPILED = "__compiled_fn"
 _OBSTACLE, _LIVE = "obstacle", "its code refers to live objects"
 _CONSTANTS = (type(None), type(...), bool, int, float, complex, str, type, enum.Enum)
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
-#: Dynamo calls these as it traces, and guards nothing.
-_FOLDED = frozenset({"find_spec"})
+#: Dynamo reads or calls these as it traces, and guards nothing.
+_FOLDED = frozenset({"find_spec", "_base", "_is_view", "_version", "is_pinned", "is_shared"})
 #: It guards no global of the standard library either. These modules have none that changes.
 _STATELESS = frozenset(
     "_collections_abc _weakrefset abc builtins collections contextlib copy copyreg dataclasses "  # noqa: SIM905
@@ -133,6 +133,7 @@ def saved(
     tops = {name.partition(".")[0] for name in outputs.modules}
     compared = _STATELESS | ({"os"} if tracing.variables else set())
     stateful = sorted(tops & sys.stdlib_module_names - compared)
+    folded = sorted(_FOLDED.intersection(name for c in tracing.codes for name in c.co_names))
     for obstacle in (
         stateful and f"it uses the module {stateful[0]}",
         facts.get(_OBSTACLE) or tracing.obstacle,
@@ -140,7 +141,7 @@ def saved(
         len(tracing.entries) != 1 and "it has a backward pass, or calls code that is not torch's",
         unknown and f"{conditions.renamed(unknown.source.name)} cannot be compared",
         (len(others) != 1 or not outputs.is_plain) and _LIVE,
-        any(_FOLDED.intersection(c.co_names) for c in tracing.codes) and "it looks for a module",
+        folded and f"it uses {folded[0]}",
         any(map(_orders_a_set, set(tracing.codes))) and "it depends on the order of a set",
     ):
         if obstacle:
@@ -183,6 +184,7 @@ def load(data: bytes, sizes: Sizes, checks: list[Check], call: Call) -> Any:
 def _guards(stored: _Saved, sizes: Sizes, checks: list[Check], call: Call) -> Any:
     builder = guards.GuardBuilder
     ambient = (Guard(source, getattr(builder, kind)) for source, kind in stored.ambient)
+    dynamos = (check for check in checks if check.kind != conditions.LOOKUP)
     known = OutputGraphGuardsState(
         local_scope=call.locals,
         global_scope=call.globals,
@@ -195,7 +197,7 @@ def _guards(stored: _Saved, sizes: Sizes, checks: list[Check], call: Call) -> An
         functorch_layers=[],
         current_device=torch.utils._device.CURRENT_DEVICE,
         global_state_guard=torch._C._dynamo.guards.GlobalStateGuard(),
-        _guards=GuardsSet(OrderedSet([*ambient, *map(conditions.guard_of, checks)])),
+        _guards=GuardsSet(OrderedSet([*ambient, *map(conditions.guard_of, dynamos)])),
         _aotautograd_guards=[],
         skip_guards_check=True,
         name_of_builtins_dict_key_in_fglobals=BUILTINS,

@@ -7,7 +7,7 @@ each guarded value is described in full, and only a digest of that is stored.
 import io
 import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, partial
 from types import (
@@ -30,6 +30,8 @@ BUILTINS = "__sgl_prebuilt_builtins"
 _stable_names: dict[str, str] = {}
 #: In place of a description that could not cover the value.
 UNKNOWN = "?"
+#: The kind of a check that is not Dynamo's: whether an object has an attribute.
+LOOKUP = "LOOKUP"
 #: These guard no value. The facts of a shortcut cover them.
 AMBIENT = frozenset(
     {"GLOBAL_STATE", "TORCH_FUNCTION_STATE", "DEFAULT_DEVICE", "GRAD_MODE", "SHAPE_ENV"}
@@ -115,6 +117,8 @@ class Frame:
         match check.kind:
             case "HASATTR":
                 return "present"
+            case "LOOKUP":
+                return describer.attribute(value, keywords["key"])
             case "NOT_NONE_MATCH":
                 return str(value is None)
             case "NOT_PRESENT_IN_GENERIC_DICT":
@@ -140,7 +144,9 @@ class Frame:
         return UNKNOWN
 
 
-def checks_of(output: Any, frame: Frame, traced: Sequence[CodeType]) -> list[Check]:
+def checks_of(
+    output: Any, frame: Frame, traced: Sequence[CodeType], lookups: Iterable[tuple[Source, str]]
+) -> list[Check]:
     """`output` is Dynamo's OutputGraph. Each gets the digest that it has for this frame."""
     found, guarded = [], {guard.name for guard in output.guards}
     named = {
@@ -154,6 +160,8 @@ def checks_of(output: Any, frame: Frame, traced: Sequence[CodeType]) -> list[Che
             own = fields_of(frame.value(guard.originating_source)) if has_fields else {}
             unguarded = (n for n in named & own.keys() if f"{guard.name}.{n}" not in guarded)
             found.append(Check(guard.originating_source, kind, kept, tuple(sorted(unguarded))))
+    ordered = sorted(lookups, key=lambda pair: (renamed(pair[0].name), pair[1]))
+    found += [Check(source, LOOKUP, {"key": name}) for source, name in ordered]
     return [c._replace(digest=text) for c, text in zip(found, frame.digests(found), strict=True)]
 
 

@@ -2,19 +2,25 @@
 
 import abc
 import enum
+import inspect
 import os
 import sys
-from collections import OrderedDict
+import threading
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import (
     BuiltinFunctionType,
+    CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodDescriptorType,
+    MethodType,
     ModuleType,
+    SimpleNamespace,
     WrapperDescriptorType,
 )
 from typing import Any
@@ -33,6 +39,12 @@ _OPS = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
 WEAKLY_DYNAMIC = "_dynamo_weak_dynamic_indices"
 _STATIC_INPUT = "_dynamo_static_input_type"
 _IMMUTABLE_TYPE = 1 << 8
+_ABSENT = object()
+_SCALARS = int, float, complex, str, bytes
+_CONTAINERS = dict, OrderedDict, defaultdict, list, tuple, set, frozenset, deque
+#: The other native classes whose state Dynamo reads only through sources, which it guards.
+_TRANSPARENT = object, type, SimpleNamespace, MappingProxyType, ModuleType, FunctionType, MethodType
+_TRANSPARENT += partial, property, CellType, threading.local, torch._C.TensorBase  # type: ignore[assignment]
 
 
 class Describer:
@@ -48,13 +60,19 @@ class Describer:
         return "" if type(value) in (*_PLAIN, tuple) else self._number(id(value))
 
     def sequence(self, value: Any) -> str:
-        return f"{self._of_class(type(value))} {len(value)}"
+        return f"{self._of_class(type(value))} {len(value)} {_contents(value)}"
+
+    def attribute(self, value: Any, name: str) -> str:
+        """A property is not run. Dynamo traces it, with guards."""
+        if (found := inspect.getattr_static(value, name, _ABSENT)) is _ABSENT:
+            found = getattr(value, name, _ABSENT)
+        return "absent" if found is _ABSENT else outline(type(found))
 
     def instance(self, value: Any, shown: Sequence[str]) -> str:
         """With the values of the fields in `shown`."""
         fields = vars(value).items() if _is_layer(value) else ()
         hooks = [(name, len(found)) for name, found in fields if name.endswith("_hooks") and found]
-        return f"{self._of_class(type(value))} {hooks} {_members(value, shown)}"
+        return f"{self._of_class(type(value))} {hooks} {_members(value, shown)} {_contents(value)}"
 
     def tensor(self, tensor: torch.Tensor, shown: Sequence[str]) -> str:
         """Its sizes and strides are among the layouts."""
@@ -129,20 +147,43 @@ def _slots(kind: type) -> list[tuple[str, MemberDescriptorType]]:
     ]
 
 
+def _contents(value: Any) -> str:
+    """What a native base class holds. A parser of configuration files may subclass float."""
+    kind = type(value)
+    if kind in (*_PLAIN, *_CONTAINERS):  # Dynamo guards these itself, or they are dynamic
+        return ""
+    base = _native_base(kind)
+    if base in _SCALARS:
+        return str(base.__repr__(value))
+    if base in _CONTAINERS:
+        items = dict.values(value) if isinstance(value, dict) else base.__iter__(value)  # type: ignore[attr-defined]
+        return repr([repr(item) if isinstance(item, _SCALARS) else "" for item in items])
+    if base not in _TRANSPARENT:
+        raise TypeError(kind)
+    return ""
+
+
+@cache
+def _native_base(kind: type) -> type:
+    """The first class that makes its instances with native code."""
+    makers = ((base, vars(base).get("__new__")) for base in kind.__mro__)
+    return next(base for base, new in makers if type(new) is BuiltinFunctionType)
+
+
 def _members(value: Any, shown: Sequence[str] = ()) -> str:
     """Dynamo often has no guard for a key or an attribute that it has found to be absent."""
-    if isinstance(value, dict | set | frozenset):
-        is_the_processes = value is sys.modules or value is vars(os.environ).get("_data")
-        return "" if is_the_processes else outline(tuple(value))
+    if value is sys.modules or value is vars(os.environ).get("_data"):
+        return ""
+    keys = outline(tuple(value)) if isinstance(value, dict | set | frozenset) else ""
     own = fields_of(value)
     names = [name for name in own if not name.startswith("__") and "dynamo" not in name]
     for table in ("_parameters", "_buffers", "_modules") if _is_layer(value) else ():
         names += own[table]
-    return f"{sorted(names)} {[outline(own.get(name)) for name in shown]}"
+    return f"{keys} {names} {[outline(own.get(name)) for name in shown]}"
 
 
 def _of_function(function: Any) -> str:
-    marks = sorted(name for name in vars(function) if "dynamo" in name)
+    marks = sorted(vars(function))
     tables = trace_rules._allowed_callable_ids, trace_rules._disallowed_callable_ids
     return f"{outline(function)} {captured(function)} {marks} {[id(function) in t for t in tables]}"
 
@@ -161,7 +202,8 @@ def _of_member(pair: tuple[str, Any]) -> str:
         return f"{name} {_of_function(inner)}"
     if isinstance(inner, _NATIVE):
         return f"{name} {inner.__qualname__}"
-    return "" if name.startswith("_") else f"{name} {outline(inner)}"
+    is_a_note = name.startswith("__") or "dynamo" in name  # which Python and Dynamo add as they go
+    return "" if is_a_note else f"{name} {outline(inner)}"
 
 
 def _is_layer(value: Any) -> bool:

@@ -1,11 +1,10 @@
 """Watches Dynamo trace: steers it as the recorded trace went, and records what it has read."""
 
 import copy
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch.fx.experimental.symbolic_shapes import DimDynamic
@@ -17,7 +16,6 @@ from sgl_prebuilt.capture.reads import Reads
 from sgl_prebuilt.capture.requests import Request
 from sgl_prebuilt.capture.values import code_digest, opaque
 from sgl_prebuilt.compilers.inductor.describing import packages
-from sgl_prebuilt.compilers.inductor.ownership import is_foreign, wrapped_by
 from sgl_prebuilt.compilers.inductor.state import EVERYTHING, KIND, is_in_use, state
 from sgl_prebuilt.compilers.inductor.traces import bytecode, conditions, sizes
 from sgl_prebuilt.compilers.inductor.traces.bytecode import Call
@@ -29,7 +27,6 @@ from sgl_prebuilt.pack.tags import running_python
 
 _ORIGIN, FUNCTION = "Dynamo", "the function"
 SIZES, CHECKS, CODE = "sizes.pickle", "checks.pickle", "code.pickle"
-_GETTING_A_VARIABLE = type(os.environ).__getitem__.__code__
 
 
 class _Guarded(NamedTuple):
@@ -59,6 +56,8 @@ class Tracing:
     #: All that it has run. Dynamo's own list lacks the functions that have raised.
     codes: list[CodeType] = field(default_factory=list)
     variables: set[str] = field(default_factory=set)
+    #: The attributes that it has asked for, in a way that lets them be absent.
+    lookups: set[tuple[Any, str]] = field(default_factory=set)
     guarded: _Guarded | None = None
 
 
@@ -96,7 +95,7 @@ def _build_guards(
         return
     with suppress(Exception):  # as in `_keep`
         imports = conditions.imports_of(output)
-        checks = conditions.checks_of(output, tracing.frame, tracing.codes)
+        checks = conditions.checks_of(output, tracing.frame, tracing.codes, tracing.lookups)
         of_shapes = (guard for guard in output.guards if guard.create_fn_name() == "SHAPE_ENV")
         found = Sizes(
             layouts := sizes.layouts_of(output, checks),
@@ -151,42 +150,11 @@ def _create_symbol(
     return symbol
 
 
-def _enter_function(original: Callable[..., None], frame: Any, *args: Any, **kwargs: Any) -> None:
-    """Dynamo has no guard for a variable that is unset, or that is read with `os.getenv`."""
-    original(frame, *args, **kwargs)
-    if broker.recording and (tracing := state.tracing):
-        tracing.codes.append(frame.f_code)
-        if frame.f_code is _GETTING_A_VARIABLE:
-            if (name := frame.symbolic_locals["key"]).is_python_constant():
-                tracing.variables.add(str(name.as_python_constant()))
-            else:
-                tracing.obstacle = "it reads a variable whose name is not known"
-
-
-def _run_as_constant(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if state.tracing:
-        state.tracing.obstacle = "it assumes that a function's result is constant"
-    return original(*args, **kwargs)
-
-
-def _bind_arguments(original: Callable[..., Any], variable: Any, *args: Any, **kw: Any) -> Any:
-    """Dynamo guards a function's closure and defaults only if it knows where it has it from."""
-    if broker.recording and state.tracing and not variable.get_source() and is_foreign(variable.fn):
-        held = (each for each in wrapped_by(variable.fn) if each is not None)
-        if not all(isinstance(each, type | FunctionType | ModuleType) for each in held):
-            state.tracing.obstacle = f"what {variable.fn.__qualname__} holds cannot be compared"
-    return original(variable, *args, **kw)
-
-
-_TRANSLATOR, _FUNCTIONS = "torch._dynamo.symbolic_convert", "torch._dynamo.variables.functions"
 PATCHES = [
     Patch(module, name, around(wrapper), parameters, when=is_in_use)
     for module, name, wrapper, parameters in (
         ("torch._dynamo.guards", "CheckFunctionManager.__init__", _build_guards, ["output_graph"]),
         ("torch._dynamo.pgo", "update_automatic_dynamic", _what_is_dynamic, ["entry"]),
         ("torch.fx.experimental.symbolic_shapes", "ShapeEnv.create_symbol", _create_symbol, ()),
-        (_TRANSLATOR, "InstructionTranslatorBase.__init__", _enter_function, ["symbolic_locals"]),
-        (_FUNCTIONS, "invoke_and_store_as_constant", _run_as_constant, ()),
-        (_FUNCTIONS, "UserFunctionVariable.bind_args", _bind_arguments, ()),
     )
 ]
