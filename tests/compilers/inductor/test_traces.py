@@ -12,7 +12,7 @@ from support.triton_stubs import TRITON_OF_TORCH, StubMachine, misses
 
 pytestmark = pytest.mark.toolchain
 MODEL = """
-import os, torch
+import enum, itertools, os, torch
 from constants import ONE as OFFSET
 
 WORD, KEY = "PLANTED".title(), "PLANTED".lower() + "-7f3a"
@@ -41,6 +41,29 @@ def scaled(x):
 
 def quoting(x):
     return x - 1, os.environ["A_TOKEN"]
+
+class Settings:
+    table = {"rate": 2}
+
+class Made:
+    def __init__(self, settings=Settings):
+        self.rate = settings.table["rate"]
+
+class Level(enum.Enum):
+    LOW = 1
+
+class Lenient(enum.Enum):
+    LOW = 1
+    _missing_ = classmethod(lambda kind, value: kind.LOW)
+
+COUNTER, LAYER, Level.LOW.bits = itertools.count(1), torch.nn.ReLU(), 8
+#: Dynamo reads these with no guard that another process could evaluate.
+def counting(x): return x * 3 + next(COUNTER)
+def making(x): return x * 3 + Made().rate
+def of_an_enum(x): return x * 3 + Level(1).bits
+def lenient(x): return x * 3 + Lenient(5).value
+def printing(x): return x * 3 + len(str(LAYER))
+def listing(x): return x * 3 + bool(os.getenv("A") or any(n == "A_TOKEN" for n in os.environ))
 
 def swap(graph):  # with no `uuid`, so that the code is generated again at each start
     pass
@@ -74,7 +97,9 @@ for step in sys.argv[1:]:
     except UnsupportedError:
         pass
 """
+UNGUARDED = "counting", "making", "of_an_enum", "lenient", "printing", "listing"
 RECORDED = [
+    *(f"go({name},8)" for name in UNGUARDED),
     *(f"go({name},800,300,grad={name == 'trained'})" for name in ("plain", "broken", "trained")),
     "go(plain,(8,100),dynamic=True)",
     *(f"go({name},8)" for name in ("quoting", "greeting", "looking_up")),
@@ -151,8 +176,13 @@ def test_with_no_compiler_a_miss_runs_eagerly_and_hides_no_later_graph(machine, 
 def test_a_trace_holds_no_docstring_and_no_text_that_may_be_a_secret(machine):
     for marker in ("PLANTED", "Planted", "planted"):
         assert places_of(marker, machine.lock) == []
-    for name in ("quoting", "greeting", "looking_up"):
+    for name in ("quoting", "looking_up"):  # a newer Dynamo joins two texts in its bytecode
         assert f"({name}) is traced at each start" in machine.recorded.stderr
+
+
+@pytest.mark.parametrize("name", UNGUARDED)
+def test_what_cannot_be_compared_is_traced_at_each_start(machine, name):
+    assert f"({name}) is traced at each start" in machine.recorded.stderr
 
 
 def test_verify_fails_after_an_edit_but_not_after_another_line_ending(machine, tmp_path):

@@ -38,7 +38,10 @@ _OBSTACLE, _LIVE = "obstacle", "its code refers to live objects"
 _CONSTANTS = (type(None), type(...), bool, int, float, complex, str, type, enum.Enum)
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 #: Dynamo reads or calls these as it traces, and guards nothing.
-_FOLDED = frozenset({"find_spec", "_base", "_is_view", "_version", "is_pinned", "is_shared"})
+_FOLDED = frozenset(
+    "__annotations__ _base _is_view _version dir find_spec is_pinned is_shared storage "  # noqa: SIM905
+    "untyped_storage".split()
+)
 #: It guards no global of the standard library either. These modules have none that changes.
 _STATELESS = frozenset(
     "_collections_abc _weakrefset abc builtins collections contextlib copy copyreg dataclasses "  # noqa: SIM905
@@ -113,6 +116,8 @@ def facts_of(call: Call) -> dict[str, str]:
         return {_OBSTACLE: "it has another backend or other guards than the default"}
     if convert_frame._bytecode_hooks or torch._C._are_functorch_transforms_active():
         return {_OBSTACLE: "a hook or a transform is active"}
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return {_OBSTACLE: "it could depend on the process groups"}
     import_module("torch._inductor.compile_fx")  # which starts Inductor's adapter
     from sgl_prebuilt.compilers.inductor import keys
 
@@ -229,8 +234,6 @@ def _of_dynamo(call: Call) -> dict[str, str]:
     process = json.loads(str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__()))
     process.pop("num_threads", None)  # which only a graph with C++ code depends on
     hooks = vars(sys.modules["torch.nn.modules.module"]).items()
-    group = torch.distributed
-    is_distributed = group.is_available() and group.is_initialized()
     return {
         "Dynamo's tables": opaque(outline(tables, 3)),
         "the global state": opaque(repr([process, torch.autograd.forward_ad._current_level])),
@@ -245,7 +248,6 @@ def _of_dynamo(call: Call) -> dict[str, str]:
             bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
         ),
         "the modes": opaque(outline(tuple(torch.overrides._get_current_function_mode_stack()))),
-        "the rank": f"{group.get_rank()} of {group.get_world_size()}" if is_distributed else "none",
         "the device": str(torch.cuda.current_device()) if torch.cuda.is_available() else "none",
         "fullgraph": str(call.one_graph),
     }

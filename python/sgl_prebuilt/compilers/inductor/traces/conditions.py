@@ -141,7 +141,7 @@ class Frame:
                 return describer.constant(value)
             case "CLASS_MATCH" | "MODULE_MATCH":
                 return describer.constant(value)
-        return UNKNOWN
+        raise TypeError(check.kind)
 
 
 def checks_of(

@@ -31,8 +31,8 @@ from torch._dynamo import trace_rules
 from sgl_prebuilt.capture.values import captured, code_digest, opaque, outline
 from sgl_prebuilt.compilers.inductor.ownership import is_foreign
 
-_PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice, torch.Size)
-_PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
+PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice, torch.Size)
+PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 _NATIVE = BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 _OPS = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
 #: The dimensions of a graph's result that were dynamic in it, and so will be in the next graph.
@@ -40,6 +40,8 @@ WEAKLY_DYNAMIC = "_dynamo_weak_dynamic_indices"
 _STATIC_INPUT = "_dynamo_static_input_type"
 _IMMUTABLE_TYPE = 1 << 8
 _ABSENT = object()
+#: Dynamo calls these methods of a class, and does not trace them.
+_RUN_FOR_REAL = "__instancecheck__", "__subclasscheck__", "__subclasshook__"
 _SCALARS = int, float, complex, str, bytes
 _CONTAINERS = dict, OrderedDict, defaultdict, list, tuple, set, frozenset, deque
 #: The other native classes whose state Dynamo reads only through sources, which it guards.
@@ -57,7 +59,7 @@ class Describer:
 
     def identity(self, value: Any) -> str:
         """Shows which values are one object."""
-        return "" if type(value) in (*_PLAIN, tuple) else self._number(id(value))
+        return "" if type(value) in (*PLAIN, tuple) else self._number(id(value))
 
     def sequence(self, value: Any) -> str:
         return f"{self._of_class(type(value))} {len(value)} {_contents(value)}"
@@ -90,7 +92,7 @@ class Describer:
     def constant(self, value: Any) -> str:
         """Raises TypeError for an object whose state Dynamo may have read with no guard."""
         kind = type(value)
-        if kind in _PLAIN or isinstance(value, _OPS):
+        if kind in PLAIN or isinstance(value, _OPS):
             return repr(value)
         if isinstance(value, enum.Enum):
             return f"{outline(kind)}.{value.name} {self.constant(value.value)}"
@@ -123,9 +125,13 @@ class Describer:
 
     def _subclasses(self, kind: type) -> list[bool]:
         """An abstract class has some that do not inherit from it."""
+        hooks = (inspect.getattr_static(kind, name, None) for name in _RUN_FOR_REAL)
+        if any(is_foreign(getattr(hook, "__func__", hook)) for hook in hooks):
+            raise TypeError(kind)
         if not isinstance(kind, abc.ABCMeta):
             return []
-        return [issubclass(other, kind) for other in (*_PLAIN, *self._guarded_classes())]
+        others = *PLAIN, *_CONTAINERS, torch.Tensor, *self._guarded_classes()
+        return [issubclass(other, kind) for other in others]
 
 
 def fields_of(value: Any) -> Mapping[str, Any]:
@@ -149,14 +155,14 @@ def _slots(kind: type) -> list[tuple[str, MemberDescriptorType]]:
 
 def _contents(value: Any) -> str:
     """What a native base class holds. A parser of configuration files may subclass float."""
-    kind = type(value)
-    if kind in (*_PLAIN, *_CONTAINERS):  # Dynamo guards these itself, or they are dynamic
+    kind: Any = type(value)
+    if kind in (*PLAIN, *_CONTAINERS):  # Dynamo guards these itself, or they are dynamic
         return ""
     base = _native_base(kind)
     if base in _SCALARS:
         return str(base.__repr__(value))
     if base in _CONTAINERS:
-        items = dict.values(value) if isinstance(value, dict) else base.__iter__(value)  # type: ignore[attr-defined]
+        items = dict.values(value) if isinstance(value, dict) else base.__iter__(value)
         return repr([repr(item) if isinstance(item, _SCALARS) else "" for item in items])
     if base not in _TRANSPARENT:
         raise TypeError(kind)
@@ -164,7 +170,7 @@ def _contents(value: Any) -> str:
 
 
 @cache
-def _native_base(kind: type) -> type:
+def _native_base(kind: type) -> Any:
     """The first class that makes its instances with native code."""
     makers = ((base, vars(base).get("__new__")) for base in kind.__mro__)
     return next(base for base, new in makers if type(new) is BuiltinFunctionType)

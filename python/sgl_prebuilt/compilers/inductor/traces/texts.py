@@ -4,7 +4,7 @@ import os
 import pickletools
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -13,7 +13,7 @@ from sgl_prebuilt.compilers.inductor.traces.conditions import Check, pickled
 
 #: A shorter value is in many a name by chance.
 _SHORTEST_SECRET = 8
-#: Of a key that reads like the name of a layer or a setting, and not like a token.
+#: Of the name of a layer or a setting, as in `fc1` or `id2label`, and not of a token.
 _WORD = re.compile(r"([A-Z]?[a-z]{1,16}|[A-Z]{1,16})?\d{0,4}")
 
 
@@ -23,17 +23,13 @@ class Texts:
         self._written = set(_strings(tuple(parts)))
         self._keys = _texts(pickled([key for check in checks for key in _keys(check)]))
 
-    def are_private(self, pickles: Iterable[bytes]) -> bool:
-        """For the sizes and the checks, which hold the keys of the dicts that were read."""
-        words = (word for key in self._foreign(self._keys) for word in re.split("[._]", key))
-        if not all(map(_WORD.fullmatch, words)):
-            return True
+    def is_private(self, data: bytes) -> bool:
+        """For the sizes or the checks, which hold the keys of the dicts that were read."""
+        keys = [key for key in self._foreign(self._keys) if not _reads_like_a_name(key)]
         values = [value for value in os.environ.values() if len(value) >= _SHORTEST_SECRET]
-        return any(
-            holds_home(data)
-            or any(v in text for text in self._foreign(_texts(data)) for v in values)
-            for data in pickles
-        )
+        private = {*values, *keys, *(repr(key)[1:-1] for key in keys)}
+        texts = "\0".join(self._foreign(_texts(data)))
+        return holds_home(data) or any(text in texts for text in private)
 
     def are_computed(self, constants: tuple[Any, ...]) -> bool:
         """For the constants of Dynamo's bytecode."""
@@ -42,6 +38,10 @@ class Texts:
     def _foreign(self, texts: set[str]) -> list[str]:
         others = texts - self._written
         return [t for t in others if t not in sys.modules and not t.startswith("__import_")]
+
+
+def _reads_like_a_name(key: str) -> bool:
+    return all(map(_WORD.fullmatch, re.split("[._]|(?<=[a-z]{2})2(?=[a-z]{2})", key)))
 
 
 def _keys(check: Check) -> Iterator[Any]:

@@ -1,22 +1,47 @@
 """Notes what Dynamo reads with no guard while it is recorded. What cannot be compared is traced."""
 
+import operator
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from enum import Enum, EnumMeta
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch
 from torch._dynamo.exc import ObservedAttributeError
-from torch._dynamo.variables import builtin
-from torch._dynamo.variables.base import AttributeMutationNew
+from torch._dynamo.variables import (
+    GetAttrVariable,
+    SuperVariable,
+    UserDefinedClassVariable,
+    builtin,
+)
+from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
 
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.patches import Patch, around
 from sgl_prebuilt.compilers.inductor.ownership import is_foreign, wrapped_by
 from sgl_prebuilt.compilers.inductor.state import state
+from sgl_prebuilt.compilers.inductor.traces.descriptions import PLAIN
 
 _GETTING_A_VARIABLE = type(os.environ).__getitem__.__code__
+_LISTING_VARIABLES = type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__
+_FORMATTERS = str, repr, ascii, format, str.format, operator.mod
+_CODE = (
+    type,
+    FunctionType,
+    MethodType,
+    BuiltinFunctionType,
+    MethodWrapperType,
+    WrapperDescriptorType,
+)
 #: If Dynamo has no source for one of these, the trace has made it.
 _MADE = type(None), bool, int, float, str, tuple, list, dict, torch.Size, torch.Tensor
 
@@ -35,6 +60,8 @@ def _enter_function(original: Callable[..., None], frame: Any, *args: Any, **kwa
                 tracing.variables.add(str(name.as_python_constant()))
             else:
                 tracing.obstacle = "it reads a variable whose name is not known"
+        elif frame.f_code in _LISTING_VARIABLES:
+            tracing.obstacle = "it lists the environment variables"
 
 
 def _run_as_constant(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -54,12 +81,21 @@ def _bind_arguments(original: Callable[..., Any], variable: Any, *args: Any, **k
 
 def _call(original: Callable[..., Any], frame: Any, fn: Any, args: Any, kwargs: Any) -> Any:
     is_a_builtin = type(fn.realize()).__module__ == builtin.__name__  # its classes vary by release
-    called = fn.as_python_constant() if is_a_builtin and fn.is_python_constant() else None
+    is_known = is_a_builtin or isinstance(fn, UserDefinedClassVariable)
+    called = fn.as_python_constant() if is_known and fn.is_python_constant() else None
+    if state.tracing and type(called) is EnumMeta and not _is_a_member(called, args):
+        state.tracing.obstacle = f"it asks {called.__name__} for a value that it lacks"
     try:
         return original(frame, fn, args, kwargs)
     finally:
         if (called is hasattr or called is getattr) and args[1:] and args[1].is_python_constant():
             _note_lookup(args[0], args[1].as_python_constant())
+
+
+def _is_a_member(kind: Any, args: Any) -> bool:
+    """For any other value Dynamo runs `_missing_`, and does not trace it."""
+    known = [*kind, *(member.value for member in kind)]
+    return len(args) == 1 and args[0].is_python_constant() and args[0].as_python_constant() in known
 
 
 def _load_attribute(original: Callable[..., None], frame: Any, *args: Any) -> None:
@@ -69,6 +105,52 @@ def _load_attribute(original: Callable[..., None], frame: Any, *args: Any) -> No
     except ObservedAttributeError:
         _note_lookup(owner, frame.current_instruction.argval)
         raise
+    name = frame.current_instruction.argval
+    if state.tracing and not owner.source and _is_live_state(owner, name, frame.stack[-1]):
+        state.tracing.obstacle = f"it reads {name} of an object that cannot be compared"
+
+
+def _is_live_state(owner: Any, name: str, member: Any) -> bool:
+    """Of a class, a module or a member of an enum."""
+    kind = _type_of(owner)
+    if (
+        member.source
+        or name.startswith("__")
+        or not issubclass(kind, type | ModuleType | Enum | super)
+    ):
+        return False
+    if owner.is_python_constant() and not is_foreign(owner.as_python_constant()):
+        return False
+    if kind is super and isinstance(member, GetAttrVariable):  # a method, which is looked up later
+        return False
+    is_of_every_member = issubclass(kind, Enum) and name in ("name", "value")
+    return not is_of_every_member and not issubclass(_type_of(member), _CODE)
+
+
+def _call_builtin(original: Callable[..., Any], fn: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """To make a text of an object, Dynamo runs code that may read any of its fields."""
+    result = original(fn, tx, args, kwargs)
+    is_a_text = fn.fn in _FORMATTERS and _type_of(result) in (str, object)
+    if state.tracing and is_a_text and not all(map(_is_plain, [*args, *kwargs.values()])):
+        state.tracing.obstacle = "it makes a text of an object"
+    return result
+
+
+def _is_plain(variable: Any) -> bool:
+    if (kind := _type_of(variable)) in (tuple, list):
+        return all(map(_is_plain, getattr(variable, "items", ())))
+    return kind in PLAIN or issubclass(kind, type | Enum)
+
+
+def _type_of(variable: Any) -> type:
+    """`object` where Dynamo would compute the whole value to tell, which adds guards."""
+    if isinstance(variable, SuperVariable):
+        return super
+    kind = type(variable := variable.realize())
+    if kind is not GetAttrVariable and kind.python_type is not VariableTracker.python_type:
+        with suppress(NotImplementedError):
+            return variable.python_type()  # type: ignore[no-any-return]
+    return type(vars(variable).get("value", object()))
 
 
 def _note_lookup(owner: Any, name: str) -> None:
@@ -77,10 +159,8 @@ def _note_lookup(owner: Any, name: str) -> None:
     if owner.source:
         state.tracing.lookups.add((owner.source, name))
         return
-    with suppress(NotImplementedError):
-        if isinstance(owner.mutation_type, AttributeMutationNew) or owner.python_type() in _MADE:
-            return
-    state.tracing.obstacle = f"it asks an object that cannot be compared for {name}"
+    if not isinstance(owner.mutation_type, AttributeMutationNew) and _type_of(owner) not in _MADE:
+        state.tracing.obstacle = f"it asks an object that cannot be compared for {name}"
 
 
 _TRANSLATOR = "torch._dynamo.symbolic_convert", "InstructionTranslatorBase"
@@ -91,6 +171,7 @@ PATCHES = [
         (*_TRANSLATOR, "__init__", _enter_function, ["symbolic_locals"]),
         (*_TRANSLATOR, "call_function", _call, ["fn", "args"]),
         (*_TRANSLATOR, "_load_attr", _load_attribute, ()),
+        (builtin.__name__, "BuiltinVariable", "call_function", _call_builtin, ["args"]),
         (_FUNCTIONS, "", "invoke_and_store_as_constant", _run_as_constant, ()),
         (_FUNCTIONS, "UserFunctionVariable", "bind_args", _bind_arguments, ()),
     )

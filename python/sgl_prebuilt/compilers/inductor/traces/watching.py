@@ -77,8 +77,11 @@ def keep(
             files[CODE] = bytecode.saved(code, tracing, guarded.outputs, guarded.checks, facts)
         except UnsupportedError as error:
             shown[TRACED_AGAIN] = str(error)
-        if Texts(tracing.codes, guarded.checks).are_private([files[SIZES], files[CHECKS]]):
-            files, shown[TRACED_AGAIN] = {}, "it has read a dict by a key that may be private"
+        texts = Texts(tracing.codes, guarded.checks)
+        if texts.is_private(files[SIZES]) or texts.is_private(files[CHECKS]):
+            shown[TRACED_AGAIN] = "it has read a dict by a key that may be private"
+            only_sizes = {SIZES: files[SIZES], CHECKS: conditions.pickled([])}
+            files = {} if texts.is_private(files[SIZES]) else only_sizes
         shortcuts.keep(request, files, guarded.read, shown, graphs)
 
 
