@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 from sgl_prebuilt.build.toolchain import triton_toolchain
 from support import commands
@@ -49,9 +50,10 @@ EDITS = {
     ],
     "objects": [
         *("a tensor's new attribute", "a filled slot", "one list twice", "the order of a set"),
-        *("a virtual subclass", "a subclass of float", "a function's new attribute"),
+        *("a virtual subclass", "a function's new attribute"),
         *("a class's new attribute", "an attribute that torch lacked", "an attribute that raised"),
     ],
+    "subclassing": ["a subclass of float"],
     "constructing": ["what a factory holds"],
     "reading": ["an environment variable"],
     "assuming": ["a result that is assumed constant"],
@@ -126,9 +128,10 @@ def test_every_edit_and_a_seeded_share_of_the_settings(cases):
     assert [case for case in UNCHANGED if served[case]["generated"]] == []
     assert served["attention:nothing"]["traced"] == served["layers:nothing"]["traced"] == 0
     skipped = {case for case in UNCHANGED if not served[case]["traced by Dynamo"]}
-    assert skipped >= {
-        f"{program}:nothing" for program in ("model", "objects", "reading", "attention", "layers")
-    }
+    programs = ["model", "objects", "reading", "attention", "layers"]
+    if torch.__version__ >= "2.13":  # before, such a number is a graph break
+        programs.append("subclassing")
+    assert skipped >= {f"{program}:nothing" for program in programs}
     for case, cause in {
         "attention:the math backend": "flash_sdp_enabled is False, not True",
         "custom_op:a fake's dtype": "what the graph's ops return differs",

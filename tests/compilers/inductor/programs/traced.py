@@ -96,11 +96,15 @@ def objects():
         for step in given.steps:
             x = x * 2 + step
         x = x * len(second) * getattr(slotted, "gain", 3) + getattr(given.weight, "gain", 5)
-        x = x * given.rate + getattr(scale, "gain", 17) + getattr(Slotted, "_gain", 19) + is_there()
+        x = x + getattr(scale, "gain", 17) + getattr(Slotted, "_gain", 19) + is_there()
         x = x + hasattr(torch, "gain")
         return x + (7 if isinstance(slotted, Special) else 11)
 
     return torch.compile(function)(torch.ones(8), *given.lists)
+
+
+def subclassing():
+    return torch.compile(lambda x: x * float(given.rate) + 2)(torch.ones(8))
 
 
 def _with_a_factory(gain):

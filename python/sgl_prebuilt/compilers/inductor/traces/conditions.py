@@ -133,6 +133,8 @@ class Frame:
                 return f"{describer.sequence(value)} {describer.constant(list(value))}"
             case "TYPE_MATCH":
                 return describer.instance(value, check.fields)
+            case "CONSTANT_SUBCLASS_MATCH":
+                return describer.scalar(value, check.fields)
             case "TENSOR_MATCH":
                 return describer.tensor(value, check.fields)
             case "EQUALS_MATCH" | "CONSTANT_MATCH" | "BOOL_MATCH" | "NONE_MATCH":
@@ -156,7 +158,7 @@ def checks_of(
         if (kind := guard.create_fn_name()) not in AMBIENT:
             keywords = getattr(guard.create_fn, "keywords", {})
             kept = {n: v for n, v in keywords.items() if n not in ("value", "recompile_hint")}
-            has_fields = kind in ("TYPE_MATCH", "TENSOR_MATCH")
+            has_fields = kind in ("TYPE_MATCH", "TENSOR_MATCH", "CONSTANT_SUBCLASS_MATCH")
             own = fields_of(frame.value(guard.originating_source)) if has_fields else {}
             unguarded = (n for n in named & own.keys() if f"{guard.name}.{n}" not in guarded)
             found.append(Check(guard.originating_source, kind, kept, tuple(sorted(unguarded))))

@@ -76,6 +76,11 @@ class Describer:
         hooks = [(name, len(found)) for name, found in fields if name.endswith("_hooks") and found]
         return f"{self._of_class(type(value))} {hooks} {_members(value, shown)} {_contents(value)}"
 
+    def scalar(self, value: Any, shown: Sequence[str]) -> str:
+        """Of a subclass of int, float or str. Dynamo runs the subclass's own conversion."""
+        kind: Any = type(value)
+        return f"{self.instance(value, shown)} {_native_base(kind)(value)!r}"
+
     def tensor(self, tensor: torch.Tensor, shown: Sequence[str]) -> str:
         """Its sizes and strides are among the layouts."""
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum, EnumMeta
 from types import (
@@ -159,7 +159,9 @@ def _note_lookup(owner: Any, name: str) -> None:
     if owner.source:
         state.tracing.lookups.add((owner.source, name))
         return
-    if not isinstance(owner.mutation_type, AttributeMutationNew) and _type_of(owner) not in _MADE:
+    kind = _type_of(owner)
+    is_made = kind in _MADE or (kind.__module__ == "builtins" and issubclass(kind, Iterator))
+    if not is_made and not isinstance(owner.mutation_type, AttributeMutationNew):
         state.tracing.obstacle = f"it asks an object that cannot be compared for {name}"
 
 
