@@ -4,6 +4,7 @@ import itertools
 import shutil
 
 import pytest
+import torch
 
 from support import commands
 from support.stored import places_of
@@ -97,7 +98,9 @@ for step in sys.argv[1:]:
     except UnsupportedError:
         pass
 """
-UNGUARDED = "counting", "making", "of_an_enum", "lenient", "printing", "listing"
+UNGUARDED = ["counting", "making", "lenient", "printing", "listing"]
+if torch.__version__ >= "2.13":  # before, Dynamo has a guard for it
+    UNGUARDED.append("of_an_enum")
 RECORDED = [
     *(f"go({name},8)" for name in UNGUARDED),
     *(f"go({name},800,300,grad={name == 'trained'})" for name in ("plain", "broken", "trained")),
