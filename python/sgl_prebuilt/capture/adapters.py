@@ -77,11 +77,15 @@ def if_it_fits(subject: Request, *patches: Patch) -> Adapter:
     return Adapter(subject, fitting)
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def _checked(adapter: Adapter) -> tuple[list[Patch], str]:
     """Its patches, or else why they do not fit."""
     versions = {name: str(import_module(name).__version__) for name in adapter.tested}
     for name, (oldest, newest) in adapter.tested.items():
-        release = tuple(map(int, re.findall(r"\d+", versions[name])[:2]))
+        release = release_of(versions[name])
         needs = "this sgl-prebuilt needs {} {}.{} to {}.{}".format(name, *oldest, *newest)
         if release < oldest:
             return [], f"{needs}, and this is {versions[name]}"

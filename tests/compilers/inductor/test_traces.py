@@ -37,6 +37,9 @@ def broken(x):
 def trained(x):
     return (x * x).sum()
 
+def newer(x):
+    return x * 7
+
 def scaled(x):
     return (x * 5).sum()
 
@@ -71,6 +74,7 @@ def swap(graph):  # with no `uuid`, so that the code is generated again at each 
 """
 PROGRAM = """
 import sys
+from unittest import mock
 from support import inductor_on_cpu
 import torch, model
 from sgl_prebuilt import UnsupportedError
@@ -92,6 +96,10 @@ def uncached(*shapes):
     options = {"post_grad_custom_post_pass": model.swap}
     go(lambda x: x.tanh(), *shapes, dynamic=True, options=options)
 
+def of_a_newer_torch():
+    with mock.patch("torch.__version__", type(torch.__version__)("9.0.0.dev1")):
+        go(model.newer, 8)
+
 for step in sys.argv[1:]:
     try:
         eval(step, vars(model) | globals())
@@ -103,6 +111,7 @@ if torch.__version__ >= "2.13":  # before, Dynamo has a guard for it
     UNGUARDED.append("of_an_enum")
 RECORDED = [
     *(f"go({name},8)" for name in UNGUARDED),
+    "of_a_newer_torch()",
     *(f"go({name},800,300,grad={name == 'trained'})" for name in ("plain", "broken", "trained")),
     "go(plain,(8,100),dynamic=True)",
     *(f"go({name},8)" for name in ("quoting", "greeting", "looking_up")),
@@ -186,6 +195,10 @@ def test_a_trace_holds_no_docstring_and_no_text_that_may_be_a_secret(machine):
 @pytest.mark.parametrize("name", UNGUARDED)
 def test_what_cannot_be_compared_is_traced_at_each_start(machine, name):
     assert f"({name}) is traced at each start" in machine.recorded.stderr
+
+
+def test_an_untested_release_of_torch_traces_at_each_start(machine):
+    assert "(newer) is traced at each start, because this release" in machine.recorded.stderr
 
 
 def test_verify_fails_after_an_edit_but_not_after_another_line_ending(machine, tmp_path):

@@ -23,7 +23,7 @@ from workloads import PROGRAMS
 
 from support.triton_real_driver import fake
 
-TRACED = "model", "objects", "subclassing", "constructing", "assuming", "reading"
+TRACED = "model", "objects", "subclassing", "inheriting", "constructing", "assuming", "reading"
 PROGRAMS |= {name: getattr(traced, name) for name in TRACED}
 TENSORS = torch.Tensor, torch.nn.Parameter
 

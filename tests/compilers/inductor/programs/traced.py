@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC
+from collections import namedtuple
 from dataclasses import dataclass, field
 from functools import partial
 from os import getenv
@@ -79,6 +80,19 @@ class Slotted:
     __slots__ = ("gain",)
 
 
+class Pair:
+    __match_args__, left, right = ("left",), 23, 29
+
+
+class Row(namedtuple("Row", "width")):
+    table = {"rate": 2}  # noqa: RUF012
+
+
+def inheriting():
+    return torch.compile(lambda x: x * Row(1).table["rate"] - 5)(torch.ones(8))
+
+
+given.pair = Pair()
 slotted, given.steps, given.lists, given.gain = Slotted(), {1, 9}, ([1], [1]), [2]
 given.weight, given.rate = torch.ones(8), Number(0.5)
 
@@ -97,7 +111,10 @@ def objects():
             x = x * 2 + step
         x = x * len(second) * getattr(slotted, "gain", 3) + getattr(given.weight, "gain", 5)
         x = x + getattr(scale, "gain", 17) + getattr(Slotted, "_gain", 19) + is_there()
-        x = x + hasattr(torch, "gain")
+        x = x + hasattr(torch, "gain") + len(type(slotted).__name__) * len(scale.__name__)
+        match given.pair:
+            case Pair(factor):
+                x = x * factor
         return x + (7 if isinstance(slotted, Special) else 11)
 
     return torch.compile(function)(torch.ones(8), *given.lists)
@@ -168,6 +185,10 @@ EDITS = {
     "a class's new attribute": partial(setattr, Slotted, "_gain", 6),
     "an attribute that torch lacked": partial(setattr, torch, "gain", 6),
     "an attribute that raised": partial(setattr, F, "extra", 6),
+    "a class's name": partial(setattr, Slotted, "__name__", "S"),
+    "a function's name": partial(setattr, scale, "__name__", "f"),
+    "the fields of a pattern": partial(setattr, Pair, "__match_args__", ("right",)),
+    "a table of a named tuple": partial(Row.table.update, rate=3),
     "a filled slot": partial(setattr, slotted, "gain", 4),
     "one list twice": partial(setattr, given, "lists", ([1],) * 2),
     "the order of a set": partial(setattr, given, "steps", {*(9,), *(1,)}),

@@ -27,7 +27,9 @@ from torch._guards import Guard, GuardsSet, Source
 from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 from torch.utils._ordered_set import OrderedSet
 
+from sgl_prebuilt.capture.adapters import release_of
 from sgl_prebuilt.capture.values import opaque, outline
+from sgl_prebuilt.compilers.inductor.state import TESTED
 from sgl_prebuilt.compilers.inductor.traces import conditions
 from sgl_prebuilt.compilers.inductor.traces.conditions import BUILTINS, UNKNOWN, Check, Sizes
 from sgl_prebuilt.compilers.inductor.traces.texts import Texts
@@ -39,8 +41,8 @@ _CONSTANTS = (type(None), type(...), bool, int, float, complex, str, type, enum.
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 #: Dynamo reads or calls these as it traces, and guards nothing.
 _FOLDED = frozenset(
-    "__annotations__ _base _is_view _version dir find_spec is_pinned is_shared storage "  # noqa: SIM905
-    "untyped_storage".split()
+    "__annotations__ __doc__ _base _is_view _version dir find_spec is_pinned is_shared "  # noqa: SIM905
+    "storage untyped_storage".split()
 )
 #: It guards no global of the standard library either. These modules have none that changes.
 _STATELESS = frozenset(
@@ -108,6 +110,8 @@ class _Saved(NamedTuple):
 
 def facts_of(call: Call) -> dict[str, str]:
     """All that decides the trace and its graph's code, besides the guarded values and the files."""
+    if release_of(torch.__version__) > TESTED["torch"][1]:  # each leaves other things unguarded
+        return {_OBSTACLE: "this release of torch is untested"}
     backend = _backend(call)
     is_special = (
         call.export or call.package or call.hooks.guard_filter_fn or call.hooks.guard_export_fn
@@ -116,6 +120,8 @@ def facts_of(call: Call) -> dict[str, str]:
         return {_OBSTACLE: "it has another backend or other guards than the default"}
     if convert_frame._bytecode_hooks or torch._C._are_functorch_transforms_active():
         return {_OBSTACLE: "a hook or a transform is active"}
+    if torch.fx.traceback.current_meta.get("custom"):
+        return {_OBSTACLE: "its graph is annotated"}
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return {_OBSTACLE: "it could depend on the process groups"}
     import_module("torch._inductor.compile_fx")  # which starts Inductor's adapter
@@ -144,7 +150,7 @@ def saved(
         facts.get(_OBSTACLE) or tracing.obstacle,
         any(name.startswith("__resume") for name in others) and "it has a graph break",
         len(tracing.entries) != 1 and "it has a backward pass, or calls code that is not torch's",
-        unknown and f"{conditions.renamed(unknown.source.name)} cannot be compared",
+        unknown and f"{conditions.renamed(unknown.source.name) or unknown.kind} cannot be compared",
         (len(others) != 1 or not outputs.is_plain) and _LIVE,
         folded and f"it uses {folded[0]}",
         any(map(_orders_a_set, set(tracing.codes))) and "it depends on the order of a set",

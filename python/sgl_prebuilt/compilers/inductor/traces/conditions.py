@@ -7,6 +7,7 @@ each guarded value is described in full, and only a digest of that is stored.
 import io
 import pickle
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, partial
@@ -36,6 +37,7 @@ LOOKUP = "LOOKUP"
 AMBIENT = frozenset(
     {"GLOBAL_STATE", "TORCH_FUNCTION_STATE", "DEFAULT_DEVICE", "GRAD_MODE", "SHAPE_ENV"}
     | {"DETERMINISTIC_ALGORITHMS", "AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE"}
+    | {"FX_ANNOTATION"}
 )
 
 
@@ -131,6 +133,9 @@ class Frame:
                 return describer.sequence(value)
             case "DICT_KEYS_MATCH" | "MAPPING_KEYS_CHECK":
                 return f"{describer.sequence(value)} {describer.constant(list(value))}"
+            case "ORDERED_DICT_ORDER_MATCH":
+                orders = list(OrderedDict.keys(value)), list(dict.keys(value))
+                return f"{describer.sequence(value)} {describer.constant(orders)}"
             case "TYPE_MATCH":
                 return describer.instance(value, check.fields)
             case "CONSTANT_SUBCLASS_MATCH":

@@ -196,13 +196,15 @@ def _members(value: Any, shown: Sequence[str] = ()) -> str:
 def _of_function(function: Any) -> str:
     marks = sorted(vars(function))
     tables = trace_rules._allowed_callable_ids, trace_rules._disallowed_callable_ids
-    return f"{outline(function)} {captured(function)} {marks} {[id(function) in t for t in tables]}"
+    rules = [id(function) in table for table in tables]
+    return f"{outline(function)} {function.__name__} {captured(function)} {marks} {rules}"
 
 
 def _of_base(kind: type) -> str:
     """With its methods, which Dynamo takes to stay as they are."""
     members = {} if kind.__flags__ & _IMMUTABLE_TYPE else vars(kind)
-    return opaque(repr([outline(kind), *sorted(filter(None, map(_of_member, members.items())))]))
+    described = sorted(filter(None, map(_of_member, members.items())))
+    return opaque(repr([outline(kind), kind.__name__, *described]))
 
 
 def _of_member(pair: tuple[str, Any]) -> str:
@@ -213,7 +215,9 @@ def _of_member(pair: tuple[str, Any]) -> str:
         return f"{name} {_of_function(inner)}"
     if isinstance(inner, _NATIVE):
         return f"{name} {inner.__qualname__}"
-    is_a_note = name.startswith("__") or "dynamo" in name  # which Python and Dynamo add as they go
+    # Python and Dynamo add notes as they go, and a dataclass's docstring may hold an address.
+    is_data = type(inner) in (*PLAIN, tuple) and name != "__doc__"
+    is_a_note = (name.startswith("__") and not is_data) or "dynamo" in name
     return "" if is_a_note else f"{name} {outline(inner)}"
 
 

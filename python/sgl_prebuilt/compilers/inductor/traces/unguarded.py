@@ -1,5 +1,6 @@
 """Notes what Dynamo reads with no guard while it is recorded. What cannot be compared is traced."""
 
+import inspect
 import operator
 import os
 from collections.abc import Callable, Iterator
@@ -85,6 +86,8 @@ def _call(original: Callable[..., Any], frame: Any, fn: Any, args: Any, kwargs: 
     called = fn.as_python_constant() if is_known and fn.is_python_constant() else None
     if state.tracing and type(called) is EnumMeta and not _is_a_member(called, args):
         state.tracing.obstacle = f"it asks {called.__name__} for a value that it lacks"
+    if called is str:  # which newer releases do not pass to `_call_builtin`
+        _note_text(args, kwargs)
     try:
         return original(frame, fn, args, kwargs)
     finally:
@@ -111,14 +114,12 @@ def _load_attribute(original: Callable[..., None], frame: Any, *args: Any) -> No
 
 
 def _is_live_state(owner: Any, name: str, member: Any) -> bool:
-    """Of a class, a module or a member of an enum."""
-    kind = _type_of(owner)
-    if (
-        member.source
-        or name.startswith("__")
-        or not issubclass(kind, type | ModuleType | Enum | super)
-    ):
+    """Of a class, a module or a member of an enum, or what an instance has from its class."""
+    if member.source or name.startswith("__"):
         return False
+    if not issubclass(kind := _type_of(owner), type | ModuleType | Enum | super):
+        shared = type(inspect.getattr_static(kind, name, None))
+        return is_foreign(kind) and shared not in PLAIN and not hasattr(shared, "__get__")
     if owner.is_python_constant() and not is_foreign(owner.as_python_constant()):
         return False
     if kind is super and isinstance(member, GetAttrVariable):  # a method, which is looked up later
@@ -128,12 +129,16 @@ def _is_live_state(owner: Any, name: str, member: Any) -> bool:
 
 
 def _call_builtin(original: Callable[..., Any], fn: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """To make a text of an object, Dynamo runs code that may read any of its fields."""
     result = original(fn, tx, args, kwargs)
-    is_a_text = fn.fn in _FORMATTERS and _type_of(result) in (str, object)
-    if state.tracing and is_a_text and not all(map(_is_plain, [*args, *kwargs.values()])):
-        state.tracing.obstacle = "it makes a text of an object"
+    if fn.fn in _FORMATTERS and _type_of(result) in (str, object):
+        _note_text(args, kwargs)
     return result
+
+
+def _note_text(args: Any, kwargs: Any) -> None:
+    """To make a text of an object, Dynamo runs code that may read any of its fields."""
+    if state.tracing and not all(map(_is_plain, [*args, *kwargs.values()])):
+        state.tracing.obstacle = "it makes a text of an object"
 
 
 def _is_plain(variable: Any) -> bool:
