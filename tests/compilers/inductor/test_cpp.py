@@ -75,6 +75,14 @@ def test_code_for_other_threads_or_sizes_is_a_miss(program):
     assert "x is float32[3, 32] (recorded: [64, 32])" in size
 
 
+def test_recording_for_other_threads_too_keeps_the_shortcut(program, tmp_path):
+    other = Program(tmp_path, SOURCE, env={"OMP_NUM_THREADS": "1"})
+    other.lock.write_bytes(program.lock.read_bytes())
+    run = other.record(AVX2, "go()")
+    assert len(other.artifacts("native")) > len(program.artifacts("native"))
+    assert "(layer) is traced at each start" not in run.stderr
+
+
 def test_without_a_compiler_a_missed_graph_runs_eagerly_and_is_reported_once(program):
     steps = "go(rows=3)", "go(rows=5)", "go(lambda x, w: (x @ w).erf())", "go()"
     served = program.serve(*steps, flags=())

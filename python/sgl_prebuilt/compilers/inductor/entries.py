@@ -102,6 +102,8 @@ def _write_graph(original: Callable[..., None], key: str, content: bytes) -> Non
 def _write_autograd(original: Callable[..., None], key: str, content: bytes) -> None:
     """Such an entry only saves time. It holds the keys of its graphs."""
     original(key, content)
+    if state.tracing:  # it may have found one whose graph did not fit
+        state.tracing.entries.pop(key, None)
     graphs = {graph: ok for graph, ok in _servable.items() if graph.encode() in content}
     if broker.recording and key in keys.made and not keys.made[key].gap:
         entry = pickle.loads(content)
@@ -111,14 +113,14 @@ def _write_autograd(original: Callable[..., None], key: str, content: bytes) -> 
         if is_whole and not is_bundle and (data := scrubbed(content)):
             _note(key, {AUTOGRAD: data}, entry, {}, parents=list(graphs))
             if state.tracing:
-                state.tracing.entries.append((key, entry.guards_expr))
+                state.tracing.entries[key] = entry.guards_expr
 
 
 def _find_autograd(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
     result = original(key, *args, **kwargs)
     is_whole = result and key in keys.made and not (keys.made[key].gap or result[0].compiled_bw)
     if is_whole and state.tracing:
-        state.tracing.entries.append((key, result[0].guards_expr))
+        state.tracing.entries[key] = result[0].guards_expr
     return result
 
 

@@ -160,9 +160,8 @@ def saved(
     stored = SerializedCode.from_code_object(_portable(code))
     if Texts(tracing.codes, checks).are_computed(stored.co_consts):
         raise UnsupportedError("it has computed a text, which may be private")
-    return conditions.pickled(
-        _Saved(stored, facts, tracing.entries[0], outputs.ambient, outputs.ordered)
-    )
+    (entry,) = tracing.entries.items()
+    return conditions.pickled(_Saved(stored, facts, entry, outputs.ambient, outputs.ordered))
 
 
 def load(data: bytes, sizes: Sizes, checks: list[Check], call: Call) -> Any:

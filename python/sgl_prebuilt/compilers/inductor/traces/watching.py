@@ -48,7 +48,7 @@ class Tracing:
     recorded_graphs: Sequence[str]
     #: The keys of the entries that it has asked Inductor and AOTAutograd for.
     graphs: list[str] = field(default_factory=list)
-    entries: list[tuple[str, str | None]] = field(default_factory=list)
+    entries: dict[str, str | None] = field(default_factory=dict)
     #: Why tracing cannot be skipped next time, if it cannot.
     obstacle: str = ""
     dynamic: dict[str, Any] = field(default_factory=dict)
