@@ -97,7 +97,7 @@ def uncached(*shapes):
     go(lambda x: x.tanh(), *shapes, dynamic=True, options=options)
 
 def of_a_newer_torch():
-    with mock.patch("torch.__version__", type(torch.__version__)("9.0.0.dev1")):
+    with mock.patch.dict("sgl_prebuilt.compilers.inductor.state.TESTED", torch=((2, 0), (2, 1))):
         go(model.newer, 8)
 
 for step in sys.argv[1:]:
