@@ -1,8 +1,9 @@
 """Says which extra brings a package that is missing, or a torch that is new enough."""
 
-import re
 from importlib import import_module
 from importlib.util import find_spec
+
+from sgl_prebuilt._shared.releases import release_of
 
 OLDEST_TORCH = "2.8"
 
@@ -32,8 +33,7 @@ def require_torch(extra: str) -> None:
 
 
 def is_new_enough_torch(version: str) -> bool:
-    found, oldest = (list(map(int, re.findall(r"\d+", v)[:2])) for v in (version, OLDEST_TORCH))
-    return found >= oldest
+    return release_of(version) >= release_of(OLDEST_TORCH)
 
 
 def _advice(extra: str, needed: str) -> str:

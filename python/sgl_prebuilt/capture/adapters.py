@@ -1,6 +1,5 @@
 """Starts an adapter: all of its patches are checked, and then all are applied or none."""
 
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from sgl_prebuilt._shared.releases import release_of
 from sgl_prebuilt.capture import events, nesting
 from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.misses import Miss, Reason
@@ -75,10 +75,6 @@ def if_it_fits(subject: Request, *patches: Patch) -> Adapter:
         return patches if usable else ()
 
     return Adapter(subject, fitting)
-
-
-def release_of(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _checked(adapter: Adapter) -> tuple[list[Patch], str]:

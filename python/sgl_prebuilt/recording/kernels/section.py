@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from sgl_prebuilt._shared.releases import release_of
 from sgl_prebuilt.errors import RecordingError
 from sgl_prebuilt.pack.manifest import NAME, Constant, TunedChoice, digest, split_signature
 from sgl_prebuilt.recording.kernels.provenance import Provenance
@@ -155,7 +156,7 @@ class TritonSection:
 
 
 def require_supported(version: str) -> None:
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    release = release_of(version)
     supported = "recordings need Triton {}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
     if release < OLDEST_TRITON:
         raise RecordingError(

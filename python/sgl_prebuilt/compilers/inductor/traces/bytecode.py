@@ -27,7 +27,7 @@ from torch._guards import Guard, GuardsSet, Source
 from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 from torch.utils._ordered_set import OrderedSet
 
-from sgl_prebuilt.capture.adapters import release_of
+from sgl_prebuilt._shared.releases import release_of
 from sgl_prebuilt.capture.values import opaque, outline
 from sgl_prebuilt.compilers.inductor.state import TESTED
 from sgl_prebuilt.compilers.inductor.traces import conditions

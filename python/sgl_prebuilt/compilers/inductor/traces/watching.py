@@ -78,10 +78,10 @@ def keep(
         except UnsupportedError as error:
             shown[TRACED_AGAIN] = str(error)
         texts = Texts(tracing.codes, guarded.checks)
-        if texts.is_private(files[SIZES]) or texts.is_private(files[CHECKS]):
+        if private := [name for name in (SIZES, CHECKS) if texts.is_private(files[name])]:
             shown[TRACED_AGAIN] = "it has read a dict by a key that may be private"
             only_sizes = {SIZES: files[SIZES], CHECKS: conditions.pickled([])}
-            files = {} if texts.is_private(files[SIZES]) else only_sizes
+            files = {} if SIZES in private else only_sizes
         shortcuts.keep(request, files, guarded.read, shown, graphs)
 
 
