@@ -39,6 +39,11 @@ def random_body(draw: random.Random, context_length: int) -> dict[str, Any]:
         "response_format": {"type": "json_object"},
     }
     body = {name: value for name, value in options.items() if draw.random() < 0.15}
+    # The engines fail on these by themselves: no token may be left, or SGLang raises KeyError.
+    if "response_format" in body:
+        body.pop("allowed_token_ids", None)
+    if "echo" in body and body.get("logprobs") == 0:
+        body["logprobs"] = 1
     body["temperature"] = draw.choice([0, 1, draw.uniform(0.1, 1.5)])
     return body | {"prompt": tokens(context_length - 64), "max_tokens": draw.randint(1, 48)}
 

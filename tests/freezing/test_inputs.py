@@ -75,6 +75,8 @@ def test_traffic_has_each_feature_alone_and_in_a_batch_and_fits_the_context(seed
     waves = traffic.waves()
     for fields in FEATURES.values():
         assert any(sum(fields.items() <= r.body.items() for r in wave) > 1 for wave in waves)
+    lone = [wave[0].body for wave in waves if len(wave) == 1]
+    assert any("repetition_penalty" in body and body.get("echo") for body in lone)
     lengths = {len(request.body["prompt"]) for wave in waves for request in wave}
     assert min(lengths) == 1 and min(context // 4, 32768) <= max(lengths) <= context - 12
 

@@ -120,7 +120,7 @@ def test_production_survives_a_miss_and_the_next_wheel_has_it(frozen, tmp_path):
     env = {"SGLPREBUILT_MISSES": str(tmp_path / "misses")}
     unusual = Request(COMPLETIONS, {"prompt": [1], "mode": "new", "seed": 2**40 + 987654321}, "")
     with frozen.started("run", "--pack", old, env=env):
-        Client(("127.0.0.1", frozen.port), KEY).send_own([unusual], lambda: None)
+        Client(("127.0.0.1", frozen.port), KEY).send_own([unusual])
     collected = [file for file in (tmp_path / "misses").rglob("*") if file.is_file()]
     assert sum(file.suffix == ".miss" for file in collected) == 2
     assert [f for f in collected if str(unusual.body["seed"]).encode() in f.read_bytes()] == []
@@ -130,7 +130,7 @@ def test_production_survives_a_miss_and_the_next_wheel_has_it(frozen, tmp_path):
     (new,) = frozen.output.glob("*.whl")
     assert new.read_bytes() != before and dockerfile.read_text() == edited
     with frozen.started("run", "--strict", "--pack", new):
-        Client(("127.0.0.1", frozen.port), KEY).send_own([unusual], lambda: None)
+        Client(("127.0.0.1", frozen.port), KEY).send_own([unusual])
     assert "nothing is new, so the wheel stays" in frozen.freeze(*plain).stderr
     assert list(frozen.output.glob("*.whl")) == [new]
 

@@ -67,12 +67,15 @@ def start(name: str) -> None:
         adapter.started()
 
 
-def if_it_fits(subject: Request, *patches: Patch) -> Adapter:
-    """One that guards no compiler, so that it can stay out of a library without a miss."""
+def if_it_fits(subject: Request, *patches: Patch, for_misses: bool = False) -> Adapter:
+    """One that guards no compiler, so that it can stay out of a library without a miss.
+
+    Unless it is needed `for_misses`, it also stays out if the packs have nothing of its kind.
+    """
 
     def fitting() -> Sequence[Patch]:
-        usable = broker.is_in_use(subject.kind) and not any(patch.lack() for patch in patches)
-        return patches if usable else ()
+        is_wanted = broker.is_in_use(subject.kind) or (for_misses and broker.context.serving)
+        return patches if is_wanted and not any(patch.lack() for patch in patches) else ()
 
     return Adapter(subject, fitting)
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
@@ -45,7 +45,14 @@ class Sent:
 
 
 class Client:
-    def __init__(self, address: tuple[str, int], api_key: str) -> None:
+    def __init__(
+        self,
+        address: tuple[str, int],
+        api_key: str,
+        waiting: Callable[[Sent], None] = lambda _: None,
+    ) -> None:
+        """`waiting` is called at least once a second while requests are under way."""
+        self._waiting = waiting
         self._address = (
             {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0]),
             address[1],
@@ -68,7 +75,7 @@ class Client:
             self.models = [model for model in json.loads(answer.text)["data"] if model["id"]]
         return answer.status not in (0, 503)
 
-    def send_own(self, requests: Sequence[Request], progress: Callable[[], None]) -> None:
+    def send_own(self, requests: Sequence[Request]) -> None:
         """Each alone, and then in batches."""
         crowds = (
             [requests[at : at + 32] for at in range(0, len(requests), 32)] if requests[1:] else []
@@ -77,18 +84,15 @@ class Client:
             for request, answer in zip(wave, self._send(wave), strict=True):
                 if not answer.is_ok:
                     raise ServerFailed(f"{request.label} got {answer}")
-            progress()
 
-    def send_generated(self, seed: int, progress: Callable[[], None]) -> None:
+    def send_generated(self, seed: int) -> None:
         length = self.models[0].get("max_model_len")
         traffic = Traffic(seed, length if type(length) is int else _CONTEXT_LENGTH)
         self._find_route(traffic)
         for name, request in traffic.each_feature():
             (traffic.features if self._send([request])[0].is_ok else self.sent.refused).append(name)
-            progress()
         for wave in traffic.waves():
             self._send(wave)  # some features do not go together, which is no fault
-            progress()
         for model in self.models[1:]:  # LoRA adapters
             for size in (1, 3, 16):
                 wave = [traffic.request([], 9 * size) for _ in range(size)]
@@ -116,7 +120,11 @@ class Client:
         """Raises ServerFailed if it no longer answers."""
         pool = ThreadPoolExecutor(min(len(wave), _MAX_AT_ONCE))
         try:
-            answers = list(pool.map(self._post, wave))
+            pending = futures = [pool.submit(self._post, request) for request in wave]
+            while pending:
+                self._waiting(self.sent)
+                pending = list(wait(pending, timeout=1).not_done)
+            answers = [future.result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, they end with the server
         self.sent.count += len(wave)

@@ -53,7 +53,7 @@ class Runner:
             self.progress.now_and_then(partial(self._still_running, hint))
             if not (address := job.address(self.port)):
                 continue
-            client = Client(address, job.api_key())
+            client = Client(address, job.api_key(), self._waiting)
             if not client.is_ready():
                 continue
             if self.requests or client.models:
@@ -68,16 +68,20 @@ class Runner:
         return Ran("")
 
     def _send(self, client: Client, port: int, seed: int) -> None:
-        def progress() -> None:
-            self.progress.now_and_then(lambda: f"{client.sent.count} requests so far")
-
         self.progress.say(f"the server is up on port {port}; sending it requests")
         if self.generates_requests and client.models:
-            client.send_generated(seed, progress)
-        client.send_own(self.requests, progress)
+            client.send_generated(seed)
+        client.send_own(self.requests)
         self.progress.say(f"sent {counted(client.sent.count, 'request')}; stopping the server")
 
+    def _waiting(self, sent: Sent) -> None:
+        self.progress.now_and_then(
+            lambda: f"the server has answered {counted(sent.count, 'request')}{self._compiled()}"
+        )
+
     def _still_running(self, hint: str) -> str:
+        return f"the command is running{self._compiled()}.{hint}"
+
+    def _compiled(self) -> str:
         count = len(Journal(self.recording).files())
-        compiled = f", and has compiled {counted(count, 'thing')}" if count else ""
-        return f"the command is running{compiled}.{hint}"
+        return f", and has compiled {counted(count, 'thing')}" if count else ""

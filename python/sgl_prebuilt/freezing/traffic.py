@@ -102,6 +102,12 @@ class Traffic:
         """With the features that the server takes."""
         crowds = [(name, size) for name in self.features for size in (self._draw.randint(2, 7), 16)]
         waves = [[self.request([name], self._length(64)) for _ in range(n)] for name, n in crowds]
+        # For a prompt's log-probabilities, an engine gives its sampler logits from another path.
+        echoing = [(name, size) for name in self.features for size in (1, 3)]
+        waves += [
+            [self.request([name, "echo"], self._length(64)) for _ in range(size)]
+            for name, size in echoing * ("echo" in self.features)
+        ]
         waves += [[self.request(self._some(), length)] for length in self._lengths()]
         for size in _CROWDS:
             size = size if self._is_first else self._draw.randint(size // 2 + 1, size)

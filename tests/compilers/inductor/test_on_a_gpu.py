@@ -103,4 +103,4 @@ def test_a_model_is_served_with_the_recorded_bits(tmp_path, mode):
         assert "cudnn_benchmark is True, not False" in misses(other)[0]
 
     refused = misses(commands.cli(*strict, 128, env=bare, status=1))
-    assert any("float16[128, 256], not float16[64, 256]" in line for line in refused)
+    assert any("float16[128, 256] (recorded: [64, 256])" in line for line in refused), refused

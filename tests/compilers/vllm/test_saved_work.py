@@ -128,6 +128,14 @@ def test_with_no_compiler_a_changed_model_runs_eagerly(program):
     assert json.loads(served.stdout.splitlines()[-1])["tools"] == []
 
 
+def test_it_runs_eagerly_with_a_wheel_that_has_nothing_of_vllms(tmp_path_factory):
+    program = program_for(CONFIG, "0", tmp_path_factory)
+    program.record("torch.compile(lambda x: x + 1)(torch.ones(2))")
+    program.build()
+    served = program.serve("go()", flags=[])
+    assert "running it eagerly" in served.stderr and len(served.results) == 1
+
+
 def test_the_variable_alone_serves_it_to_another_script(program):
     env = {"SGLPREBUILT": "strict", "PYTHONPATH": f"{program.pack.parent}:{commands.TESTS}"}
     served = program.alone("go()", edit=("app.py", "def hook", "def unused"), env=env)

@@ -216,4 +216,5 @@ ADAPTER = if_it_fits(
     Patch(_BACKENDS, "CompilerManager.compile", around(_compile_piece), _PIECE),
     Patch(_BACKENDS, "CompilerManager.load", around(_load_piece), _PIECE),
     Patch("torch._dynamo.package", "SourceInfo.add_code", around(_note_code)),
+    for_misses=True,
 )
