@@ -48,7 +48,8 @@ class Runner:
             job.stop()
 
     def _drive(self, job: Job, seed: int) -> Ran:
-        hint = "" if self.port else " (A server on an unusual port needs --port.)"
+        names_a_port = self.port or any("--port" in word for word in self.command)
+        hint = "" if names_a_port else " (A server on an unusual port needs --port.)"
         while (status := job.wait(_POLL)) is None:
             self.progress.now_and_then(partial(self._still_running, hint))
             if not (address := job.address(self.port)):

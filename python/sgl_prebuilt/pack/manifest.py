@@ -110,6 +110,13 @@ class TunedChoice(NamedTuple):
     gpu: int
     #: The variant that the choice led to.
     variant: str
+    #: Each config's text and its time in milliseconds, if they were timed for this choice.
+    timings: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def of(cls, key: str, config: str, gpu: int, variant: str, timings: Any = ()) -> "TunedChoice":
+        """From its fields in JSON."""
+        return cls(key, config, gpu, variant, tuple((str(c), float(t)) for c, t in timings))
 
 
 @dataclass(frozen=True)
@@ -151,7 +158,7 @@ class Unit:
             # Format 1 has none of these.
             list(fields.get("arguments", [])),
             dict(fields.get("defaults", {})),
-            list(map(TunedChoice._make, fields.get("choices", []))),
+            [TunedChoice.of(*choice) for choice in fields.get("choices", [])],
             list(fields.get("heuristics", [])),
         )
 

@@ -37,6 +37,9 @@ def broken(x):
 def trained(x):
     return (x * x).sum()
 
+def as_in_transformers(x):
+    return x * BY_CLASS[str(Settings)] + (torch._C._get_tracing_state() is None)
+
 def newer(x):
     return x * 7
 
@@ -48,6 +51,8 @@ def quoting(x):
 
 class Settings:
     table = {"rate": 2}
+
+BY_CLASS = {str(Settings): 11}
 
 class Made:
     def __init__(self, settings=Settings):
@@ -92,6 +97,13 @@ def go(function, *shapes, grad=False, **options):
     total = float((x.grad if grad else output[0]).sum())
     print("RESULT", counters["stats"]["unique_graphs"], launched, total)
 
+def fed_back():
+    torch._dynamo.reset()
+    counters.clear()
+    again = torch.compile(model.as_in_transformers)
+    again(torch.compile(model.plain)(torch.ones(500)))
+    print("RESULT", counters["stats"]["unique_graphs"], 0, 0)
+
 def uncached(*shapes):
     options = {"post_grad_custom_post_pass": model.swap}
     go(lambda x: x.tanh(), *shapes, dynamic=True, options=options)
@@ -115,6 +127,7 @@ RECORDED = [
     *(f"go({name},800,300,grad={name == 'trained'})" for name in ("plain", "broken", "trained")),
     "go(plain,(8,100),dynamic=True)",
     *(f"go({name},8)" for name in ("quoting", "greeting", "looking_up")),
+    "go(as_in_transformers,800,300)",
     "uncached(5000)",
     "torch.compile(trained,dynamic=False)(torch.ones(2,2,requires_grad=True))",
 ]
@@ -159,6 +172,11 @@ def test_the_order_of_the_first_calls_does_not_decide_what_is_served(machine, tm
     assert (
         "(broken) is traced at each start, because it has a graph break" in machine.recorded.stderr
     )
+
+
+def test_a_class_as_a_key_and_another_graphs_result_need_no_tracing(machine, tmp_path):
+    run = machine.serve("fed_back()", "--strict", **bare(machine, tmp_path))
+    assert results(run) == [(0, 0, 0)]
 
 
 def test_a_size_that_no_trace_has_is_named_as_the_program_has_it(machine):

@@ -102,3 +102,42 @@ def test_the_order_of_the_recorded_sizes_does_not_decide_the_config(tmp_path, dr
         served = machine.serve(sizes, "--strict")
         expected = [f"RESULT {n} {16 if int(n) < 10 else 4096} 0" for n in sizes.split()]
         assert (results(served), report(served)["timings"]) == (expected, 0)
+
+
+NOISY = """
+from support.triton_on_cpu import jit_launches
+
+#: In microseconds, at sizes of 1 and of 4,096: by chance the first wins at 1.
+TIMES = {(8, 4): (5.0, 40), (16, 4): (5.4, 10), (16, 16): (5.2, 9.9)}
+
+def timing(call, quantiles):
+    call()
+    jit_launches.pop()
+    return [TIMES[tried[-1]][size > 1] / 1000] * 3
+
+configs = [triton.Config({"BLOCK": block}, num_warps=warps) for block, warps in TIMES]
+
+@triton.autotune(configs, [], do_bench=timing)
+@triton.jit
+def clear(out, size, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), 0, tl.arange(0, BLOCK) < size)
+
+tried = []
+for config in configs:
+    config.pre_hook = lambda given: tried.append((given["BLOCK"], given["num_warps"]))
+for size in map(int, sys.argv[1:]):
+    clear[(1,)](tensor(size), size)
+    print("RESULT", size, *tried[-1])
+"""
+
+
+def test_a_winner_by_noise_serves_only_its_own_size(tmp_path, driver):
+    machine = Machine(tmp_path, driver)
+    machine.write(NOISY)
+    assert results(machine.record("1 4096")) == ["RESULT 1 8 4", "RESULT 4096 16 4"]
+    recording = machine.lock.read_bytes()
+    machine.record("1 4096")
+    assert machine.lock.read_bytes() == recording
+    machine.build()
+    served = results(machine.serve("5 1 4096", "--strict"))
+    assert served == ["RESULT 5 16 4", "RESULT 1 8 4", "RESULT 4096 16 4"]

@@ -152,7 +152,7 @@ PATCHES = [
 def _servable_config(tuning: Tuning, launcher: "RecordedLauncher", shelf: "Shelf") -> Any:
     recorded = tuning.recorded(shelf.choices)
     # Runs that disagreed have several for the same sizes, and each has its own exact variants.
-    alike = recorded if broker.context.exact else tuning.recorded(shelf.choices, only_nearest=True)
+    alike = recorded if broker.context.exact else tuning.at_these_sizes(shelf.choices)
     attempts = [(config, True) for config in alike]
     if not broker.context.exact:
         attempts += [(config, False) for config in (*recorded, *tuning.nearest(shelf.choices))]

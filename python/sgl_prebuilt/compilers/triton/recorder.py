@@ -1,9 +1,10 @@
 """Notes each specialisation that this process launches through Triton, and each tuning's result."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from sgl_prebuilt.capture.broker import broker
 from sgl_prebuilt.capture.keeper import Keeper
 from sgl_prebuilt.capture.patches import Maker, Patch, around
 from sgl_prebuilt.compilers.triton.origins import OriginFinder
+from sgl_prebuilt.compilers.triton.ranking import handicapped
 from sgl_prebuilt.compilers.triton.replaying import Call
 from sgl_prebuilt.compilers.triton.retiming import fastest
 from sgl_prebuilt.compilers.triton.specialiser import Specialiser, current_capability
@@ -56,6 +58,8 @@ class Recorder:
         self._libraries: set[str] = set()
         #: For each autotuner, by key: the configs of tunings whose result has not been launched.
         self._tunings: dict[Any, dict[str, tuple[Any, dict[str, Any], str]]] = {}
+        #: For each autotuner, the times of its latest tuning, by the `id` of the config.
+        self._timings: dict[Any, dict[int, float]] = defaultdict(dict)
 
     def observe(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: Any = None
@@ -80,12 +84,18 @@ class Recorder:
         """Whether a tuning has ended, and the launch of its winner is still to be noted."""
         return any(self._tunings.values()) and not self._thread.timing
 
-    def bench(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def bench(self, original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         was_timing, self._thread.timing = self._thread.timing, True
         try:
-            return original(*args, **kwargs)
+            times = original(tuner, *args, **kwargs)
         finally:
             self._thread.timing = was_timing
+        with suppress(TypeError, ValueError, LookupError):  # a program's own timer returns anything
+            median, config = float(times[0]), kwargs["config"]
+            if math.isfinite(median):
+                self._timings[tuner][id(config)] = float(f"{median:.3g}")
+                return [handicapped(time, config.num_warps) for time in times]
+        return times
 
     def choose(self, tuning: Tuning) -> Any:
         """Keeps an earlier choice, since only that one is recorded for its launches."""
@@ -93,6 +103,7 @@ class Recorder:
             kernel = self._earlier.get(source := Specialiser(tuning.function).source)
             choices = [*self._chosen[source], *(kernel.choices if kernel else ())]
             key, config = tuning.reusable(c for c in choices if c.gpu == current_capability())
+            self._timings[tuning.tuner].clear()
             waiting = self._tunings.setdefault(tuning.tuner, {})
             waiting[tuning.key] = tuning.function, tuning.texts, key
             return config
@@ -119,7 +130,9 @@ class Recorder:
                     best = tuner.best_config
                     same = [text for text, config in texts.items() if config is best]
                     text = (same or [text for text, config in texts.items() if config == best])[0]
-                    choice = TunedChoice(key, text, current_capability(), self._thread.last_variant)
+                    timed, variant = self._timings[tuner], self._thread.last_variant
+                    timings = tuple((t, timed[id(c)]) for t, c in texts.items() if id(c) in timed)
+                    choice = TunedChoice(key, text, current_capability(), variant, timings)
                     self._chosen[(specialiser := Specialiser(function)).source].append(choice)
                     self._save(_note(specialiser, {}, choices=[choice]))
         return result

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from sgl_prebuilt.compilers.triton.ranking import safest_first
 from sgl_prebuilt.compilers.triton.sources import Inexpressible, Sources
 from sgl_prebuilt.pack.manifest import TunedChoice, digest
 
@@ -40,13 +41,14 @@ class Tuning:
         printed = {_printed_config(config): config for config in configs}
         self._candidates = printed | _by_text(configs, _spelt_out) | self.texts
 
-    def recorded(self, choices: Iterable[TunedChoice], only_nearest: bool = False) -> list[Any]:
-        """The configs that were chosen for this key, from the nearest sizes on."""
+    def recorded(self, choices: Iterable[TunedChoice]) -> list[Any]:
+        """The configs that were chosen for this key, from the best one for these sizes on."""
         same = self._with_this_key(choices)
-        if only_nearest:
-            same = [choice for choice in same if self._steps(choice) == self._steps(same[0])]
-        texts = dict.fromkeys(choice.config for choice in same)
-        return [self._candidates[text] for text in texts]
+        return self._configs([*filter(self._is_for_these_sizes, same), *self._ranked(same)])
+
+    def at_these_sizes(self, choices: Iterable[TunedChoice]) -> list[Any]:
+        """The configs that this launch may have had when it was recorded."""
+        return self._configs(filter(self._is_for_these_sizes, self._with_this_key(choices)))
 
     def reusable(self, choices: Iterable[TunedChoice]) -> tuple[str, Any]:
         """The key to record it under, and a config if it need not be timed."""
@@ -61,14 +63,24 @@ class Tuning:
     def nearest(self, choices: Iterable[TunedChoice]) -> list[Any]:
         """The configs that were chosen for keys like this one, from the nearest key on."""
         form, sizes = _split_numbers(self.key)
-        found = []
+        found: dict[float, list[TunedChoice]] = {}
         for choice in choices:
             other_form, others = _split_numbers(_plain(choice.key))
             if other_form == form and choice.config in self._candidates:
                 distance = sum(abs(a - b) for a, b in zip(sizes, others, strict=True))
-                found.append(((distance, sum(self._steps(choice))), choice.config))
-        found.sort(key=lambda pair: pair[0])
-        return [self._candidates[text] for text in dict.fromkeys(text for _, text in found)]
+                found.setdefault(distance, []).append(choice)
+        return self._configs(c for distance in sorted(found) for c in self._ranked(found[distance]))
+
+    def _ranked(self, choices: list[TunedChoice]) -> list[TunedChoice]:
+        by_size = sorted(choices, key=lambda choice: sum(self._steps(choice)))
+        return safest_first(by_size, lambda choice: max(self._steps(choice), default=0))
+
+    def _is_for_these_sizes(self, choice: TunedChoice) -> bool:
+        """One that names no sizes is for all."""
+        return sum(self._steps(choice)) in (0, math.inf)
+
+    def _configs(self, choices: Iterable[TunedChoice]) -> list[Any]:
+        return [self._candidates[text] for text in dict.fromkeys(c.config for c in choices)]
 
     def _with_this_key(self, choices: Iterable[TunedChoice]) -> list[TunedChoice]:
         older = _printed, partial(_key_value, _spelt_out)

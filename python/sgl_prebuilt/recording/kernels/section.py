@@ -131,7 +131,7 @@ class TritonSection:
                     into.variants[variant] = into.variants.get(variant, launch).joined(launch)
                 into.choices += reversed(kernel.choices)
         for kernel in merged.kernels.values():
-            kernel.choices = list(dict.fromkeys(reversed(kernel.choices)))
+            kernel.choices = _distinct(kernel.choices)
         return merged
 
     def to_json(self) -> dict[str, Any]:
@@ -213,10 +213,17 @@ def _parse_launch(
     )
 
 
-def _parse_choice(key: Any, config: Any, gpu: Any, variant: Any) -> TunedChoice:
-    return TunedChoice(
-        _typed(key, str), _typed(config, str), _typed(gpu, int), _typed(variant, str)
+def _parse_choice(key: Any, config: Any, gpu: Any, variant: Any, timings: Any = ()) -> TunedChoice:
+    return TunedChoice.of(
+        _typed(key, str), _typed(config, str), _typed(gpu, int), _typed(variant, str), timings
     )
+
+
+def _distinct(choices: list[TunedChoice]) -> list[TunedChoice]:
+    """The newest first. Each keeps its first timings, so that recording again changes nothing."""
+    timings = {choice[:4]: choice.timings for choice in reversed(choices) if choice.timings}
+    distinct = dict.fromkeys(choice[:4] for choice in reversed(choices))
+    return [TunedChoice(*fields, timings.get(fields, ())) for fields in distinct]
 
 
 def _check_names(section: TritonSection) -> None:

@@ -36,7 +36,7 @@ PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type:
 _NATIVE = BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 _OPS = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
 #: The dimensions of a graph's result that were dynamic in it, and so will be in the next graph.
-WEAKLY_DYNAMIC = "_dynamo_weak_dynamic_indices"
+WEAKLY_DYNAMIC = "_dynamo_weak_dynamic_indices", "_dynamo_propagated_dynamic_indices"
 _STATIC_INPUT = "_dynamo_static_input_type"
 _IMMUTABLE_TYPE = 1 << 8
 _ABSENT = object()
@@ -88,7 +88,7 @@ class Describer:
         marks = {name: mark for name, mark in vars(tensor).items() if name.startswith("_dynamo")}
         if marks.get(_STATIC_INPUT) == "unguarded":  # as Dynamo marks each weight that it traces
             del marks[_STATIC_INPUT]
-        marks.pop(WEAKLY_DYNAMIC, None)
+        marks = {name: mark for name, mark in marks.items() if name not in WEAKLY_DYNAMIC}
         basics = tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf, tensor.dim()
         memory = self._number(("storage", tensor.untyped_storage()._cdata)), tensor.storage_offset()
         keys = torch._C._dispatch_keys(tensor)
@@ -118,7 +118,10 @@ class Describer:
             return _of_function(value)
         if isinstance(value, _NATIVE):
             owner = getattr(value, "__self__", None)
-            if owner is None or isinstance(owner, ModuleType | type) or kind is not _NATIVE[0]:
+            is_free = owner is None or isinstance(owner, ModuleType | type)
+            # Each of pybind11's functions has an owner. Only older releases guard torch's at all.
+            is_torchs = getattr(torch._C, value.__name__, None) is value
+            if is_free or is_torchs or kind is not _NATIVE[0]:
                 return f"{getattr(value, '__module__', '')}.{value.__qualname__}"
         raise TypeError(kind)
 

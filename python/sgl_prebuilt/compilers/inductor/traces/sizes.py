@@ -45,7 +45,8 @@ def integers_of(checks: Sequence[Check], frame: Frame) -> dict[str, int]:
 
 def inherited(layouts: Sequence[Layout], frame: Frame) -> list[list[int]]:
     """For each, the dimensions that Dynamo will make dynamic because an earlier graph had."""
-    return [sorted(getattr(frame.value(each.source), WEAKLY_DYNAMIC, ())) for each in layouts]
+    tensors = (frame.value(each.source) for each in layouts)
+    return [sorted({n for mark in WEAKLY_DYNAMIC for n in getattr(t, mark, ())}) for t in tensors]
 
 
 def misfits(sizes: Sizes, frame: Frame) -> list[Misfit] | None:

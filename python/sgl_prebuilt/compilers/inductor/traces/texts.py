@@ -15,6 +15,7 @@ from sgl_prebuilt.compilers.inductor.traces.conditions import Check, pickled
 _SHORTEST_SECRET = 8
 #: Of the name of a layer or a setting, as in `fc1` or `id2label`, and not of a token.
 _WORD = re.compile(r"([A-Z]?[a-z]{1,16}|[A-Z]{1,16})?\d{0,4}")
+_CLASS = re.compile(r"<class '(?P<module>[\w.]+)\.(?P<name>\w+)'>")
 
 
 class Texts:
@@ -41,6 +42,8 @@ class Texts:
 
 
 def _reads_like_a_name(key: str) -> bool:
+    if found := _CLASS.fullmatch(key):  # transformers has a registry by `str(type(model))`
+        return found["name"] in getattr(sys.modules.get(found["module"]), "__dict__", ())
     return all(map(_WORD.fullmatch, re.split("[._]|(?<=[a-z]{2})2(?=[a-z]{2})", key)))
 
 
