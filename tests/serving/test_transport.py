@@ -162,14 +162,18 @@ def test_ten_thousand_transfers_leak_nothing(sender, readers, device):
         sender.acknowledge(parcel.name, 0)
 
     def state():
-        free = torch.cuda.mem_get_info()[0] if device == "cuda" else 0
-        return holdings(device), readers[0].ask(None), free, sender.describe()["slices"]
+        return holdings(device), readers[0].ask(None), sender.describe()["slices"]
+
+    def free():
+        return torch.cuda.mem_get_info()[0] if device == "cuda" else 0
 
     transfer(1)
-    before = state()
+    before, free_before = state(), free()
     for size in torch.randint(1, 8192, (10_000,)).tolist():
         transfer(size)
     assert state() == before and sender.describe()["by_cpu"] == 0
+    # The driver may take 64 kB for itself. A leak of 256 bytes a transfer would be 2.5 MB.
+    assert free_before - free() < MIB
 
 
 def test_an_idle_pool_takes_no_memory(memory, readers, device):
