@@ -22,8 +22,9 @@ launches = st.builds(
     st.dictionaries(st.text(), constants, max_size=2),
     st.just({"num_warps": 4}),
 )
+timings = st.lists(st.tuples(st.sampled_from("xy"), st.floats(0, 100)), max_size=2).map(tuple)
 choices = st.builds(
-    TunedChoice, st.sampled_from("ab"), st.sampled_from("xy"), st.just(90), st.just("v")
+    TunedChoice, st.sampled_from("ab"), st.sampled_from("xy"), st.just(90), st.just("v"), timings
 )
 
 
@@ -51,7 +52,8 @@ def test_merging_keeps_everything_and_survives_the_file(parts):
     for part in parts:
         for name, kernel in part["triton"].kernels.items():
             assert kernel.variants.items() <= merged["triton"].kernels[name].variants.items()
-            assert set(kernel.choices) <= set(merged["triton"].kernels[name].choices)
+            kept = {choice[:4]: choice for choice in merged["triton"].kernels[name].choices}
+            assert all(bool(c.timings) <= bool(kept[c[:4]].timings) for c in kernel.choices)
 
 
 def test_the_newest_choice_comes_first():

@@ -47,6 +47,8 @@ def test_recording_format_1_opens_whole():
     for kernel in released["kernels"].values():
         for variant in kernel["variants"].values():
             variant["gpus"] = kernel["gpus"]
+        for choice in kernel["choices"]:
+            choice["timings"] = []
     section = {"version": released["triton"], "libraries": {}}
     section |= {name: released[name] for name in ("kernels", "sources")}
     assert migrated == {"format": 3, "triton": section}

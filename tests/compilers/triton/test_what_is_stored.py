@@ -82,7 +82,7 @@ def test_planted_markers_are_found_nowhere(tmp_path, driver, version, capsys, mo
     # Release 0.3 spelt the path out, and its tunings must still be replayed.
     linked = f"(('libdevice', '{machine.env['LINKED']}',),)"
     older, count = re.subn(r"tuple#\w+", linked, machine.lock.read_text())
-    assert count == 2
+    assert count == 6  # each of two choices, and its two timings
     (project / "older.lock").write_text(older)
     assert report(machine.app("record", "-o", project / "older.lock"))["timings"] == 0
 
