@@ -5,8 +5,8 @@ import torch
 import sgl_prebuilt as sp
 
 
-def randn(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+def randn(*shape: int, device: str = "cuda") -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 
 def quantised(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

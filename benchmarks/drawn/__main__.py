@@ -12,8 +12,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.common.tensors import randn
 from benchmarks.common.timing import device_us, print_machine, rested_us
-from benchmarks.drawn.contest import Contest, Shape, checked, microseconds, random_tensor
+from benchmarks.drawn.contest import Contest, Shape, checked, microseconds
 from benchmarks.drawn.experts import draw_experts
 from benchmarks.drawn.paged_attention import draw_decode, draw_prefill
 from benchmarks.drawn.products import draw_product
@@ -37,7 +38,7 @@ def shapes_of(op: str, seed: int, count: int) -> list[Shape]:
 @cache
 def chip_rates() -> tuple[float, float]:
     """Bytes and bf16 operations in a microsecond, from a large copy and a large product."""
-    source, square = random_tensor("cuda", 2**29), random_tensor("cuda", 8192, 8192)
+    source, square = randn(2**29), randn(8192, 8192)
     copying = device_us([partial(torch.empty_like(source).copy_, source)])
     return 2 * source.nbytes / copying, 2 * 8192**3 / rested_us(lambda: square @ square.T)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from benchmarks.common.timing import copies_past_l2, device_us
@@ -33,10 +32,6 @@ class Contest(NamedTuple):
 
 class Shape(Protocol):
     def contest(self, device: str) -> Contest: ...
-
-
-def random_tensor(device: str, *shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 
 def copies_of(size: int, device: str) -> int:

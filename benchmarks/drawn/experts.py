@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import sgl_prebuilt as sp
-from benchmarks.drawn.contest import OURS, Contest, Entrant, Entrants, copies_of, random_tensor
+from benchmarks.common.tensors import randn
+from benchmarks.drawn.contest import OURS, Contest, Entrant, Entrants, copies_of
 from benchmarks.drawn.models import MOST_TOKENS, Model, draw_model, draw_size
 
 TWO_PRODUCTS = "CUTLASS's two products"
@@ -49,13 +50,13 @@ class _Layer:
 
     def __init__(self, shape: Experts, copies: int, device: str) -> None:
         hidden, inner, experts = shape.model.hidden, shape.model.intermediate, shape.model.experts
-        self.x = random_tensor(device, shape.tokens, hidden)
+        self.x = randn(shape.tokens, hidden, device=device)
         choices = torch.rand(copies, shape.tokens, experts, device=device).topk(shape.model.top_k)
         self._shares, self.ids = choices.values.softmax(2), choices.indices.int()
         weights = [
             (
-                random_tensor(device, experts, 2 * inner, hidden).div_(hidden**0.5),
-                random_tensor(device, experts, hidden, inner).div_(inner**0.5),
+                randn(experts, 2 * inner, hidden, device=device).div_(hidden**0.5),
+                randn(experts, hidden, inner, device=device).div_(inner**0.5),
             )
             for _ in range(min(copies, copies_of(6 * experts * inner * hidden, device)))
         ]
@@ -71,8 +72,8 @@ class _Layer:
         """It gets its rows already sorted by expert."""
         (experts, _, inner), pairs = self._weights[0][1].shape, self.ids[0].numel()
         ends = [ids.flatten().bincount(minlength=experts).cumsum(0).int() for ids in self.ids]
-        rows = random_tensor(self.x.device.type, pairs, self.x.shape[1])
-        activated = random_tensor(self.x.device.type, pairs, inner)
+        rows = randn(pairs, self.x.shape[1], device=self.x.device.type)
+        activated = randn(pairs, inner, device=self.x.device.type)
 
         def call(copy: int) -> Tensor:
             torch._grouped_mm(rows, self._weights[copy][0].mT, ends[copy])

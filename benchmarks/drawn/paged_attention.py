@@ -12,7 +12,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 import sgl_prebuilt as sp
-from benchmarks.drawn.contest import OURS, Contest, Entrant, Entrants, copies_of, random_tensor
+from benchmarks.common.tensors import randn
+from benchmarks.drawn.contest import OURS, Contest, Entrant, Entrants, copies_of
 from benchmarks.drawn.models import MOST_TOKENS, Model, draw_model, draw_size
 
 _PAGE_SIZES = [2**power for power in range(9)]
@@ -93,9 +94,9 @@ class _Batch:
         self._table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
         self._lengths = self._table.new_tensor(shape.lengths)
         self._starts = self._table.new_tensor([0, *accumulate(shape.new)])
-        self.query = random_tensor(device, sum(shape.new), model.heads, model.head_dim)
+        self.query = randn(sum(shape.new), model.heads, model.head_dim, device=device)
         sizes = sum(counts), shape.page_size, model.kv_heads, model.head_dim
-        self.caches = [tuple(random_tensor(device, 2, *sizes)) for _ in range(copies)]
+        self.caches = [tuple(randn(2, *sizes, device=device)) for _ in range(copies)]
 
     def ours(self) -> Entrant:
         def call(copy: int) -> Tensor:

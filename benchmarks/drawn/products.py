@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import sgl_prebuilt as sp
-from benchmarks.common.tensors import quantised
-from benchmarks.drawn.contest import OURS, Contest, Entrant, Entrants, copies_of, random_tensor
+from benchmarks.common.tensors import quantised, randn
+from benchmarks.drawn.contest import OURS, Contest, Entrant, Entrants, copies_of
 from benchmarks.drawn.models import MOST_TOKENS, draw_model, draw_size
 
 
@@ -27,9 +27,9 @@ class Product(NamedTuple):
 
     def contest(self, device: str) -> Contest:
         element = 1 if self.is_fp8 else 2
-        x = random_tensor(device, self.tokens, self.width)
+        x = randn(self.tokens, self.width, device=device)
         weights = [
-            random_tensor(device, self.rows, self.width) / self.width**0.5
+            randn(self.rows, self.width, device=device) / self.width**0.5
             for _ in range(copies_of(element * self.rows * self.width, device))
         ]
         entrants, expected = (_in_fp8 if self.is_fp8 else _in_bf16)(x, weights)
