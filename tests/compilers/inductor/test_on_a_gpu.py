@@ -66,6 +66,24 @@ with sdpa_kernel(getattr(SDPBackend, sys.argv[1])):
 """
 
 
+SKIPPED = """
+import sys, torch
+
+attend = torch.compile(lambda q: torch.nn.functional.scaled_dot_product_attention(q, q, q) + 1)
+for batch in sys.argv[1:]:
+    attend(torch.ones(int(batch), 4, 128, 64, device="cuda").half())
+print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+"""
+
+
+def test_a_trace_from_after_the_first_attention_needs_no_tracing_when_it_comes_first(tmp_path):
+    (tmp_path / "app.py").write_text(SKIPPED)
+    program = ["--", sys.executable, tmp_path / "app.py"]
+    commands.cli("record", *program, 8, 3, cwd=tmp_path)
+    wheel = commands.build("kernels.lock", output=tmp_path, archs="", cwd=tmp_path)
+    assert commands.cli("run", "--strict", "--pack", wheel, *program, 5).stdout.split() == ["0"]
+
+
 def test_a_graph_is_not_served_to_another_attention_backend(tmp_path):
     (tmp_path / "app.py").write_text(ATTENTION)
     program = ["--", sys.executable, tmp_path / "app.py"]

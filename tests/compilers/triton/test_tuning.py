@@ -139,5 +139,5 @@ def test_a_winner_by_noise_serves_only_its_own_size(tmp_path, driver):
     machine.record("1 4096")
     assert machine.lock.read_bytes() == recording
     machine.build()
-    served = results(machine.serve("5 1 4096", "--strict"))
-    assert served == ["RESULT 5 16 4", "RESULT 1 8 4", "RESULT 4096 16 4"]
+    served = results(machine.serve("5 1 2 4096", "--strict"))
+    assert served == ["RESULT 5 16 4", "RESULT 1 8 4", "RESULT 2 16 4", "RESULT 4096 16 4"]

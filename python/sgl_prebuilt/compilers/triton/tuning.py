@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,14 +17,19 @@ AUTOTUNER = "triton.runtime.autotuner"
 _NUMBER = re.compile(r"(?<=[=( ])-?\d+(?![\w.])")
 
 #: After a choice's key: the sizes at which it was timed, or near which another's was taken over.
-_SIZES = re.compile(r"(?P<key>.*?)(; (timed at|near) sizes (?P<sizes>[\d ]+))?", re.DOTALL)
-#: The power of 4 that each tensor's number of elements is below.
-Sizes = tuple[int, ...]
+_SIZES = re.compile(
+    r"(?P<key>.*?)(; (timed at|near) sizes (?P<sizes>[\d ]+), ones (?P<ones>\d+))?", re.DOTALL
+)
+#: The power of 4 that each tensor's number of elements is below, and how many integers are 1.
+Sizes = tuple[tuple[int, ...], int]
+#: A 1 lets Triton drop loops and masks, so that other configs win, as they do at far other sizes.
+_STEPS_FOR_ONES = 2
 
 
-def sizes_of(values: Iterable[Any]) -> Sizes:
+def sizes_of(values: Sequence[Any]) -> Sizes:
     tensors = (value for value in values if hasattr(value, "numel"))
-    return tuple((tensor.numel().bit_length() + 1) // 2 for tensor in tensors)
+    ones = sum(type(value) is int and value == 1 for value in values)
+    return tuple((tensor.numel().bit_length() + 1) // 2 for tensor in tensors), ones
 
 
 class Tuning:
@@ -35,7 +40,7 @@ class Tuning:
     ) -> None:
         self.tuner, self.function, self.given, self.configs = tuner, function, given, configs
         self.key = tuning_key(tuner, given)
-        self.sizes = sizes_of(given.get(name) for name in tuner.arg_names)
+        self._sizes, self._ones = sizes_of([given.get(name) for name in tuner.arg_names])
         self.texts = _by_text(configs, _identity)
         # Release 0.2 spelt values as they print, and 0.3 spelt out those that now have digests.
         printed = {_printed_config(config): config for config in configs}
@@ -89,18 +94,19 @@ class Tuning:
         return sorted(same, key=lambda choice: sum(self._steps(choice)))
 
     def _key_with_sizes(self, how: str) -> str:
-        sizes = " ".join(str(4**power) for power in self.sizes)
-        return f"{self.key}; {how} sizes {sizes}" if sizes else self.key
+        sizes = " ".join(str(4**power) for power in self._sizes)
+        return f"{self.key}; {how} sizes {sizes}, ones {self._ones}" if sizes else self.key
 
     def _steps(self, choice: TunedChoice) -> list[float]:
         """For each tensor, by how many factors of 4 it differs from the choice's."""
         found = _SIZES.fullmatch(choice.key)
-        others = [
-            int(size).bit_length() // 2 for size in ((found and found["sizes"]) or "").split()
-        ]
-        if len(others) != len(self.sizes):
+        if not found or not found["sizes"]:
+            return [math.inf] * bool(self._sizes)
+        others = [int(size).bit_length() // 2 for size in found["sizes"].split()]
+        if len(others) != len(self._sizes):
             return [math.inf]
-        return [abs(own - other) for own, other in zip(self.sizes, others, strict=True)]
+        steps = [abs(own - other) for own, other in zip(self._sizes, others, strict=True)]
+        return [*steps, _STEPS_FOR_ONES * (int(found["ones"]) != self._ones)]
 
 
 def _plain(key: str) -> str:

@@ -36,6 +36,7 @@ from sgl_prebuilt.compilers.inductor.traces.texts import Texts
 from sgl_prebuilt.errors import UnsupportedError
 
 _COMPILED = "__compiled_fn"
+_PRIORITIES = "torch's setting sdp_priority_order"
 _OBSTACLE, _LIVE = "obstacle", "its code refers to live objects"
 _CONSTANTS = (type(None), type(...), bool, int, float, complex, str, type, enum.Enum)
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
@@ -167,7 +168,7 @@ def saved(
 def load(data: bytes, sizes: Sizes, checks: list[Check], call: Call) -> Any:
     """What `_compile` would return, or None if a fact differs. The checks have passed."""
     stored = _Saved(*pickle.loads(data))
-    if facts_of(call) != stored.facts:
+    if _after_attention(facts_of(call), stored.facts) != stored.facts:
         return None
     from sgl_prebuilt.compilers.inductor import entries
 
@@ -189,6 +190,21 @@ def load(data: bytes, sizes: Sizes, checks: list[Check], call: Call) -> Any:
     convert_frame.output_codes.add(code)
     label = f"Torch-Compiled Region: {call.compile_id}"
     return wrap_guarded_code(GuardedCode(code, manager, call.compile_id, label))
+
+
+def _after_attention(facts: dict[str, str], recorded: dict[str, str]) -> dict[str, str]:
+    """On Hopper, torch reorders its attention backends when it first chooses among them.
+
+    If the recorded trace came after that, and nothing else differs, it is made to choose now.
+    """
+    differing = {name for name, _ in facts.items() ^ recorded.items()}
+    if differing != {_PRIORITIES} or not torch.cuda.is_initialized():
+        return facts
+    from sgl_prebuilt.compilers.inductor.settings import settings
+
+    query = torch.empty(1, 1, 8, 8, dtype=torch.float16, device="cuda")
+    torch._fused_sdp_choice(query, query, query)
+    return facts | {_PRIORITIES: settings()[_PRIORITIES]}
 
 
 def _guards(stored: _Saved, sizes: Sizes, checks: list[Check], call: Call) -> Any:
