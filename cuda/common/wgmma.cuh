@@ -5,6 +5,7 @@
 #pragma once
 
 #include "tma.cuh"
+#include "wgmma_sizes.cuh"
 
 namespace sglang {
 
@@ -62,69 +63,25 @@ __device__ __forceinline__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The instruction names each of its accumulator registers.
-#define SGLANG_PLACES_4 "%0,%1,%2,%3"
-#define SGLANG_PLACES_8 SGLANG_PLACES_4 ",%4,%5,%6,%7"
-#define SGLANG_PLACES_12 SGLANG_PLACES_8 ",%8,%9,%10,%11"
-#define SGLANG_PLACES_16 SGLANG_PLACES_12 ",%12,%13,%14,%15"
-#define SGLANG_PLACES_20 SGLANG_PLACES_16 ",%16,%17,%18,%19"
-#define SGLANG_PLACES_24 SGLANG_PLACES_20 ",%20,%21,%22,%23"
-#define SGLANG_PLACES_28 SGLANG_PLACES_24 ",%24,%25,%26,%27"
-#define SGLANG_PLACES_32 SGLANG_PLACES_28 ",%28,%29,%30,%31"
-#define SGLANG_PLACES_64                                             \
-  SGLANG_PLACES_32                                                   \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SGLANG_PLACES_128                                                        \
-  SGLANG_PLACES_64                                                               \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"             \
-  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"             \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define SGLANG_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define SGLANG_SUMS_8(i) SGLANG_SUMS_4(i), SGLANG_SUMS_4(i + 4)
-#define SGLANG_SUMS_12(i) SGLANG_SUMS_8(i), SGLANG_SUMS_4(i + 8)
-#define SGLANG_SUMS_16(i) SGLANG_SUMS_12(i), SGLANG_SUMS_4(i + 12)
-#define SGLANG_SUMS_20(i) SGLANG_SUMS_16(i), SGLANG_SUMS_4(i + 16)
-#define SGLANG_SUMS_24(i) SGLANG_SUMS_20(i), SGLANG_SUMS_4(i + 20)
-#define SGLANG_SUMS_28(i) SGLANG_SUMS_24(i), SGLANG_SUMS_4(i + 24)
-#define SGLANG_SUMS_32(i) SGLANG_SUMS_28(i), SGLANG_SUMS_4(i + 28)
-#define SGLANG_SUMS_64(i) SGLANG_SUMS_32(i), SGLANG_SUMS_32(i + 32)
-#define SGLANG_SUMS_128(i) SGLANG_SUMS_64(i), SGLANG_SUMS_64(i + 64)
-
-#define SGLANG_WGMMA_OF(type, shape, size, add, operands, ...)                 \
-  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " add                     \
-               ", 0;\n"                                                        \
-               "wgmma.mma_async.sync.aligned.m64n" shape ".f32." type "." type \
-               " {" SGLANG_PLACES_##size "}, " operands ";\n}"                 \
-               : SGLANG_SUMS_##size(0)                                         \
-               : __VA_ARGS__)
-
-#define SGLANG_WGMMA(n, size, ...)                            \
+#define SGLANG_WGMMA_16_BITS(n, size, ...)                    \
   if constexpr (kSize == size && std::is_same_v<T, __half>) { \
-    SGLANG_WGMMA_OF("f16", #n "k16", size, __VA_ARGS__);      \
+    SGLANG_WGMMA("f16", #n "k16", size, __VA_ARGS__);         \
   } else if constexpr (kSize == size) {                       \
-    SGLANG_WGMMA_OF("bf16", #n "k16", size, __VA_ARGS__);     \
+    SGLANG_WGMMA("bf16", #n "k16", size, __VA_ARGS__);        \
   }
 
-// d (+)= a @ b.T over the 64 columns of two panels. `a` has 64 rows, and `b` has 2 * kSize.
-template <typename T, int kSize>
+// d (+)= a @ b.T over the first 16 * kSteps columns of two panels. `a` has 64 rows, and `b` has
+// 2 * kSize.
+template <typename T, int kSteps = 4, int kSize>
 __device__ __forceinline__ void multiply_panels(float (&d)[kSize], Operand a, Operand b, bool add) {
-  static_assert((kSize <= 32 && kSize % 4 == 0) || kSize == 64 || kSize == 128);
+  static_assert(kSize % 4 == 0 && kSize <= 128);
 #pragma unroll
-  for (int bytes = 0; bytes < kPanelRowBytes; bytes += 32) {
-#define SGLANG_INPUTS "l"(a.at(bytes)), "l"(b.at(bytes)), "r"(int{add || bytes})
-    SGLANG_WGMMA(8, 4, "%6", "%4, %5, add, 1, 1, 0, 0", SGLANG_INPUTS)
-    SGLANG_WGMMA(16, 8, "%10", "%8, %9, add, 1, 1, 0, 0", SGLANG_INPUTS)
-    SGLANG_WGMMA(24, 12, "%14", "%12, %13, add, 1, 1, 0, 0", SGLANG_INPUTS)
-    SGLANG_WGMMA(32, 16, "%18", "%16, %17, add, 1, 1, 0, 0", SGLANG_INPUTS)
-    SGLANG_WGMMA(40, 20, "%22", "%20, %21, add, 1, 1, 0, 0", SGLANG_INPUTS)
-    SGLANG_WGMMA(48, 24, "%26", "%24, %25, add, 1, 1, 0, 0", SGLANG_INPUTS)
-    SGLANG_WGMMA(56, 28, "%30", "%28, %29, add, 1, 1, 0, 0", SGLANG_INPUTS)
-    SGLANG_WGMMA(64, 32, "%34", "%32, %33, add, 1, 1, 0, 0", SGLANG_INPUTS)
-    SGLANG_WGMMA(128, 64, "%66", "%64, %65, add, 1, 1, 0, 0", SGLANG_INPUTS)
-    SGLANG_WGMMA(256, 128, "%130", "%128, %129, add, 1, 1, 0, 0", SGLANG_INPUTS)
-#undef SGLANG_INPUTS
+  for (int bytes = 0; bytes < 32 * kSteps; bytes += 32) {
+#define SGLANG_CASE(n, size, second, third, ...)                                         \
+  SGLANG_WGMMA_16_BITS(n, size, "%" #third, "%" #size ", %" #second ", add, 1, 1, 0, 0", \
+                       "l"(a.at(bytes)), "l"(b.at(bytes)), "r"(int{add || bytes}))
+    SGLANG_EACH_SIZE(SGLANG_CASE)
+#undef SGLANG_CASE
   }
 }
 
@@ -132,20 +89,16 @@ __device__ __forceinline__ void multiply_panels(float (&d)[kSize], Operand a, Op
 // of such a sum, so the caller adds the panels' sums up itself.
 template <int kSize>
 __device__ __forceinline__ void multiply_fp8_panels(float (&d)[kSize], Operand a, Operand b) {
-  static_assert((kSize <= 32 && kSize % 8 == 0) || kSize == 64);
+  static_assert(kSize % 4 == 0 && kSize <= 128);
 #pragma unroll
   for (int bytes = 0; bytes < kPanelRowBytes; bytes += 32) {
-#define SGLANG_WGMMA_FP8(n, size, add, operands)                                           \
-  if constexpr (kSize == size) {                                                           \
-    SGLANG_WGMMA_OF("e4m3", #n "k32", size, add, operands ", add, 1, 1", "l"(a.at(bytes)), \
-                    "l"(b.at(bytes)), "r"(bytes));                                         \
+#define SGLANG_CASE(n, size, second, third, ...)                                            \
+  if constexpr (kSize == size) {                                                            \
+    SGLANG_WGMMA("e4m3", #n "k32", size, "%" #third, "%" #size ", %" #second ", add, 1, 1", \
+                 "l"(a.at(bytes)), "l"(b.at(bytes)), "r"(bytes));                           \
   }
-    SGLANG_WGMMA_FP8(16, 8, "%10", "%8, %9")
-    SGLANG_WGMMA_FP8(32, 16, "%18", "%16, %17")
-    SGLANG_WGMMA_FP8(48, 24, "%26", "%24, %25")
-    SGLANG_WGMMA_FP8(64, 32, "%34", "%32, %33")
-    SGLANG_WGMMA_FP8(128, 64, "%66", "%64, %65")
-#undef SGLANG_WGMMA_FP8
+    SGLANG_EACH_SIZE(SGLANG_CASE)
+#undef SGLANG_CASE
   }
 }
 
@@ -153,14 +106,16 @@ __device__ __forceinline__ void multiply_fp8_panels(float (&d)[kSize], Operand a
 template <typename T, int kSize, int kPairs>
 __device__ __forceinline__ void multiply_registers(float (&d)[kSize], const uint32_t (&a)[kPairs],
                                                    Operand b) {
-  static_assert(kSize == 32 || kSize == 64);
+  static_assert(kSize % 4 == 0 && kSize <= 128);
 #pragma unroll
   for (int i = 0; i < kPairs; i += 4) {
-#define SGLANG_INPUTS \
-  "r"(a[i]), "r"(a[i + 1]), "r"(a[i + 2]), "r"(a[i + 3]), "l"(b.at(4 * i * kPanelRowBytes))
-    SGLANG_WGMMA(64, 32, "1", "{%32,%33,%34,%35}, %36, add, 1, 1, 1", SGLANG_INPUTS)
-    SGLANG_WGMMA(128, 64, "1", "{%64,%65,%66,%67}, %68, add, 1, 1, 1", SGLANG_INPUTS)
-#undef SGLANG_INPUTS
+#define SGLANG_CASE(n, size, second, third, fourth, fifth)                                        \
+  SGLANG_WGMMA_16_BITS(                                                                           \
+      n, size, "1",                                                                               \
+      "{%" #size ",%" #second ",%" #third ",%" #fourth "}, %" #fifth ", add, 1, 1, 1", "r"(a[i]), \
+      "r"(a[i + 1]), "r"(a[i + 2]), "r"(a[i + 3]), "l"(b.at(4 * i * kPanelRowBytes)))
+    SGLANG_EACH_SIZE(SGLANG_CASE)
+#undef SGLANG_CASE
   }
 }
 

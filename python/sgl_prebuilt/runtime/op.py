@@ -30,6 +30,7 @@ def declare(
     plan: Callable[..., Plan],
     reference: Callable[..., None],
     check: Callable[..., None] | None = None,
+    arguments: Callable[..., object] | None = None,
 ) -> Callable[..., None]:
     """Registers `torch.ops.sgl_prebuilt.<public's name>`, and returns its primitive.
 
@@ -37,7 +38,12 @@ def declare(
     each of `tensors` that `public` does not have. `check` and `plan` (after a Planner) get these
     with a Layout for each tensor; `check` raises ValueError for what `tensors` cannot express.
     `reference` gets the tensors themselves, and is what runs on the CPU.
+
+    With `arguments`, a NamedTuple with a field for each, all three get them as that one value.
     """
+    if arguments:
+        plan, reference = _bundling(plan, arguments, 1), _bundling(reference, arguments)
+        check = check and _bundling(check, arguments)
     op = _Op(public, tensors, plan, reference, check)
     launch, detour, through_torch = op.launch, op.detour, op.overload
 
@@ -48,6 +54,12 @@ def declare(
             detour(arguments)
 
     return primitive
+
+
+def _bundling(
+    function: Callable[..., Any], bundle: Callable[..., object], leading: int = 0
+) -> Callable[..., Any]:
+    return lambda *values: function(*values[:leading], bundle(*values[leading:]))
 
 
 class _Op:
