@@ -5,11 +5,19 @@
 
 namespace sglang {
 
-__device__ __forceinline__ int cluster_rank() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
+#define SGLANG_SPECIAL_REGISTER(function, name)   \
+  __device__ __forceinline__ int function() {     \
+    int value;                                    \
+    asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
+    return value;                                 \
+  }
+
+// The block's place in its cluster, and the cluster's place along the grid's x.
+SGLANG_SPECIAL_REGISTER(cluster_rank, "cluster_ctarank")
+SGLANG_SPECIAL_REGISTER(cluster_size, "cluster_nctarank")
+SGLANG_SPECIAL_REGISTER(cluster_index, "clusterid.x")
+SGLANG_SPECIAL_REGISTER(cluster_count, "nclusterid.x")
+#undef SGLANG_SPECIAL_REGISTER
 
 // After it, every block of the cluster has started, and has initialised its barriers.
 __device__ __forceinline__ void await_cluster() {

@@ -30,43 +30,64 @@ __device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUten
   SGLANG_LOAD_BOX("4d", "%3, %4, %5, %6", "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
-// With several blocks, the box goes to the same place in each block of the cluster, and signals
-// each one's barrier.
-template <int kBlocks = 1>
-__device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map, int x,
-                                         int y) {
-  if constexpr (kBlocks == 1) {
-    SGLANG_LOAD_BOX("2d", "%3, %4", "r"(x), "r"(y));
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(shared_address(to)),
-        "r"(barrier.address()), "l"(&map), "r"(x), "r"(y), "h"(uint16_t{(1 << kBlocks) - 1})
-        : "memory");
-  }
-}
-
 #undef SGLANG_LOAD_BOX
 
-// As load_box, for data that is read once. The L2 cache drops it first, and so keeps the small
-// things that every layer reads, the kernels' code among them.
+// The L2 cache drops data that is read once first, and so keeps the small things that every layer
+// reads, the kernels' code among them.
+__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+struct Box5 {
+  int x, y, z, w, v;
+};
+
+// With `to_both`, the box goes to the same place in both blocks of the cluster, and signals each
+// one's barrier.
+__device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map,
+                                         Box5 at, uint64_t policy, bool to_both) {
+#define SGLANG_LOAD(multicast, mask)                                                            \
+  asm volatile(                                                                                 \
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast   \
+      ".L2::cache_hint [%0], [%2, {%3, %4, %5, %6, %7}], [%1], " mask                           \
+      "%8;" ::"r"(shared_address(to)),                                                          \
+      "r"(barrier.address()), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v), \
+      "l"(policy)                                                                               \
+      : "memory")
+  if (to_both) {
+    SGLANG_LOAD(".multicast::cluster", "3, ");
+  } else {
+    SGLANG_LOAD("", "");
+  }
+#undef SGLANG_LOAD
+}
+
+// As load_box, for data that is read once.
 __device__ __forceinline__ void stream_box(void* to, Barrier& barrier, const CUtensorMap& map,
                                            int x, int y) {
   asm volatile(
-      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%2, {%3, %4}], [%1], policy;\n}" ::"r"(shared_address(to)),
-      "r"(barrier.address()), "l"(&map), "r"(x), "r"(y)
+      "[%0], [%2, {%3, %4}], [%1], %5;" ::"r"(shared_address(to)),
+      "r"(barrier.address()), "l"(&map), "r"(x), "r"(y), "l"(cache_policy(true))
       : "memory");
 }
 
 // Starts bringing a box into the L2 cache.
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int y) {
   asm volatile(
-      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
-      "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], policy;\n}" ::"l"(
-          &map),
-      "r"(x), "r"(y)
+      "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(&map),
+      "r"(x), "r"(y), "l"(cache_policy(true))
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Box5 at) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;" ::
+          "l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v), "l"(cache_policy(true))
       : "memory");
 }
 

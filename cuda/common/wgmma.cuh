@@ -119,6 +119,23 @@ __device__ __forceinline__ void multiply_registers(float (&d)[kSize], const uint
   }
 }
 
+// Stores four 8 x 8 matrices of a result to shared memory; each lane gives the place of one row.
+template <bool kTransposed, typename T>
+__device__ __forceinline__ void store_matrices(uint4& row, const Vec<T, 8>& values) {
+#define SGLANG_STMATRIX(suffix)                                                  \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix                            \
+               ".shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(&row)),   \
+               "r"(values.pairs[0]), "r"(values.pairs[1]), "r"(values.pairs[2]), \
+               "r"(values.pairs[3])                                              \
+               : "memory")
+  if constexpr (kTransposed) {
+    SGLANG_STMATRIX(".trans");
+  } else {
+    SGLANG_STMATRIX("");
+  }
+#undef SGLANG_STMATRIX
+}
+
 // Rounds value(0) to value(31), a thread's share of 64 columns of a result, into its warp's 16 rows
 // of a panel. From there they can go to global memory in whole cache lines.
 template <typename T, typename Value>
@@ -127,11 +144,7 @@ __device__ __forceinline__ void stage_result(Panel<16>& panel, Value value) {
 #pragma unroll
   for (int i = 0; i < 32; i += 8) {
     const auto rounded = Vec<T, 8>::from([&](int j) { return value(i + j); });
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                     shared_address(&panel.chunk(lane % 16, i / 4 + lane / 16))),
-                 "r"(rounded.pairs[0]), "r"(rounded.pairs[1]), "r"(rounded.pairs[2]),
-                 "r"(rounded.pairs[3])
-                 : "memory");
+    store_matrices<false>(panel.chunk(lane % 16, i / 4 + lane / 16), rounded);
   }
 }
 

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
                   int64_t residual_stride, int tokens, int outputs, int width, int gated,
                   int constant_weight, float eps, float scale, const float* weight_scales,
                   int64_t weight_row_stride, int64_t weight_group_stride, int weight_row_shift,
-                  const float* input_scales) {
+                  const float* input_scales, int64_t input_scales_stride) {
   using Stages = LinearStages<X, W, kTokens, kSplit, kStages>;
   Stages& stages = dynamic_shared<Stages, kSharedBytes>();
   const int rank = kSplit > 1 ? cluster_rank() : 0;
@@ -71,7 +71,10 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
     if (kSplit > 1) stages.gathered.arrive_expecting(kSplit * own_pairs * pair_bytes);
   }
   __syncthreads();
-  if (!constant_weight) await_predecessor();
+  if (!constant_weight) {
+    loader.prefetch_weights(0, kStages);
+    await_predecessor();
+  }
   loader.start_weights();
   const auto scales = [&] {
     if constexpr (std::is_same_v<W, Fp8>) {
@@ -118,7 +121,8 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
     loader.run(rank, pairs);
   } else {
     constexpr bool kQuantised = std::is_same_v<X, Fp8>;
-    const TokenScales token_scales(input_scales + first_token, kQuantised ? own_tokens : 0);
+    const TokenScales token_scales(input_scales + first_token * input_scales_stride,
+                                   input_scales_stride, kQuantised ? own_tokens : 0);
     float products[kTokens / 2] = {};
     multiply_stages(products, stages, gains ? stages.normalised : stages.ring.filled, steps,
                     scales);

@@ -46,7 +46,7 @@ def variants(target: Target) -> Iterator[Variant | Excluded]:
                 outputs: i32, width: i32, gated: i32,
                 constant_weight: i32, eps: fp32, scale: fp32, weight_scales: *const fp32,
                 weight_row_stride: i64, weight_group_stride: i64, weight_row_shift: i32,
-                input_scales: *const fp32""",
+                input_scales: *const fp32, input_scales_stride: i64""",
             {
                 "T": dtype,
                 "X": input,

@@ -1,4 +1,4 @@
-// Rounds a few tokens to FP8 for Hopper's linear layer, after an optional RMSNorm.
+// Rounds tokens to FP8 for Hopper's products, after an optional RMSNorm.
 #pragma once
 
 #include "../common/fp8.cuh"

@@ -1,21 +1,21 @@
 from collections.abc import Iterator
+from itertools import product
 
 from sgl_prebuilt.build import CudaKernel, Excluded, Target, Variant
 
-THREADS = 256
-
 
 def variants(target: Target) -> Iterator[Variant | Excluded]:
-    for dtype in ("bf16", "fp16"):
+    for dtype, threads in product(("bf16", "fp16"), (32, 256)):
+        name = f"{dtype}_threads{threads}"
         if target.capability != 90:
-            yield Excluded(dtype, "only hopper_linear takes FP8 inputs")
+            yield Excluded(name, "only Hopper's products take such inputs")
             continue
         yield Variant(
-            dtype,
+            name,
             f"""out: *fp8e4nv % 16, scales: *fp32, input: *const {dtype} % 16,
                 gains: *const {dtype} % 16, input_stride: i64, width: i32, eps: fp32""",
-            {"T": dtype, "kThreads": THREADS},
-            threads=THREADS,
+            {"T": dtype, "kThreads": threads},
+            threads=threads,
             pdl=True,
         )
 

@@ -135,9 +135,10 @@ __device__ __forceinline__ void multiply_stages(
 // The scales of a block's FP8 inputs. A lane holds two, which load while the products run.
 class TokenScales {
  public:
-  __device__ __forceinline__ TokenScales(const float* scales, int tokens) {
+  __device__ __forceinline__ TokenScales(const float* scales, int64_t stride, int tokens) {
     const int lane = threadIdx.x % kWarp;
-    held_ = {lane < tokens ? scales[lane] : 0, lane + kWarp < tokens ? scales[lane + kWarp] : 0};
+    held_ = {lane < tokens ? scales[lane * stride] : 0,
+             lane + kWarp < tokens ? scales[(lane + kWarp) * stride] : 0};
   }
 
   template <int kSize>

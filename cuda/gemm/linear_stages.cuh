@@ -152,6 +152,18 @@ struct LinearLoader {
     }
   }
 
+  // The L2 cache is coherent, so this is safe even while another kernel writes the weights.
+  __device__ __forceinline__ void prefetch_weights(int first, int end) const {
+    if (threadIdx.x < kWarp && elect_one_lane()) {
+#pragma unroll 1
+      for (int step = first; step < min(end, steps); ++step) {
+        prefetch_box(weight, column_of(step), first_rows[0]);
+        prefetch_box(weight, column_of(step), first_rows[1]);
+      }
+    }
+    __syncwarp();
+  }
+
   // What can be done before the inputs exist. Past the ring, a few more steps go to the L2 cache.
   __device__ __forceinline__ void start_weights() const {
     constexpr int kAhead = 4;
@@ -159,14 +171,7 @@ struct LinearLoader {
       if (elect_one_lane()) load_weights(step);
       __syncwarp();
     });
-    if (threadIdx.x < kWarp && elect_one_lane()) {
-#pragma unroll 1
-      for (int step = kStages; step < min(kStages + kAhead, steps); ++step) {
-        prefetch_box(weight, column_of(step), first_rows[0]);
-        prefetch_box(weight, column_of(step), first_rows[1]);
-      }
-    }
-    __syncwarp();
+    prefetch_weights(kStages, kStages + kAhead);
     if (gains && threadIdx.x < 2 * Stages::kPanels * steps) {
       prefetch_line(gains + min(column_of(0) + threadIdx.x * 32, width - 1));
     }

@@ -1,202 +1,147 @@
-// The grouped matrix product of an MoE layer on Hopper, for large blocks of pairs.
+// The grouped matrix product of an MoE layer on Hopper.
 //
-// One block stays on each SM, and takes tiles of kTilePairs pairs by 256 rows of an expert's
-// weights. Its first warpgroup gathers the pairs' inputs and has TMA load the weights. The others
-// take 64 pairs each.
+// A tile's rows are an expert's weights, which TMA loads. Its columns are one block of pairs, whose
+// inputs the first warpgroup gathers. Only the columns up to the block's last pair are multiplied,
+// so padding costs next to nothing. The blocks of a cluster split one tile's depth.
 #pragma once
 
-#include "../common/tensor_core.cuh"
-#include "../common/wgmma.cuh"
+#include "../gemm/tile_writer.cuh"
 
 namespace sglang {
 
-constexpr int kMoeRows = 256, kMoeStages = 4;
-
-template <int kPairs>
-struct MoeStages {
-  Panel<kPairs> inputs[kMoeStages];
-  Panel<kMoeRows> weights[kMoeStages];
-  Ring<kMoeStages> ring;
-};
-
-// If gated, the weights have `n` gate rows and then `n` up rows, and the result is
-// silu(gate) * up * pair_weights[pair]. A tile then has 128 rows of each kind.
-template <typename T, bool kGated, int kTilePairs, int kTileColumns, int kSharedBytes>
-__global__ void __launch_bounds__(kWarpgroup + 2 * kTilePairs, 1)
-    hopper_moe_gemm(const __grid_constant__ CUtensorMap weights, T* out, const T* input,
+// With `pair_weights`, the weights have `n` gate rows and then `n` up rows, and the result is
+// silu(gate) * up * pair_weights[pair]. FP8 inputs have a scale for each row.
+template <typename T, typename X, int kSharedBytes>
+__global__ void __launch_bounds__(kGemmThreads, 1)
+    hopper_moe_gemm(const __grid_constant__ CUtensorMap weights, T* out, const X* input,
                     const float* pair_weights, const int* sorted_ids, const int* expert_ids,
-                    const int* total, int64_t out_stride, int64_t input_stride,
-                    int64_t pair_weights_stride, int n, int k, int pairs, int pairs_per_row,
-                    int experts, int block_size, int max_row_tiles) {
-  constexpr int kHalf = kMoeRows / 2;
-  static_assert(kTileColumns == (kGated ? kHalf : kMoeRows), "the plan sizes the grid by this");
-  auto& stages = dynamic_shared<MoeStages<kTilePairs>, kSharedBytes>();
+                    const int* total, const float* input_scales, const float* weight_scales,
+                    int64_t out_stride, int64_t input_stride, int64_t pair_weights_stride,
+                    int64_t scales_expert_stride, int64_t weight_row_stride,
+                    int64_t weight_group_stride, int weight_row_shift, int n, int k, int pairs,
+                    int pairs_per_row, int experts, int block_size, int tile_columns,
+                    int stage_count, int staged_strips, int tiles_down, int most_across, int band,
+                    int streams_weight) {
+  constexpr bool kScaled = std::is_same_v<X, Fp8>;
+  constexpr int kDepth = kPanelRowBytes / sizeof(X), kVector = kDepth / 8;
+  auto& memory = dynamic_shared<GemmMemory, kSharedBytes>();
+  const Split split(cluster_rank(), cluster_size(), ceil_div(k, kDepth));
   if (threadIdx.x == 0) {
     prefetch_map(weights);
-    stages.ring.init(kWarpgroup + 1, kTilePairs / 16);
+    memory.init(kWarpgroup + 1, 1, split.blocks);
   }
   __syncthreads();
+  if (split.blocks > 1) await_cluster();
+  TileStages stages(memory, tile_columns, stage_count);
+  const bool gated = pair_weights;
   await_predecessor();
 
-  // Columns vary fastest, so that the tiles of one expert run together and share the L2 cache.
-  const unsigned column_tiles = ceil_div(n, kTileColumns);
-  const int row_tiles = min(ceil_div<unsigned>(max(*total, 0), kTilePairs), max_row_tiles);
-  const unsigned tiles = row_tiles * column_tiles;
-  const int panels = ceil_div(k, kPanelColumns);
-  // Each round is rotated by one more row. Otherwise a block could get every expert's short last
-  // tile.
-  auto index_in = [&](unsigned round) {
-    return round * gridDim.x + (blockIdx.x + round * column_tiles) % gridDim.x;
-  };
-  auto first_slot_in = [&](unsigned round) {
-    return min(index_in(round), tiles - 1) / column_tiles * kTilePairs;
-  };
-  auto first_column_in = [&](unsigned round) -> int {
-    return index_in(round) % column_tiles * kTileColumns;
+  const unsigned across = min(ceil_div<unsigned>(max(*total, 0), tile_columns), most_across);
+  const unsigned tiles = tiles_down * across;
+  unsigned index = cluster_index();
+  if (index >= tiles) return;
+  // Each role looks the next tile up while it finishes this one.
+  Tile next;
+  int next_expert;
+  auto look_up = [&](auto& ids, auto column_of) {
+    const int2 place = place_of_tile(min(index, tiles - 1), tiles_down, across, band);
+    next = {place.x * kGemmRows, place.y * tile_columns};
+    next_expert = expert_ids[unsigned(next.first_column) / block_size];
+#pragma unroll
+    for (int i = 0; i < sizeof(ids) / sizeof(int); ++i) {
+      ids[i] = column_of(i) < tile_columns ? sorted_ids[next.first_column + column_of(i)] : -1;
+    }
   };
   // A block of filtered pairs takes no steps, and so gives zeros.
-  auto steps_of = [&](int expert) { return expert >= 0 && expert < experts ? panels : 0; };
-  auto is_real = [&](int pair) { return pair >= 0 && pair < pairs; };
-  if (blockIdx.x >= tiles) return;
-  Cursor<kMoeStages> at;
+  auto end_step_of = [&](unsigned expert) { return expert < experts ? split.end_step : 0; };
+  auto is_real = [&](unsigned pair) { return pair < pairs; };
 
   const int warpgroup = warpgroup_index(), lane = threadIdx.x % kWarp;
   if (warpgroup == 0) {
-    shrink_registers<kTilePairs == 128 ? 72 : 32>();
-    // Eight threads copy a row, and hold the ids of their rows between them.
-    constexpr int kOwnRows = kTilePairs / 16, kIds = ceil_div(kOwnRows, 8);
+    shrink_registers<40>();
+    // Eight threads copy every sixteenth row, and hold the ids of those rows between them.
     const int own_row = threadIdx.x / 8, chunk = threadIdx.x % 8;
-    for (unsigned round = 0; index_in(round) < tiles; ++round) {
-      const unsigned first_slot = first_slot_in(round);
-      const int expert = expert_ids[first_slot / block_size], first_column = first_column_in(round);
-      int rows[kIds];
+    auto column_of = [&](int i) { return own_row + 16 * (8 * i + chunk); };
+    const uint64_t policy = cache_policy(streams_weight);
+    int ids[2];
+    for (look_up(ids, column_of); index < tiles;) {
+      const int first_row = next.first_row, expert = next_expert;
+      // In vectors of 16 bytes, which the plan has checked to fit.
+      int starts[2];
 #pragma unroll
-      for (int i = 0; i < kIds; ++i) {
-        rows[i] = sorted_ids[first_slot + own_row + 16 * min(8 * i + chunk, kOwnRows - 1)];
+      for (int i = 0; i < 2; ++i) {
+        starts[i] = is_real(ids[i]) ? ids[i] / pairs_per_row * int(input_stride / kVector) : -1;
       }
-#pragma unroll
-      for (int i = 0; i < kIds; ++i) rows[i] = is_real(rows[i]) ? rows[i] / pairs_per_row : -1;
+      index += cluster_count();
+      look_up(ids, column_of);
 #pragma unroll 1
-      for (int step = 0; step < steps_of(expert); ++step, at.advance()) {
-        Barrier& barrier = stages.ring.claim(at);
-        const int depth = step * kPanelColumns;
+      for (int step = split.first_step; step < end_step_of(expert); ++step, stages.advance()) {
+        Barrier& barrier = stages.claim();
         if (threadIdx.x < kWarp && elect_one_lane()) {
-          auto& halves = stages.weights[at.stage].rows;
-          barrier.arrive_expecting(sizeof(halves));
-          load_box(halves[0], barrier, weights, depth, first_column, expert);
-          load_box(halves[kHalf], barrier, weights, depth, first_column + (kGated ? n : kHalf),
-                   expert);
+          barrier.arrive_expecting(sizeof(Panel<kGemmRows>));
+          load_box(&stages.rows(), barrier, weights,
+                   operand_box(step * kDepth, first_row, gated, expert), policy, false);
         }
         __syncwarp();
-        const int column = depth + 8 * chunk;
-        const T* first = input + min(column, k - 8);
+        const int depth = step * kDepth + chunk * kVector;
+        const auto* from =
+            computed_now(reinterpret_cast<const uint4*>(input + min(depth, k - kVector)));
+        const uint32_t to = shared_address(&stages.columns(own_row).chunk(own_row % 8, chunk));
 #pragma unroll
-        for (int i = 0; i < kOwnRows; ++i) {
-          const int row = __shfl_sync(kAllLanes, rows[i / 8], i % 8, 8);
-          copy_async(shared_address(&stages.inputs[at.stage].chunk(own_row, chunk)) +
-                         16 * i * kPanelRowBytes,
-                     first + max(row, 0) * input_stride, row >= 0 && column < k);
+        for (int i = 0; i < kMostColumns / 16; ++i) {
+          if (i % 4 == 0 && 16 * i >= tile_columns) break;
+          const int start = __shfl_sync(kAllLanes, starts[i / 8], i % 8, 8);
+          // Padding keeps whatever the stage had, since its sums are dropped.
+          if (start >= 0) copy_async(to + 16 * i * kPanelRowBytes, from + start, depth < k);
         }
         barrier.arrive_after_copies();
       }
     }
     commit_copies();
     await_copies<0>();
-  } else {
-    grow_registers<kTilePairs == 128 ? 216 : 160>();
-    const int first_row = 64 * (warpgroup - 1);
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp - 4, 0);
-    // A lane holds the ids of two of the warpgroup's pairs, which it loads a tile ahead.
-    int next_expert;
-    int2 next_pairs;
-    auto look_up = [&](unsigned round) {
-      const unsigned first_slot = first_slot_in(round);
-      next_expert = expert_ids[first_slot / block_size];
-      const int* ids = sorted_ids + first_slot + first_row + lane;
-      next_pairs = {ids[0], ids[kWarp]};
-    };
-    look_up(0);
-    for (unsigned round = 0; index_in(round) < tiles; ++round) {
-      const int steps = __shfl_sync(kAllLanes, steps_of(next_expert), 0);
-      const int first_column = first_column_in(round);
-      const bool all_padding =
-          !__any_sync(kAllLanes, is_real(next_pairs.x) || is_real(next_pairs.y));
-      // Now one of its warp's 16.
-      int pair =
-          __shfl_sync(kAllLanes, warp & 2 ? next_pairs.y : next_pairs.x, warp % 2 * 16 + lane % 16);
-      if (!is_real(pair)) pair = -1;
-      look_up(round + 1);
-      if (all_padding || !steps) {
-        for (int column = first_column + lane / 16 * 8;
-             pair >= 0 && column < min(first_column + kTileColumns, n); column += 16) {
-          *reinterpret_cast<uint4*>(out + pair * out_stride + column) = {};
-        }
-#pragma unroll 1
-        for (int step = 0; step < steps; ++step, at.advance()) {
-          stages.ring.await(at);
-          stages.ring.release(at.stage);
-        }
-        continue;
-      }
-      float pair_weight = 0;
-      if (kGated && pair >= 0) {
-        pair_weight =
-            pair_weights[pair / pairs_per_row * pair_weights_stride + pair % pairs_per_row];
-      }
-
-      // ptxas refuses an instruction with more registers than a thread starts with.
-      constexpr int kParts = kTilePairs == 128 ? 1 : 2, kPartSums = kMoeRows / 2 / kParts;
-      float sums[kParts][kPartSums] = {};
-      auto sum_at = [&](int i) { return sums[i / kPartSums][i % kPartSums]; };
-      pin(sums[0]), pin(sums[kParts - 1]);
-#pragma unroll 1
-      for (int step = 1;; ++step, at.advance()) {
-        stages.ring.await(at);
-        fence_async_proxy();  // for the inputs
-        begin_products();
-#pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-          multiply_panels<T>(sums[part], {stages.inputs[at.stage], first_row},
-                             {stages.weights[at.stage], part * kHalf}, true);
-        }
-        commit_products();
-        await_products<0>();
-        if (step == steps) break;
-        stages.ring.release(at.stage);
-      }
-      pin(sums[0]), pin(sums[kParts - 1]);
-
-      // The result goes out through the warp's own rows of the last inputs.
-      named_sync(warpgroup, kWarpgroup);
-      auto& staged = reinterpret_cast<Panel<16>&>(stages.inputs[at.stage].rows[16 * warp]);
-      const float row_weights[2] = {__shfl_sync(kAllLanes, pair_weight, lane / 4),
-                                    __shfl_sync(kAllLanes, pair_weight, lane / 4 + 8)};
-#pragma unroll
-      for (int panel = 0; panel < kTileColumns / kPanelColumns; ++panel) {
-        __syncwarp();
-        stage_result<T>(staged, [&](int i) {
-          const float sum = sum_at(32 * panel + i);
-          if constexpr (kGated) {
-            return fast_silu(sum) * sum_at(32 * panel + i + kHalf / 2) * row_weights[i / 2 % 2];
-          } else {
-            return sum;
-          }
-        });
-        __syncwarp();
-        const int column = first_column + panel * kPanelColumns + lane % 8 * 8;
-#pragma unroll
-        for (int row = 0; row < 16; row += 4) {
-          const int own = __shfl_sync(kAllLanes, pair, row + lane / 8);
-          const uint4 values = staged.chunk(row + lane / 8, lane % 8);
-          if (own >= 0 && column < n) {
-            __stcs(reinterpret_cast<uint4*>(out + own * out_stride + column), values);
-          }
-        }
-      }
-      stages.ring.release(at.stage);
-      at.advance();
-    }
+    return;
   }
+
+  grow_registers<232>();
+  const int consumer = warpgroup - 1, warp = threadIdx.x / kWarp % 4;
+  TileWriter<T, true> writer(
+      memory, stages, {out, nullptr, out_stride, 0, pairs, n, gated ? kGatedRows : kWeightRows},
+      split, staged_strips, consumer);
+  auto column_of = [&](int i) { return kWarp * i + lane; };
+  int ids[kMostColumns / kWarp];
+  for (look_up(ids, column_of); index < tiles;) {
+    Tile tile = next;
+    const int end_step = __shfl_sync(kAllLanes, end_step_of(next_expert), 0);
+    TileFactors factors{{{1, 0}, {1, 0}}, {{1, 0}, {1, 0}}, kScaled, {-1, -1}};
+#pragma unroll
+    for (int i = 0; i < kMostColumns / kWarp; ++i) {
+      if (is_real(ids[i])) tile.columns = column_of(i) + 1;
+      if (is_real(ids[i]) && i % 4 == warp) factors.tokens[i / 4] = ids[i];
+    }
+    tile.columns = __reduce_max_sync(kAllLanes, tile.columns);
+    const Scales of_rows{weight_scales + (end_step ? next_expert : 0) * scales_expert_stride,
+                         weight_row_stride, weight_group_stride, weight_row_shift};
+    const int2 own = rows_of_sums(tile, n, gated);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const unsigned pair = max(factors.tokens[i], 0), row = pair / pairs_per_row;
+      if (kScaled && end_step) {
+        factors.rows[i].x = of_rows.of_row(i ? own.y : own.x);
+        factors.columns[i].x = input_scales[row];
+      }
+      if (gated) {
+        factors.columns[i].y = pair_weights[row * pair_weights_stride + pair % pairs_per_row];
+      }
+    }
+
+    TileSums totals = {};
+    multiply_tile<X, true>(totals, {stages, split.first_step, end_step, false}, 64 * consumer,
+                           tile.columns, {of_rows, own}, [&] { writer.store_a_strip(); });
+    index += cluster_count();
+    look_up(ids, column_of);
+    writer.write(tile, totals, factors);
+  }
+  writer.flush();
 }
 
 }  // namespace sglang

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sgl_prebuilt.ops.common.rows import ceil_div
+from sgl_prebuilt.ops.common.rows import ceil_div, extent
 from sgl_prebuilt.runtime.contract import FLOAT32, Spec
 from sgl_prebuilt.runtime.tensors import Layout
 
@@ -23,6 +23,9 @@ class Scales(NamedTuple):
     row_shift: int = 0
     #: From one matrix of a stack to the next.
     matrix_stride: int = 0
+
+    def fit_32_bits(self) -> bool:
+        return not self.layout or extent(self.layout) < 2**32
 
     def launch_arguments(self, prefix: str) -> dict[str, Any]:
         return {

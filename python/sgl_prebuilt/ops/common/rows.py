@@ -49,6 +49,11 @@ def fits_vectors(width: int, *layouts: Layout) -> bool:
     return width * layouts[0].dtype.itemsize % 16 == 0
 
 
+def extent(layout: Layout) -> int:
+    """No element is this far from the first."""
+    return sum(size * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+
+
 def has_rows(value: object) -> bool:
     """Whether a result can be shaped like this. If not, the op reports the bad argument."""
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dim() > 0

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.common.fp8_scales import BLOCK, FP8, SCALES, Scales, dequantise, find_scales
 from sgl_prebuilt.ops.common.rows import ceil_div, empty_beside, fits_vectors, has_rows
-from sgl_prebuilt.ops.gemm.hopper_fp8_gemm import plan_hopper_fp8_gemm
+from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
+from sgl_prebuilt.ops.gemm.hopper_products import plan_on_hopper
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
 from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
@@ -85,9 +86,7 @@ def _plan(
         return ()
     of_a, of_b = _scales(a, b, scales_a, scales_b)
     (m, k), n, b = a.shape, b.shape[1], _transposed(b)
-    shared = of_a.launch_arguments("a") | of_b.launch_arguments("b")
-    shared |= {"m": m, "n": n, "k": k, "out": out, "out_stride": out.strides[0], "bias": bias}
-    if plan := plan_hopper_fp8_gemm(planner, a, b, out, shared):
+    if plan := plan_on_hopper(planner, DenseProduct(a, b, out, bias, of_b, of_a)):
         return plan
     aligned = fits_vectors(k, a, b, out) and n % 8 == out.strides[0] % 8 == 0
     kernel = planner.variant(
@@ -101,7 +100,14 @@ def _plan(
             a_stride=a.strides[0],
             b_stride=b.strides[0],
             has_bias=bias is not None,
-            **shared,
+            bias=bias,
+            out=out,
+            out_stride=out.strides[0],
+            m=m,
+            n=n,
+            k=k,
+            **of_a.launch_arguments("a"),
+            **of_b.launch_arguments("b"),
         ),
     )
 

@@ -1,15 +1,14 @@
-"""`fused_linear` on Hopper, which reads the weights once for every 64 tokens."""
+"""Hopper's kernel for a few tokens, which reads the weights once for every 64."""
 
 import functools
 
-import torch
-
-from sgl_prebuilt.ops.common.fp8_scales import FP8, Scales
+from sgl_prebuilt.ops.common.fp8_scales import FP8
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, in_panels, panel_columns
 from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z, ceil_div
+from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
 from sgl_prebuilt.runtime.device import Device
 from sgl_prebuilt.runtime.planner import Plan, Planner
-from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 KERNEL = "hopper_linear"
 _TILE_ROWS = 64
@@ -49,68 +48,34 @@ def _choose_variant(device: Device, types: str, tokens: int, tiles: int, panels:
     return max(ranks, key=ranks.__getitem__)
 
 
-def plan_hopper_linear(
-    planner: Planner,
-    input: Layout,
-    weight: Layout,
-    bias: Layout | None,
-    gains: Layout | None,
-    eps: float,
-    gated: bool,
-    residual: Layout | None,
-    scale: float,
-    constant_weight: bool,
-    out: Layout,
-    scales: Scales,
-    fp8_inputs: bool,
-) -> Plan | None:
-    if not (planner.shipped(KERNEL, "kTokens") and fits_panels(input, weight, gains)):
-        return None
-    (tokens, width), outputs = input.shape, out.shape[1]
-    if gated and scales.group_stride and outputs % 16:  # a warp's rows would be in two blocks
-        return None
+def suits_hopper_linear(planner: Planner, product: DenseProduct) -> bool:
+    # With gated blocks of scales, a warp's 16 rows must lie in one block.
+    straddles = product.gated and product.weight_scales.group_stride and product.out.shape[1] % 16
+    return (
+        bool(planner.shipped(KERNEL, "kTokens"))
+        and fits_panels(product.input, product.weight, product.gains)
+        and product.out.dtype.itemsize == 2
+        and not (straddles or product.input_scales.group_stride)
+    )
+
+
+def plan_hopper_linear(planner: Planner, product: DenseProduct, name: str | None = None) -> Plan:
+    (tokens, width), weight = product.input.shape, product.weight
     tiles, panels = ceil_div(weight.shape[0], _TILE_ROWS), ceil_div(width, panel_columns(weight))
-    types, before, input_scales = TYPE_NAMES[input.dtype], [], None
-    if fp8_inputs:
-        given, input = input, planner.scratch(FP8, tokens, width)
-        input_scales = planner.scratch(torch.float32, tokens)
-        rounding = planner.variant("linear_inputs", types).launch(
-            (tokens,),
-            out=input,
-            scales=input_scales,
-            input=given,
-            gains=gains,
-            input_stride=given.strides[0],
-            width=width,
-            eps=eps,
-        )
-        types, before, gains = f"{types}_w8a8", [rounding], None
-    elif scales.layout:
-        types += "_w8a16"
+    types = TYPE_NAMES[product.out.dtype]
+    if weight.dtype is FP8:
+        types += "_w8a8" if product.input.dtype is FP8 else "_w8a16"
     rounded = planner.smallest(KERNEL, "kTokens", tokens)
-    kernel = planner.variant(KERNEL, _choose_variant(planner.device, types, rounded, tiles, panels))
+    kernel = planner.variant(
+        KERNEL, name or _choose_variant(planner.device, types, rounded, tiles, panels)
+    )
     token_blocks = blocks_in_y_and_z(tokens, kernel.constants["kTokens"], "rows of input")
     return (
-        *before,
         kernel.launch(
             (tiles * kernel.constants["kSplit"], *token_blocks),
-            input=input,
             weight=in_panels(weight, _TILE_ROWS // 2),
-            out=out,
-            bias=bias,
-            gains=gains,
-            residual=residual,
-            out_stride=out.strides[0],
-            input_stride=input.strides[0],
-            residual_stride=(residual or out).strides[0],
-            tokens=tokens,
-            outputs=outputs,
-            width=width,
-            gated=gated,
-            constant_weight=constant_weight,
-            eps=eps,
-            scale=scale,
-            input_scales=input_scales,
-            **scales.launch_arguments("weight"),
+            input_scales=product.input_scales.layout,
+            input_scales_stride=product.input_scales.row_stride,
+            **product.linear_arguments(),
         ),
     )

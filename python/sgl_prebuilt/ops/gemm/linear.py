@@ -1,18 +1,23 @@
 """A matrix product for a few tokens, with the ops on either side of it fused in."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8, SCALES, check_weight, dequantise, find_scales
 from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z, ceil_div, empty_beside, has_rows
-from sgl_prebuilt.ops.gemm.hopper_linear import KERNEL as HOPPER_KERNEL, plan_hopper_linear
-from sgl_prebuilt.ops.norm.norm import normalise, plan_norm
+from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
+from sgl_prebuilt.ops.gemm.fp8_inputs import plan_rounding
+from sgl_prebuilt.ops.gemm.hopper_linear import KERNEL as HOPPER_KERNEL, suits_hopper_linear
+from sgl_prebuilt.ops.gemm.hopper_products import plan_on_hopper, with_separate_norm
+from sgl_prebuilt.ops.norm.norm import normalise
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
 from sgl_prebuilt.runtime.device import installed_device
 from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
-from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 _PORTABLE_TOKENS = 8
 #: Up to this many tokens, widening FP8 weights takes less time than a launch to round the input.
@@ -71,119 +76,95 @@ def tokens_per_pass(weight: Tensor) -> int:
     return max(sizes, default=_PORTABLE_TOKENS)
 
 
-def _check(
-    input: Layout,
-    weight: Layout,
-    _bias: Layout | None,
-    _gains: Layout | None,
-    _eps: float,
-    gated: bool,
-    _residual: Layout | None,
-    _scale: float,
-    _constant: bool,
-    out: Layout,
-    weight_scale: Layout | None,
-    _fp8_inputs: bool,
-) -> None:
-    check_weight("weight", weight, input)
-    find_scales("weight_scale", weight_scale, weight)
-    rows, width = weight.shape
+class _Call(NamedTuple):
+    """The tensors are Layouts, except in the reference."""
+
+    input: Any
+    weight: Any
+    bias: Any
+    gains: Any
+    eps: float
+    gated: bool
+    residual: Any
+    scale: float
+    constant_weight: bool
+    out: Any
+    weight_scale: Any
+    fp8_inputs: bool
+
+
+def _check(call: _Call) -> None:
+    check_weight("weight", call.weight, call.input)
+    find_scales("weight_scale", call.weight_scale, call.weight)
+    (rows, width), outputs = call.weight.shape, call.out.shape[1]
     if rows > _MAX_SIZE or not 0 < width <= _MAX_SIZE:
         raise ValueError(
             f"weight must have from 1 to {_MAX_SIZE} columns and at most that many rows, "
             f"got {[rows, width]}"
         )
-    if rows != out.shape[1] * (2 if gated else 1):
-        each = "a gate and an up row" if gated else "a row"
+    if rows != outputs * (2 if call.gated else 1):
+        each = "a gate and an up row" if call.gated else "a row"
         raise ValueError(
-            f"weight must have {each} for each of the {out.shape[1]} columns of out, got {rows}"
+            f"weight must have {each} for each of the {outputs} columns of out, got {rows}"
         )
 
 
-def _plan(
-    planner: Planner,
-    input: Layout,
-    weight: Layout,
-    bias: Layout | None,
-    gains: Layout | None,
-    eps: float,
-    gated: bool,
-    residual: Layout | None,
-    scale: float,
-    constant_weight: bool,
-    out: Layout,
-    weight_scale: Layout | None,
-    fp8_inputs: bool,
-) -> Plan:
-    if 0 in out.shape:
+def _plan(planner: Planner, call: _Call) -> Plan:
+    if 0 in call.out.shape:
         return ()
-    (tokens, width), outputs = input.shape, out.shape[1]
-    aligned = input.alignment == weight.alignment == 16 and width % 8 == 0
-    shape = "vector" if aligned and input.dtype.itemsize == 2 else "general"
+    product = DenseProduct(
+        *(call.input, call.weight, call.out, call.bias),
+        find_scales("weight_scale", call.weight_scale, call.weight),
+        gains=call.gains,
+        eps=call.eps,
+        gated=call.gated,
+        residual=call.residual,
+        scale=call.scale,
+        constant_weight=call.constant_weight,
+    )
+    (tokens, width), dtype = call.input.shape, call.input.dtype
+    aligned = call.input.alignment == call.weight.alignment == 16 and width % 8 == 0
+    shape = "vector" if aligned and dtype.itemsize == 2 else "general"
     before: Plan = ()
-    if gains and shape == "vector" and input.dtype is torch.bfloat16 and gains.alignment == 16:
+    if call.gains and shape == "vector" and dtype is torch.bfloat16 and call.gains.alignment == 16:
         shape = "norm"
-    elif gains:
-        normed = planner.scratch(input.dtype, tokens, width)
-        before = plan_norm("plain", 0.0, planner, input, gains, eps, normed, None)
-        input, gains = normed, None
-    fused = bias, gains, eps, gated, residual, scale, constant_weight
-    scales = find_scales("weight_scale", weight_scale, weight)
-    fp8_inputs = fp8_inputs and weight_scale is not None and tokens > _MOST_WIDENED
-    if plan := plan_hopper_linear(planner, input, weight, *fused, out, scales, fp8_inputs):
-        return (*before, *plan)
-    types = TYPE_NAMES[input.dtype] + ("_fp8" if weight_scale else "")
+    else:
+        before, product = with_separate_norm(planner, product)
+    wants_fp8 = call.fp8_inputs and call.weight_scale and tokens > _MOST_WIDENED
+    if wants_fp8 and suits_hopper_linear(planner, product):
+        rounding, input, scales = plan_rounding(planner, product.input, product.gains, call.eps)
+        before += rounding
+        product = product._replace(input=input, input_scales=scales, gains=None)
+    return before + (plan_on_hopper(planner, product) or _plan_portable(planner, product, shape))
+
+
+def _plan_portable(planner: Planner, product: DenseProduct, shape: str) -> Plan:
+    weight = product.weight
+    types = TYPE_NAMES[product.out.dtype] + "_fp8" * (weight.dtype is FP8)
     kernel = planner.variant("linear", f"{types}_{shape}")
+    tokens = product.out.shape[0]
     token_blocks = blocks_in_y_and_z(tokens, kernel.constants["kTokens"], "rows of input")
-    product = kernel.launch(
-        (ceil_div(weight.shape[0], kernel.constants["kRows"]), *token_blocks),
-        out=out,
-        input=input,
-        weight=weight,
-        bias=bias,
-        gains=gains,
-        residual=residual,
-        out_stride=out.strides[0],
-        input_stride=input.strides[0],
-        weight_stride=weight.strides[0],
-        residual_stride=(residual or out).strides[0],
-        tokens=tokens,
-        outputs=outputs,
-        width=width,
-        gated=gated,
-        constant_weight=constant_weight,
-        eps=eps,
-        scale=scale,
-        **scales.launch_arguments("weight"),
+    return (
+        kernel.launch(
+            (ceil_div(weight.shape[0], kernel.constants["kRows"]), *token_blocks),
+            weight=weight,
+            weight_stride=weight.strides[0],
+            **product.linear_arguments(),
+        ),
     )
-    return (*before, product)
 
 
-def _reference(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gains: Tensor | None,
-    eps: float,
-    gated: bool,
-    residual: Tensor | None,
-    scale: float,
-    _constant: bool,
-    out: Tensor,
-    weight_scale: Tensor | None,
-    _fp8_inputs: bool,
-) -> None:
-    x = (
-        input.float()
-        if gains is None
-        else normalise(input.float(), gains, 0.0, eps).to(input.dtype)
-    )
-    weight = dequantise(weight, weight_scale)
-    y = functional.linear(x.float(), weight, None if bias is None else bias.float())
-    if gated:
+def _reference(call: _Call) -> None:
+    x = call.input.float()
+    if call.gains is not None:
+        x = normalise(x, call.gains, 0.0, call.eps).to(call.input.dtype).float()
+    weight = dequantise(call.weight, call.weight_scale)
+    y = functional.linear(x, weight, None if call.bias is None else call.bias.float())
+    if call.gated:
         gate, up = y.tensor_split(2, dim=1)
         y = functional.silu(gate) * up
-    out.copy_(scale * y if residual is None else residual.float() + scale * y)
+    y *= call.scale
+    call.out.copy_(y if call.residual is None else call.residual.float() + y)
 
 
 _fused_linear = declare(
@@ -197,6 +178,7 @@ _fused_linear = declare(
         "out": Spec("input", "tokens outputs", written=True),
         "residual": Spec("input", "tokens outputs"),
     },
+    arguments=_Call,
     check=_check,
     plan=_plan,
     reference=_reference,

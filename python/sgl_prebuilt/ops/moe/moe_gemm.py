@@ -6,7 +6,7 @@ from sgl_prebuilt.ops.common.fp8_scales import FP8, SCALES, check_weight, dequan
 from sgl_prebuilt.ops.common.rows import ceil_div, empty_beside, fits_vectors, has_rows, is_count
 from sgl_prebuilt.ops.gemm.quant_groups import plan_groups_of_128
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
-from sgl_prebuilt.ops.moe.hopper_moe_gemm import plan_hopper_gemm
+from sgl_prebuilt.ops.moe.hopper_moe_gemm import plan_hopper_gemm, suits_hopper
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
 from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
@@ -35,7 +35,7 @@ def moe_grouped_gemm(
     `weight_scale`, which has for each expert what `fused_linear` takes.
 
     Block sizes that are multiples of 64 and 128 use larger tiles. Hopper's kernel needs 16-bit
-    weights and a multiple of 128 or 192.
+    weights. It takes blocks of up to 256 whole, and skips their padding.
     """
     if out is None:
         sized = has_rows(input) and has_rows(weights) and weights.dim() == 3 and is_count(top_k)
@@ -80,8 +80,8 @@ def plan_gemm(planner: Planner, product: GroupedProduct, fp8_inputs: bool = Fals
     weights, out = product.weights, product.out
     if 0 in out.shape:
         return ()
-    if plan := plan_hopper_gemm(planner, product):
-        return plan
+    if suits_hopper(planner, weights, product.weight_scale, fp8_inputs, product.input, out):
+        return plan_hopper_gemm(planner, product)
     _, n, k = weights.shape
     dtype, scales = (
         TYPE_NAMES[out.dtype],

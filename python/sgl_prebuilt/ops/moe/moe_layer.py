@@ -1,12 +1,14 @@
 """The experts of an MoE layer as one op: several launches from one plan."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8, SCALES, check_weight, find_scales
 from sgl_prebuilt.ops.common.rows import empty_like
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
-from sgl_prebuilt.ops.moe.hopper_moe_gemm import TALL_BLOCK, plan_hopper_gemm, suits_tall_blocks
+from sgl_prebuilt.ops.moe.hopper_moe_gemm import hopper_block_size, plan_hopper_gemm, suits_hopper
 from sgl_prebuilt.ops.moe.moe_alignment import MAX_EXPERTS, Alignment, moe_align, slots_needed
 from sgl_prebuilt.ops.moe.moe_gemm import moe_grouped_gemm, plan_gemm
 from sgl_prebuilt.ops.moe.moe_reduce import moe_sum, plan_sum
@@ -14,7 +16,9 @@ from sgl_prebuilt.ops.norm.activation import moe_silu_and_mul, plan_activation
 from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
 from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
-from sgl_prebuilt.runtime.tensors import Layout
+
+#: Up to this many pairs for each expert, the time goes to reading the weights.
+_FEW_PAIRS = 12
 
 
 def fused_moe(
@@ -37,9 +41,9 @@ def fused_moe(
     round the products' inputs to FP8 too, where that is faster.
 
     Intermediate results are rounded to the input's type, and take up to `tokens * top_k * (3 *
-    intermediate + hidden)` elements of scratch memory. Hopper's kernel is used for 16-bit weights
-    above 64 pairs for each expert. There are no floating-point atomics, so the result is
-    repeatable.
+    intermediate + hidden)` elements of scratch memory. Hopper's kernel is used for 16-bit weights,
+    and with `fp8_inputs` above 12 pairs for each expert. There are no floating-point atomics, so
+    the result is repeatable.
     """
     if out is None:
         out = empty_like(hidden_states)
@@ -49,97 +53,96 @@ def fused_moe(
 
 def block_size_for(pairs: int, experts: int) -> int:
     """Large enough that an average expert fits one block, but not so large that most is padding."""
-    return 16 if pairs <= 12 * experts else 64 if pairs <= 64 * experts else 128
+    return 16 if pairs <= _FEW_PAIRS * experts else 64 if pairs <= 64 * experts else 128
 
 
-def _check(
-    hidden: Layout,
-    w1: Layout,
-    w2: Layout,
-    _weights: Layout,
-    ids: Layout,
-    _out: Layout,
-    w1_scale: Layout | None,
-    w2_scale: Layout | None,
-    _fp8_inputs: bool,
-) -> None:
-    for name, matrices, own in (("w1", w1, w1_scale), ("w2", w2, w2_scale)):
-        check_weight(name, matrices, hidden)
+class _Call(NamedTuple):
+    """The tensors are Layouts, except in the reference."""
+
+    hidden: Any
+    w1: Any
+    w2: Any
+    weights: Any
+    ids: Any
+    out: Any
+    w1_scale: Any
+    w2_scale: Any
+    fp8_inputs: bool
+
+
+def _check(call: _Call) -> None:
+    for name, matrices, own in (("w1", call.w1, call.w1_scale), ("w2", call.w2, call.w2_scale)):
+        check_weight(name, matrices, call.hidden)
         find_scales(f"{name}_scale", own, matrices)
-    experts, _, intermediate = w2.shape
+    experts, _, intermediate = call.w2.shape
     if not 0 < experts <= MAX_EXPERTS:
         raise ValueError(f"w1 must have from 1 to {MAX_EXPERTS} experts, got {experts}")
-    if intermediate == 0 or w1.shape[1] != 2 * intermediate:
+    if intermediate == 0 or call.w1.shape[1] != 2 * intermediate:
         raise ValueError(
             f"w1 must have a gate and an up row for each of the {intermediate} columns of w2, "
-            f"got {w1.shape[1]} rows"
+            f"got {call.w1.shape[1]} rows"
         )
-    if ids.shape[1] == 0:
+    if call.ids.shape[1] == 0:
         raise ValueError(
-            f"topk_ids must have at least one expert for each token, got {list(ids.shape)}"
+            f"topk_ids must have at least one expert for each token, got {list(call.ids.shape)}"
         )
 
 
-def _plan(
-    planner: Planner,
-    hidden: Layout,
-    w1: Layout,
-    w2: Layout,
-    weights: Layout,
-    ids: Layout,
-    out: Layout,
-    w1_scale: Layout | None,
-    w2_scale: Layout | None,
-    fp8_inputs: bool,
-) -> Plan:
-    if 0 in out.shape:
+def _plan(planner: Planner, call: _Call) -> Plan:
+    if 0 in call.out.shape:
         return ()
-    (tokens, top_k), (experts, width, intermediate) = ids.shape, w2.shape
-    pairs = tokens * top_k
-    tall = w1_scale is None and suits_tall_blocks(planner, pairs / experts, hidden, w1, w2)
-    block_size = TALL_BLOCK if tall else block_size_for(pairs, experts)
+    (tokens, top_k), (experts, width, intermediate) = call.ids.shape, call.w2.shape
+    pairs, dtype = tokens * top_k, call.out.dtype
+    activated, down = (planner.scratch(dtype, pairs, n) for n in (intermediate, width))
+    rounds = call.fp8_inputs and pairs > _FEW_PAIRS * experts
+    on_hopper = all(
+        suits_hopper(planner, weights, scales, rounds, *others)
+        for weights, scales, *others in (
+            (call.w1, call.w1_scale, call.hidden, activated),
+            (call.w2, call.w2_scale, activated, down),
+        )
+    )
+    block_size = (
+        hopper_block_size(tokens, pairs, experts) if on_hopper else block_size_for(pairs, experts)
+    )
     slots = slots_needed(pairs, experts, block_size)
     sorted_ids, expert_ids, total = (
         planner.scratch(torch.int32, n) for n in (slots, slots // block_size, 1)
     )
-    activated, down = (planner.scratch(out.dtype, pairs, n) for n in (intermediate, width))
-    by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
-    alignment = Alignment(ids, block_size, experts, sorted_ids, expert_ids, total)
+    alignment = Alignment(call.ids, block_size, experts, sorted_ids, expert_ids, total)
     alignment.check()
     blocks = sorted_ids, expert_ids, total, block_size
-    first = GroupedProduct(hidden, w1, *blocks, top_k, activated, w1_scale)
-    activate = plan_hopper_gemm(planner, first, weights)
-    if activate is None:
-        gate_up = planner.scratch(out.dtype, pairs, 2 * intermediate)
+    first = GroupedProduct(call.hidden, call.w1, *blocks, top_k, activated, call.w1_scale)
+    if on_hopper and call.weights.dtype is torch.float32:
+        activate = plan_hopper_gemm(planner, first, call.weights)
+    else:
+        gate_up = planner.scratch(dtype, pairs, 2 * intermediate)
         activate = (
-            *plan_gemm(planner, first._replace(out=gate_up), fp8_inputs),
-            *plan_activation("halves", planner, gate_up, activated, weights),
+            *plan_gemm(planner, first._replace(out=gate_up), rounds),
+            *plan_activation("halves", planner, gate_up, activated, call.weights),
         )
+    second = GroupedProduct(activated, call.w2, *blocks, 1, down, call.w2_scale)
+    by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
     return (
         *alignment.plan(planner),
         *activate,
-        *plan_gemm(planner, GroupedProduct(activated, w2, *blocks, 1, down, w2_scale), fp8_inputs),
-        *plan_sum(planner, by_token, out),
+        *plan_gemm(planner, second, rounds),
+        *plan_sum(planner, by_token, call.out),
     )
 
 
-def _reference(
-    hidden: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    out: Tensor,
-    w1_scale: Tensor | None,
-    w2_scale: Tensor | None,
-    _fp8_inputs: bool,
-) -> None:
-    block_size = block_size_for(ids.numel(), len(w1))
-    blocks = *moe_align(ids, block_size, len(w1)), block_size
-    gate_up = moe_grouped_gemm(hidden, w1, *blocks, ids.shape[1], weight_scale=w1_scale)
-    activated = moe_silu_and_mul(gate_up, weights.flatten().contiguous(), use_interleaved=False)
-    down = moe_grouped_gemm(activated, w2, *blocks, weight_scale=w2_scale)
-    moe_sum(down.view(*ids.shape, w2.shape[1]), out)
+def _reference(call: _Call) -> None:
+    ids, experts = call.ids, len(call.w1)
+    block_size = block_size_for(ids.numel(), experts)
+    blocks = *moe_align(ids, block_size, experts), block_size
+    gate_up = moe_grouped_gemm(
+        call.hidden, call.w1, *blocks, ids.shape[1], weight_scale=call.w1_scale
+    )
+    activated = moe_silu_and_mul(
+        gate_up, call.weights.flatten().contiguous(), use_interleaved=False
+    )
+    down = moe_grouped_gemm(activated, call.w2, *blocks, weight_scale=call.w2_scale)
+    moe_sum(down.view(*ids.shape, call.w2.shape[1]), call.out)
 
 
 _fused_moe = declare(
@@ -154,6 +157,7 @@ _fused_moe = declare(
         "topk_ids": Spec(INDICES, "tokens top_k"),
         "out": Spec("hidden_states", "tokens hidden", written=True),
     },
+    arguments=_Call,
     check=_check,
     plan=_plan,
     reference=_reference,
