@@ -57,11 +57,28 @@ class Barrier {
         : "memory");
   }
 
+  // As `wait`, but it returns at once.
+  __device__ __forceinline__ bool has_ended(uint32_t parity) {
+    uint32_t ended;
+    asm volatile(
+        "{\n.reg .pred ended;\nmbarrier.test_wait.parity.shared::cta.b64 ended, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, ended;\n}"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended;
+  }
+
   __device__ __forceinline__ uint32_t address() const { return shared_address(&state_); }
 
  private:
   uint64_t state_;
 };
+
+// Called after they are initialised.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 // One thread's position in a ring.
 template <int kStages>
@@ -89,7 +106,7 @@ struct Ring {
       filled[stage].init(producers);
       emptied[stage].init(consumers);
     }
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    publish_barriers();
   }
 
   // Waits until the stage is free, and returns the barrier that its copies must signal.
@@ -131,9 +148,17 @@ __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// The shuffle tells the compiler that the result is the same in every lane.
-__device__ __forceinline__ int warpgroup_index() {
-  return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+// Tells the compiler that a value is the same in every lane.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarp); }
+__device__ __forceinline__ int warpgroup_index() { return uniform(threadIdx.x / kWarpgroup); }
+
+// In a cluster, the compiler otherwise works a shared address out again in each pass of a loop.
+template <typename Layout>
+__device__ __forceinline__ Layout& held_in_register(Layout& shared) {
+  return *static_cast<Layout*>(
+      __cvta_shared_to_generic(uint32_t(uniform(shared_address(&shared)))));
 }
 
 // True in one lane. Unlike after a test of the lane's number, the compiler knows that it is alone.

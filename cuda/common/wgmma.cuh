@@ -29,6 +29,13 @@ struct Operand {
   __device__ __forceinline__ Operand(const Panel<kRows>& panel, int row = 0)
       : low((shared_address(panel.rows[row]) & 0x3ffff) / 16 | sizeof(panel) / 16 << 16) {}
 
+  // The same, starting a multiple of 8 rows further on.
+  __device__ __forceinline__ Operand below(int rows) const {
+    Operand moved = *this;
+    moved.low += rows * (kPanelRowBytes / 16);
+    return moved;
+  }
+
   __device__ __forceinline__ uint64_t at(int bytes) const {
     constexpr uint64_t kEightRows = uint64_t{8 * kPanelRowBytes / 16} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;

@@ -10,98 +10,135 @@
 namespace sglang {
 
 constexpr int kGemmRows = 128, kMostColumns = 256, kColumnStep = 16;
-constexpr int kGemmConsumers = 2, kGemmThreads = (1 + kGemmConsumers) * kWarpgroup;
+constexpr int kGemmConsumers = 2, kConsumerShare = kGemmRows / kGemmConsumers;
 // A result is finished, and divided among the blocks that split it, in strips of so many columns.
-constexpr int kStripColumns = 32;
+constexpr int kStripColumns = 32, kMostStrips = kMostColumns / kStripColumns;
 
 // What a tile's rows are. Gated weights alternate between eight gate rows and their eight up rows.
 enum Form { kTokenRows, kWeightRows, kGatedRows };
+// The operand that a cluster of two blocks has in common. Each loads half of it for both. Any other
+// cluster has only one tile, and splits its depth.
+enum Sharing { kSharesNothing, kSharesRows, kSharesColumns };
 
-struct Tile {
-  int first_row, first_column, columns;
+// What the plan has chosen. See ops/gemm/tiles.py.
+struct Tiling {
+  int form, sharing, columns, stages, staged_strips, down, band;
+  // The panels in a row, and whether the weights are read only once.
+  int steps, streams_weight;
+  // The rows that are loaded, and the furthest that a load may start from in each operand.
+  int loaded_rows, last_row_start, last_column_start;
 };
 
-// Tiles go across a band of columns before they move down, so that those that run together share
-// both operands in the L2 cache. Returns a tile's place down and across.
-__device__ __forceinline__ int2 place_of_tile(unsigned tile, unsigned down, unsigned across,
-                                              unsigned band) {
-  const unsigned left = tile / (band * down) * band, inside = tile - left * down;
-  const unsigned width = min(band, across - left);
-  return {int(inside / width), int(left + inside % width)};
+struct alignas(16) Tile {
+  int first_row, first_column, columns;
+  // Negative for a block of filtered pairs, which takes one step and gives zeros.
+  int expert;
+  // TMA is slow to fill what lies outside a tensor. So a tile at an edge is loaded from further
+  // back, and starts this far into its panels.
+  int row_skip, column_skip;
+  int is_last;
+};
+
+// A set of strips has a bit for each.
+__device__ __forceinline__ uint32_t strips_in(const Tile& tile) {
+  return (1 << ceil_div<unsigned>(tile.columns, kStripColumns)) - 1;
 }
 
-struct GemmMemory {
-  static constexpr int kMostStages = 16, kSpace = 220;
+// This block's part of a tile: a range of panels to multiply, and some strips to finish.
+struct Split {
+  int rank = 0, blocks = 1, first_step = 0, steps;
+  uint32_t strips = ~0u;
 
-  // The stages, and after them each consumer's strips of results. The unit is 1 KiB.
+  __device__ __forceinline__ explicit Split(const Tiling& tiling) : steps(tiling.steps) {
+    if (tiling.sharing || cluster_size() == 1) return;
+    rank = cluster_rank(), blocks = cluster_size(), strips = 0;
+    first_step = unsigned(rank * tiling.steps) / blocks;
+    steps = unsigned((rank + 1) * tiling.steps) / blocks - first_step;
+#pragma unroll 1
+    for (int strip = rank; strip < kMostStrips; strip += blocks) strips |= 1 << strip;
+  }
+
+  __device__ __forceinline__ int steps_of(const Tile& tile) const {
+    return tile.expert < 0 ? 1 : steps;
+  }
+  __device__ __forceinline__ uint32_t strips_of(const Tile& tile) const {
+    return strips & strips_in(tile);
+  }
+};
+
+// What a consumer and the warp that stores its results have between them.
+struct ResultHandover {
+  // A column's scale, and then its bias if the rows are tokens, or its last factor if gated.
+  float2 factors[kMostColumns];
+  // In a grouped product, each column's row of the output, or -1.
+  int tokens[kMostColumns];
+  Barrier prepared, staged;
+};
+
+// Eight results in each of 256 vectors, or of 128 if gated. They are in the order of the output.
+using Strip = Panel<32>;
+
+struct GemmMemory {
+  static constexpr int kMostStages = 12, kSpace = 220;
+
+  // The stages, and after them each consumer's strips. The unit is 1 KiB.
   Panel<8> space[kSpace];
-  // Each consumer has its own copy, so that neither waits for the other.
-  float2 column_factors[kGemmConsumers][kMostColumns];
-  int column_tokens[kGemmConsumers][kMostColumns];
+  // The tile whose first step is in that stage.
+  Tile tiles[kMostStages];
+  ResultHandover results[kGemmConsumers];
   Ring<kMostStages> ring;
   Barrier all_multiplied, gathered;
 
-  __device__ __forceinline__ void init(int producers, int sharing_blocks, int split) {
-    all_multiplied.init(4 * kGemmConsumers * split);
-    gathered.init(1);
-    ring.init(producers, 4 * kGemmConsumers * sharing_blocks);
+  // A whole warp calls this, before a __syncthreads().
+  __device__ __forceinline__ void init(int loaders, const Tiling& tiling) {
+    const int lane = threadIdx.x % kWarp, warps = 4 * kGemmConsumers;
+    if (lane < kMostStages) {
+      ring.filled[lane].init(loaders);
+      ring.emptied[lane].init(tiling.sharing ? 2 * warps : warps);
+    }
+    if (lane < kGemmConsumers) {
+      results[lane].prepared.init(kWarp);
+      results[lane].staged.init(kWarpgroup);
+    }
+    if (lane == 0) all_multiplied.init(warps * cluster_size()), gathered.init(1);
+    publish_barriers();
+  }
+
+  __device__ __forceinline__ Strip* strips(const Tiling& tiling, int consumer) {
+    Panel<8>* end = space + tiling.stages * unsigned(kGemmRows + tiling.columns) / 8;
+    return reinterpret_cast<Strip*>(end) + consumer * tiling.staged_strips;
   }
 };
 
 // One thread's way round the stages. A stage has a panel of the rows, and then one of the columns.
 class TileStages {
  public:
-  __device__ __forceinline__ TileStages(GemmMemory& memory, int tile_columns, int count)
-      : memory_(memory), size_((kGemmRows + tile_columns) / 8), count_(count) {}
+  __device__ __forceinline__ TileStages(GemmMemory& memory, const Tiling& tiling)
+      : memory_(memory), size_(unsigned(kGemmRows + tiling.columns) / 8), count_(tiling.stages) {}
 
-  __device__ __forceinline__ int bytes() const { return size_ * sizeof(Panel<8>); }
-  __device__ __forceinline__ Panel<8>* end() const { return memory_.space + size_ * count_; }
-  // These start at a multiple of 8.
-  __device__ __forceinline__ Panel<8>& rows(int first = 0) const {
-    return memory_.space[at_.stage * size_ + unsigned(first) / 8];
+  // In units of Panel<8>.
+  __device__ __forceinline__ int offset() const { return offset_; }
+  __device__ __forceinline__ Panel<8>& rows(unsigned first) const {
+    return memory_.space[offset_ + first / 8];
   }
-  __device__ __forceinline__ Panel<8>& columns(int first = 0) const {
-    return rows(kGemmRows + first);
-  }
+  __device__ __forceinline__ Panel<8>& columns(int first) const { return rows(kGemmRows + first); }
+  __device__ __forceinline__ Tile& tile() const { return memory_.tiles[at_.stage]; }
 
   __device__ __forceinline__ Barrier& claim() const { return memory_.ring.claim(at_); }
   __device__ __forceinline__ void await() const { memory_.ring.await(at_); }
-  // Blocks that share an operand write to each other's stages, so each releases those of both.
-  __device__ __forceinline__ void release(bool shares) const {
-    Barrier& emptied = memory_.ring.emptied[at_.stage];
-    const int lane = threadIdx.x % kWarp;
-    if (shares && lane < 2) arrive_in_block(lane, emptied);
-    if (!shares && lane == 0) emptied.arrive();
+  __device__ __forceinline__ bool has_arrived() const {
+    return memory_.ring.filled[at_.stage].has_ended(at_.parity);
   }
+  __device__ __forceinline__ Barrier& emptied() const { return memory_.ring.emptied[at_.stage]; }
   __device__ __forceinline__ void advance() {
-    if (++at_.stage == count_) at_.stage = 0, at_.parity ^= 1;
+    offset_ += size_;
+    if (++at_.stage == count_) at_.stage = offset_ = 0, at_.parity ^= 1;
   }
 
  private:
   GemmMemory& memory_;
-  int size_, count_;
+  int size_, count_, offset_ = 0;
   Cursor<GemmMemory::kMostStages> at_;
 };
-
-// The blocks of a cluster may split a tile's depth. This is one block's part, in panels.
-struct Split {
-  int rank, blocks, first_step, end_step;
-
-  __device__ __forceinline__ Split(int rank, int blocks, unsigned steps)
-      : rank(rank),
-        blocks(blocks),
-        first_step(rank * steps / blocks),
-        end_step((rank + 1) * steps / blocks) {}
-
-  // How many of a result's strips this block finishes.
-  __device__ __forceinline__ int share_of(int strips) const {
-    return blocks == 1 ? strips : (strips + blocks - 1 - rank) / blocks;
-  }
-};
-
-// The coordinates of a box in an operand's tensor map (ops/gemm/tiles.py).
-__device__ __forceinline__ Box5 operand_box(int depth, int row, bool gated, int expert = 0) {
-  return {depth, gated ? 0 : row, 0, gated ? row / 16 : 0, expert};
-}
 
 }  // namespace sglang

@@ -1,147 +1,186 @@
 // The grouped matrix product of an MoE layer on Hopper.
 //
-// A tile's rows are an expert's weights, which TMA loads. Its columns are one block of pairs, whose
-// inputs the first warpgroup gathers. Only the columns up to the block's last pair are multiplied,
-// so padding costs next to nothing. The blocks of a cluster split one tile's depth.
+// A tile's rows are an expert's weights, and its columns are one block of pairs. Only the columns
+// up to the block's last pair are multiplied, so padding costs next to nothing. The first warpgroup
+// has two warps that load and two that store, and the other two warpgroups multiply.
 #pragma once
+#ifndef STAMP
+#define STAMP(i)
+#endif
 
-#include "../gemm/tile_writer.cuh"
+#include "../gemm/tile_consumer.cuh"
+#include "../gemm/tile_loader.cuh"
 
 namespace sglang {
 
-// With `pair_weights`, the weights have `n` gate rows and then `n` up rows, and the result is
-// silu(gate) * up * pair_weights[pair]. FP8 inputs have a scale for each row.
+// Two warps copy the input's rows for a block of pairs. Eight lanes copy a panel of four rows in
+// every 32, and hold the starts of all those rows between them.
+template <typename X>
+class PairGatherer {
+ public:
+  // `row_of(column)` is negative for padding. The plan has checked that the starts fit 31 bits.
+  template <typename Row>
+  __device__ __forceinline__ PairGatherer(const X* input, int64_t stride, int width, Row row_of)
+      : input_(input), width_(width) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = row_of(32 * chunk() + first_column() + i);
+      starts_[i] = row < 0 ? -1 : row * int(stride / kVector);
+    }
+  }
+
+  __device__ __forceinline__ void copy(const TileStages& stages, int columns, int step) const {
+    const int depth = (8 * step + chunk()) * kVector;
+    const auto* from =
+        computed_now(reinterpret_cast<const uint4*>(input_ + min(depth, width_ - kVector)));
+    uint32_t to =
+        shared_address(&stages.columns(first_column()).chunk(first_column() % 8, chunk()));
+#pragma unroll 1
+    for (int round = 0; 32 * round < columns; ++round, to += 32 * kPanelRowBytes) {
+      int starts[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) starts[i] = __shfl_sync(kAllLanes, starts_[i], round, 8);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        // Padding keeps whatever the stage had, since its sums are dropped.
+        if (starts[i] >= 0)
+          copy_async((to ^ 16 * i) + i * kPanelRowBytes, from + starts[i], depth < width_);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVector = 16 / sizeof(X);
+  __device__ __forceinline__ static int chunk() { return threadIdx.x % 8; }
+  __device__ __forceinline__ static int first_column() { return threadIdx.x / 8 * 4; }
+
+  const X* input_;
+  int width_, starts_[4];
+};
+
+// The input has a row for every `pairs_per_row` pairs. If `input` is null, `sorted_input` has a row
+// for each slot instead, and TMA loads it. With `sorts_output`, so has `out`. FP8 inputs have a
+// scale for each row. If gated, the result is silu(gate) * up * pair_weights[pair].
+// The parameters from `form` on are those of Tiling.
 template <typename T, typename X, int kSharedBytes>
-__global__ void __launch_bounds__(kGemmThreads, 1)
-    hopper_moe_gemm(const __grid_constant__ CUtensorMap weights, T* out, const X* input,
+__global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
+    hopper_moe_gemm(const __grid_constant__ CUtensorMap weights,
+                    const __grid_constant__ CUtensorMap sorted_input, T* out, const X* input,
                     const float* pair_weights, const int* sorted_ids, const int* expert_ids,
                     const int* total, const float* input_scales, const float* weight_scales,
                     int64_t out_stride, int64_t input_stride, int64_t pair_weights_stride,
                     int64_t scales_expert_stride, int64_t weight_row_stride,
                     int64_t weight_group_stride, int weight_row_shift, int n, int k, int pairs,
-                    int pairs_per_row, int experts, int block_size, int tile_columns,
-                    int stage_count, int staged_strips, int tiles_down, int most_across, int band,
-                    int streams_weight) {
+                    int pairs_per_row, int experts, int block_size, int sorts_output,
+                    int most_across, int form, int sharing, int tile_columns, int stage_count,
+                    int staged_strips, int down, int band, int steps, int streams_weight,
+                    int loaded_rows, int last_row_start, int last_column_start) {
   constexpr bool kScaled = std::is_same_v<X, Fp8>;
-  constexpr int kDepth = kPanelRowBytes / sizeof(X), kVector = kDepth / 8;
-  auto& memory = dynamic_shared<GemmMemory, kSharedBytes>();
-  const Split split(cluster_rank(), cluster_size(), ceil_div(k, kDepth));
-  if (threadIdx.x == 0) {
-    prefetch_map(weights);
-    memory.init(kWarpgroup + 1, 1, split.blocks);
-  }
-  __syncthreads();
-  if (split.blocks > 1) await_cluster();
-  TileStages stages(memory, tile_columns, stage_count);
-  const bool gated = pair_weights;
+  const Tiling tiling{form,           sharing,     tile_columns,   stage_count,
+                      staged_strips,  down,        band,           steps,
+                      streams_weight, loaded_rows, last_row_start, last_column_start};
+  auto& memory = held_in_register(dynamic_shared<GemmMemory, kSharedBytes>());
+  const int warp = warp_index(), lane = threadIdx.x % kWarp;
+  const bool gathers = input, gated = form == kGatedRows;
+  if (threadIdx.x == kWarp) prefetch_map(weights), prefetch_map(sorted_input);
+  if (warp == 4) memory.init(gathers ? 1 + 2 * kWarp : 1, tiling);
+  const Split split(tiling);
+  auto storer_for = [&](int consumer) -> TileStorer<T, true> {
+    return {out,
+            nullptr,
+            out_stride,
+            0,
+            pairs,
+            n,
+            form,
+            consumer,
+            memory.results[consumer],
+            memory.strips(tiling, consumer)};
+  };
+  cluster_size() > 1 ? sync_cluster() : __syncthreads();
   await_predecessor();
 
   const unsigned across = min(ceil_div<unsigned>(max(*total, 0), tile_columns), most_across);
-  const unsigned tiles = tiles_down * across;
   unsigned index = cluster_index();
-  if (index >= tiles) return;
-  // Each role looks the next tile up while it finishes this one.
-  Tile next;
-  int next_expert;
-  auto look_up = [&](auto& ids, auto column_of) {
-    const int2 place = place_of_tile(min(index, tiles - 1), tiles_down, across, band);
-    next = {place.x * kGemmRows, place.y * tile_columns};
-    next_expert = expert_ids[unsigned(next.first_column) / block_size];
-#pragma unroll
-    for (int i = 0; i < sizeof(ids) / sizeof(int); ++i) {
-      ids[i] = column_of(i) < tile_columns ? sorted_ids[next.first_column + column_of(i)] : -1;
-    }
-  };
-  // A block of filtered pairs takes no steps, and so gives zeros.
-  auto end_step_of = [&](unsigned expert) { return expert < experts ? split.end_step : 0; };
-  auto is_real = [&](unsigned pair) { return pair < pairs; };
+  if (index >= down * across) return;
 
-  const int warpgroup = warpgroup_index(), lane = threadIdx.x % kWarp;
-  if (warpgroup == 0) {
-    shrink_registers<40>();
-    // Eight threads copy every sixteenth row, and hold the ids of those rows between them.
-    const int own_row = threadIdx.x / 8, chunk = threadIdx.x % 8;
-    auto column_of = [&](int i) { return own_row + 16 * (8 * i + chunk); };
-    const uint64_t policy = cache_policy(streams_weight);
-    int ids[2];
-    for (look_up(ids, column_of); index < tiles;) {
-      const int first_row = next.first_row, expert = next_expert;
-      // In vectors of 16 bytes, which the plan has checked to fit.
-      int starts[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        starts[i] = is_real(ids[i]) ? ids[i] / pairs_per_row * int(input_stride / kVector) : -1;
-      }
-      index += cluster_count();
-      look_up(ids, column_of);
-#pragma unroll 1
-      for (int step = split.first_step; step < end_step_of(expert); ++step, stages.advance()) {
-        Barrier& barrier = stages.claim();
-        if (threadIdx.x < kWarp && elect_one_lane()) {
-          barrier.arrive_expecting(sizeof(Panel<kGemmRows>));
-          load_box(&stages.rows(), barrier, weights,
-                   operand_box(step * kDepth, first_row, gated, expert), policy, false);
-        }
-        __syncwarp();
-        const int depth = step * kDepth + chunk * kVector;
-        const auto* from =
-            computed_now(reinterpret_cast<const uint4*>(input + min(depth, k - kVector)));
-        const uint32_t to = shared_address(&stages.columns(own_row).chunk(own_row % 8, chunk));
-#pragma unroll
-        for (int i = 0; i < kMostColumns / 16; ++i) {
-          if (i % 4 == 0 && 16 * i >= tile_columns) break;
-          const int start = __shfl_sync(kAllLanes, starts[i / 8], i % 8, 8);
-          // Padding keeps whatever the stage had, since its sums are dropped.
-          if (start >= 0) copy_async(to + 16 * i * kPanelRowBytes, from + start, depth < k);
-        }
-        barrier.arrive_after_copies();
-      }
-    }
-    commit_copies();
-    await_copies<0>();
+  if (warp >= 4) {
+    grow_registers<232>();
+    consume_tiles<X>(
+        memory, tiling, split, storer_for(warp / 4 - 1), gathers, false, [&](const Tile& tile) {
+          RowFactors factors{{}, {}, kScaled};
+          if (kScaled) {
+            factors.scales.rows = {{weight_scales + max(tile.expert, 0) * scales_expert_stride,
+                                    weight_row_stride, weight_group_stride, weight_row_shift},
+                                   rows_of_sums(tile, n, gated),
+                                   split.first_step};
+          }
+          return factors;
+        });
     return;
   }
 
-  grow_registers<232>();
-  const int consumer = warpgroup - 1, warp = threadIdx.x / kWarp % 4;
-  TileWriter<T, true> writer(
-      memory, stages, {out, nullptr, out_stride, 0, pairs, n, gated ? kGatedRows : kWeightRows},
-      split, staged_strips, consumer);
-  auto column_of = [&](int i) { return kWarp * i + lane; };
-  int ids[kMostColumns / kWarp];
-  for (look_up(ids, column_of); index < tiles;) {
-    Tile tile = next;
-    const int end_step = __shfl_sync(kAllLanes, end_step_of(next_expert), 0);
-    TileFactors factors{{{1, 0}, {1, 0}}, {{1, 0}, {1, 0}}, kScaled, {-1, -1}};
+  shrink_registers<40>();
+  auto pair_at = [&](const Tile& tile, int column) {
+    const int pair = column < tile_columns ? sorted_ids[tile.first_column + column] : -1;
+    return pair >= 0 && pair < pairs ? pair : -1;
+  };
+  // Calls visit(column, pair) for this lane's columns.
+  auto look_up = [&](Tile& tile, auto visit) {
+    const int expert = expert_ids[unsigned(tile.first_column) / block_size];
+    int own[kMostColumns / kWarp], columns = 1;
+#pragma unroll
+    for (int i = 0; i < kMostColumns / kWarp; ++i) own[i] = pair_at(tile, i * kWarp + lane);
 #pragma unroll
     for (int i = 0; i < kMostColumns / kWarp; ++i) {
-      if (is_real(ids[i])) tile.columns = column_of(i) + 1;
-      if (is_real(ids[i]) && i % 4 == warp) factors.tokens[i / 4] = ids[i];
+      if (own[i] >= 0) columns = i * kWarp + lane + 1;
+      visit(i * kWarp + lane, own[i]);
     }
-    tile.columns = __reduce_max_sync(kAllLanes, tile.columns);
-    const Scales of_rows{weight_scales + (end_step ? next_expert : 0) * scales_expert_stride,
-                         weight_row_stride, weight_group_stride, weight_row_shift};
-    const int2 own = rows_of_sums(tile, n, gated);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const unsigned pair = max(factors.tokens[i], 0), row = pair / pairs_per_row;
-      if (kScaled && end_step) {
-        factors.rows[i].x = of_rows.of_row(i ? own.y : own.x);
-        factors.columns[i].x = input_scales[row];
-      }
-      if (gated) {
-        factors.columns[i].y = pair_weights[row * pair_weights_stride + pair % pairs_per_row];
-      }
-    }
+    tile.columns = __reduce_max_sync(kAllLanes, columns);
+    tile.expert = uniform(expert >= 0 && expert < experts ? expert : -1);
+  };
 
-    TileSums totals = {};
-    multiply_tile<X, true>(totals, {stages, split.first_step, end_step, false}, 64 * consumer,
-                           tile.columns, {of_rows, own}, [&] { writer.store_a_strip(); });
-    index += cluster_count();
-    look_up(ids, column_of);
-    writer.write(tile, totals, factors);
+  Tile tile;
+  if (warp < 2) {
+    if (warp == 1 && !gathers) return;
+    const BoxLoader<X> boxes(tiling, weights, gathers ? nullptr : &sorted_input);
+    TileStages stages(memory, tiling);
+    do {
+      tile = tile_at(tiling, across, index), index += cluster_count();
+      const PairGatherer<X> gatherer(input, input_stride, k, [&](int column) {
+        const int pair = gathers ? pair_at(tile, column) : -1;
+        return pair < 0 ? -1 : int(unsigned(pair) / pairs_per_row);
+      });
+      look_up(tile, [](int, int) {});
+      load_tile(stages, boxes, split, tile, [&](Barrier& barrier, int step) {
+        if (!gathers) return;
+        gatherer.copy(stages, tile.columns, step);
+        barrier.arrive_after_copies();
+      });
+    } while (!tile.is_last);
+    commit_copies();
+    await_copies<0>();
+    outlive_partner(stages, tiling);
+  } else {
+    const auto storer = storer_for(warp - 2);
+    ResultHandover& handover = storer.handover;
+    uint32_t parity = 0;
+    do {
+      tile = tile_at(tiling, across, index), index += cluster_count();
+      look_up(tile, [&](int column, int pair) { handover.tokens[column] = pair; });
+#pragma unroll 2
+      for (int i = lane; (kScaled || gated || sorts_output) && i < tile.columns; i += kWarp) {
+        const int pair = handover.tokens[i], slot = tile.first_column + i;
+        if (pair < 0) continue;
+        const int row = unsigned(pair) / pairs_per_row, rank = pair - row * pairs_per_row;
+        handover.factors[i] = {kScaled ? input_scales[gathers ? row : slot] : 1,
+                               gated ? pair_weights[row * pair_weights_stride + rank] : 0};
+        if (sorts_output) handover.tokens[i] = slot;
+      }
+      __syncwarp();
+      storer.serve(tile, split.strips_of(tile), staged_strips, parity);
+    } while (!tile.is_last);
   }
-  writer.flush();
 }
 
 }  // namespace sglang

@@ -4,8 +4,8 @@ from sgl_prebuilt.ops.common.fp8_scales import FP8
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, panel_columns
 from sgl_prebuilt.ops.common.rows import ceil_div
 from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
-from sgl_prebuilt.ops.gemm.tiles import ROWS, divide_memory, operand_map
-from sgl_prebuilt.ops.gemm.tiling import Sharing, Sizes, Tiling, choose_tiling
+from sgl_prebuilt.ops.gemm.tiles import Form, Tiling
+from sgl_prebuilt.ops.gemm.tiling import Sizes, choose_tiling
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
@@ -41,25 +41,22 @@ def plan_hopper_gemm(planner: Planner, product: DenseProduct, tiling: Tiling | N
     """The product has no norm."""
     sizes, multiprocessors = sizes_of(product), planner.device.gpu.multiprocessors
     tiling = tiling or choose_tiling(sizes, multiprocessors)
-    weight_rows, columns, sharing, split = tiling
-    (down, across), cluster = tiling.counts(sizes), 2 if sharing else split
-    clusters = down * across if split > 1 else min(down * across, multiprocessors // cluster)
-    operands = [(product.input, product.input_scales), (product.weight, product.weight_scales)]
-    (of_rows, row_scales), (of_columns, column_scales) = operands[:: -1 if weight_rows else 1]
+    operands = [(product.weight, product.weight_scales), (product.input, product.input_scales)]
+    of_tokens = tiling.form == Form.TOKENS
+    (rows, row_scales), (columns, column_scales) = operands[:: -1 if of_tokens else 1]
+    row_map, column_map, arguments = tiling.launch_arguments(rows, columns)
+    down, across = arguments["down"], tiling.across(columns.shape[0])
     types = TYPE_NAMES[product.out.dtype] + "_fp8" * sizes.is_fp8
+    is_one_wave = down * across <= tiling.places(multiprocessors)
     return (
-        planner.variant(KERNEL, f"{types}_cluster{cluster}").launch(
-            (clusters * cluster,),
-            rows=operand_map(of_rows, ROWS >> (sharing == Sharing.ROWS), gated=product.gated),
-            columns=operand_map(of_columns, columns >> (sharing == Sharing.COLUMNS)),
-            steps=sizes.steps,
-            form=weight_rows + product.gated,
-            sharing=int(sharing),
-            tiles_down=down,
-            tiles_across=across,
-            band=_BAND_COLUMNS // columns >> (sharing == Sharing.ROWS),
-            streams_weight=down * across == clusters or (across if weight_rows else down) == 1,
-            **divide_memory(columns, has_rounds=clusters < down * across),
+        planner.variant(KERNEL, f"{types}_cluster{tiling.cluster}").launch(
+            (tiling.blocks(down * across, multiprocessors),),
+            rows=row_map,
+            columns=column_map,
+            across=across,
+            band=tiling.across(_BAND_COLUMNS),
+            streams_weight=is_one_wave or (down if of_tokens else across) == 1,
+            **arguments,
             **product.result_arguments(),
             **row_scales.launch_arguments("rows"),
             **column_scales.launch_arguments("columns"),

@@ -1,6 +1,9 @@
 """The tiles of Hopper's dense and grouped products, as cuda/gemm/tile_stages.cuh defines them."""
 
-from sgl_prebuilt.ops.common.hopper_panels import in_panels
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from sgl_prebuilt.ops.common.hopper_panels import in_panels, panel_columns
 from sgl_prebuilt.ops.common.rows import ceil_div
 from sgl_prebuilt.runtime.tensor_map import TensorMapFields
 from sgl_prebuilt.runtime.tensors import Layout
@@ -8,30 +11,93 @@ from sgl_prebuilt.runtime.tensors import Layout
 ROWS, MOST_COLUMNS, COLUMN_STEP, STRIP_COLUMNS = 128, 256, 16, 32
 #: How many blocks can split a tile's depth.
 SPLITS = 1, 2, 3, 4, 6, 8
-#: In KiB: the shared memory for both, and a strip of results for each consumer.
+#: In KiB: the shared memory for stages and strips, and one strip for each consumer.
 _SPACE, _STRIPS = 220, 8
-_LEAST_STAGES, _MOST_STAGES = 4, 16
+_LEAST_STAGES, _MOST_STAGES = 4, 12
 
 
-def places_for(cluster: int, multiprocessors: int) -> int:
-    """How many clusters run at once. Each lies within one group of SMs, so some SMs are left."""
-    return (multiprocessors if cluster <= 2 else multiprocessors * 10 // 11) // cluster
+class Form(IntEnum):
+    """What a tile's rows are. Its columns are the other operand's rows."""
+
+    TOKENS = 0
+    WEIGHTS = 1
+    GATED_WEIGHTS = 2
 
 
-def divide_memory(columns: int, *, has_rounds: bool) -> dict[str, int]:
-    """A block that takes several tiles keeps room for a whole result, if the stages allow."""
-    stage, strips = (ROWS + columns) // 8, ceil_div(columns, STRIP_COLUMNS)
-    spare = _SPACE - _STRIPS * (strips if has_rounds else min(strips, 2))
-    stages = min(max(spare // stage, _LEAST_STAGES), _MOST_STAGES)
-    return {
-        "tile_columns": columns,
-        "stage_count": stages,
-        "staged_strips": (_SPACE - stages * stage) // _STRIPS,
-    }
+class Sharing(IntEnum):
+    """The operand that two blocks have in common, so that each loads only half of it."""
+
+    NOTHING = 0
+    ROWS = 1
+    COLUMNS = 2
 
 
-def operand_map(operand: Layout, box_rows: int, *, gated: bool = False) -> TensorMapFields:
-    """Of a matrix or a stack. If gated, a box alternates between eight rows of each half."""
+class Tiling(NamedTuple):
+    form: Form
+    columns: int
+    sharing: Sharing = Sharing.NOTHING
+    split: int = 1
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.sharing else self.split
+
+    def down(self, rows: int) -> int:
+        """This counts the tiles of whole clusters, and so does `across`."""
+        return ceil_div(rows, ROWS << (self.sharing == Sharing.COLUMNS))
+
+    def across(self, columns: int) -> int:
+        return ceil_div(columns, self.columns << (self.sharing == Sharing.ROWS))
+
+    def places(self, multiprocessors: int) -> int:
+        """How many clusters run at once. Each lies in one group of SMs, which leaves some over."""
+        usable = multiprocessors if self.cluster <= 2 else multiprocessors * 10 // 11
+        return usable // self.cluster
+
+    def blocks(self, tiles: int, multiprocessors: int) -> int:
+        return self.cluster * (
+            tiles if self.split > 1 else min(tiles, self.places(multiprocessors))
+        )
+
+    def memory(self) -> tuple[int, int]:
+        """The stages and the strips. There is room for a whole result if the stages allow."""
+        stage = (ROWS + self.columns) // 8
+        strips = max(ceil_div(self.columns, STRIP_COLUMNS * self.split), 2)
+        stages = min(max((_SPACE - _STRIPS * strips) // stage, _LEAST_STAGES), _MOST_STAGES)
+        return stages, (_SPACE - stages * stage) // _STRIPS
+
+    def launch_arguments(
+        self, rows: Layout, columns: Layout
+    ) -> tuple[TensorMapFields, TensorMapFields, dict[str, Any]]:
+        """Both operands' tensor maps, and most of the kernels' Tiling. `rows` may be a stack."""
+        gated, shares_rows = self.form == Form.GATED_WEIGHTS, self.sharing == Sharing.ROWS
+        (row_count, width), unit = rows.shape[-2:], 16 if gated else 8
+        loaded_rows = min(_round_up(row_count, unit << shares_rows), ROWS)
+        stages, strips = self.memory()
+        return (
+            _operand_map(rows, loaded_rows >> shares_rows, gated=gated),
+            _operand_map(columns, self.columns >> (self.sharing == Sharing.COLUMNS), gated=False),
+            {
+                "form": int(self.form),
+                "sharing": int(self.sharing),
+                "tile_columns": self.columns,
+                "stage_count": stages,
+                "staged_strips": strips,
+                "down": self.down(row_count),
+                "steps": ceil_div(width, panel_columns(rows)),
+                "loaded_rows": loaded_rows,
+                "last_row_start": max(_round_up(row_count - loaded_rows, unit), 0),
+                "last_column_start": max(_round_up(columns.shape[0] - self.columns, 8), 0),
+            },
+        )
+
+
+def _round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+def _operand_map(operand: Layout, box_rows: int, *, gated: bool) -> TensorMapFields:
+    """If gated, a box alternates between eight rows of each half."""
     *stack, rows, width = operand.shape
     count, step = stack[0] if stack else 1, operand.strides[0] if stack else 0
     stride = operand.strides[-2]

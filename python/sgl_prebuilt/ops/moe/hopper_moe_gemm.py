@@ -1,6 +1,7 @@
 """An MoE layer's grouped products on Hopper."""
 
 import math
+from enum import Enum, auto
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8, Scales, find_scales
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, panel_columns
@@ -9,11 +10,10 @@ from sgl_prebuilt.ops.gemm.fp8_inputs import plan_rounding
 from sgl_prebuilt.ops.gemm.tiles import (
     COLUMN_STEP,
     MOST_COLUMNS,
-    ROWS,
     SPLITS,
-    divide_memory,
-    operand_map,
-    places_for,
+    Form,
+    Sharing,
+    Tiling,
 )
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
 from sgl_prebuilt.runtime.planner import Plan, Planner
@@ -23,7 +23,19 @@ _KERNEL = "hopper_moe_gemm"
 #: The blocks of pairs in a band. It is odd, or an SM could get every expert's short last block.
 _BAND = 7
 #: A split must have this many panels to be worth adding up.
-_LEAST_SPLIT_STEPS = 6
+_LEAST_SPLIT_STEPS = 3
+#: From this many pairs for each expert, the L2 cache's bandwidth limits a product that gathers.
+_MANY_PAIRS = 128
+#: From this intermediate size, the first product gains more by sorted rows than sorting them costs.
+_WIDE_EXPERT = 512
+
+
+class _Rows(Enum):
+    """How a product gets its input. Two blocks can share the loads of sorted rows."""
+
+    GATHERED = auto()
+    SORTED = auto()
+    SORTED_FIRST = auto()
 
 
 def suits_hopper(
@@ -48,45 +60,106 @@ def hopper_block_size(tokens: int, pairs: int, experts: int) -> int:
     return math.ceil(wanted / COLUMN_STEP) * COLUMN_STEP
 
 
-def plan_hopper_gemm(
-    planner: Planner, product: GroupedProduct, pair_weights: Layout | None = None
+def plan_hopper_experts(
+    planner: Planner, first: GroupedProduct, second: GroupedProduct, pair_weights: Layout
 ) -> Plan:
-    """With fp32 `pair_weights`, `[rows, top_k]`, the result is `silu(gate) * up * pair_weights`."""
-    weights, types = product.weights, TYPE_NAMES[product.out.dtype]
+    """Both products, with `silu(gate) * up * pair_weights` between them. Those are fp32."""
+    (pairs, intermediate), experts = first.out.shape, first.weights.shape[0]
+    if pairs < _MANY_PAIRS * experts:
+        return _plan(planner, first, pairs, pair_weights) + _plan(planner, second, pairs)
+    by_slot = planner.scratch(first.out.dtype, first.sorted_ids.shape[0], intermediate)
+    first, second = first._replace(out=by_slot), second._replace(input=by_slot)
+    rows = _Rows.SORTED_FIRST if intermediate >= _WIDE_EXPERT else _Rows.GATHERED
+    return (
+        *_plan(planner, first, pairs, pair_weights, rows, sorts_output=True),
+        *_plan(planner, second, pairs, None, _Rows.SORTED),
+    )
+
+
+def plan_hopper_gemm(planner: Planner, product: GroupedProduct) -> Plan:
+    return _plan(planner, product, product.out.shape[0])
+
+
+def _plan(
+    planner: Planner,
+    product: GroupedProduct,
+    pairs: int,
+    pair_weights: Layout | None = None,
+    rows: _Rows = _Rows.GATHERED,
+    *,
+    sorts_output: bool = False,
+) -> Plan:
+    weights, input, types = product.weights, product.input, TYPE_NAMES[product.out.dtype]
     before: Plan = ()
-    input_scales = Scales()
+    input_scales = None
     if weights.dtype is FP8:
-        before, rounded, input_scales = plan_rounding(planner, product.input)
-        product, types = product._replace(input=rounded), f"{types}_fp8"
-    columns = next(n for n in range(MOST_COLUMNS, 0, -COLUMN_STEP) if product.block_size % n == 0)
-    (experts, rows, width), across = weights.shape, product.row_tiles(columns)
-    down, multiprocessors = ceil_div(rows, ROWS), planner.device.gpu.multiprocessors
-    split = _split(down * across, ceil_div(width, panel_columns(weights)), multiprocessors)
+        before, input, by_token = plan_rounding(planner, input)
+        input_scales, types = by_token.layout, f"{types}_fp8"
+    if rows is _Rows.SORTED_FIRST:
+        sorting, input, input_scales = _plan_sorting(planner, product, pairs, input, input_scales)
+        before += sorting
+    gathers, multiprocessors = rows is _Rows.GATHERED, planner.device.gpu.multiprocessors
+    form = Form.GATED_WEIGHTS if pair_weights else Form.WEIGHTS
+    tiling = _tiling(product, form, gathers, multiprocessors)
+    weight_map, input_map, arguments = tiling.launch_arguments(weights, input)
+    across = product.row_tiles(tiling.columns)
     scales = find_scales("weight_scale", product.weight_scale, weights)
+    arguments |= product._replace(input=input).launch_arguments() | {"pairs": pairs}
+    # Gathered columns have no edge, and nor do sorted ones, which come in whole blocks.
+    arguments |= {"input": input if gathers else None, "last_column_start": 2**30}
     return (
         *before,
-        planner.variant(_KERNEL, f"{types}_cluster{split}").launch(
-            (split * (down * across if split > 1 else min(down * across, multiprocessors)),),
-            weights=operand_map(weights, ROWS, gated=pair_weights is not None),
+        planner.variant(_KERNEL, f"{types}_cluster{tiling.cluster}").launch(
+            (tiling.blocks(arguments["down"] * across, multiprocessors),),
+            weights=weight_map,
+            sorted_input=input_map,
             pair_weights=pair_weights,
             pair_weights_stride=pair_weights.strides[0] if pair_weights else 0,
-            input_scales=input_scales.layout,
+            input_scales=input_scales,
             scales_expert_stride=scales.matrix_stride,
-            tiles_down=down,
+            sorts_output=sorts_output,
             most_across=across,
             band=_BAND,
-            streams_weight=product.out.shape[0] <= experts * columns,
-            **divide_memory(columns, has_rounds=True),
+            streams_weight=pairs <= weights.shape[0] * tiling.columns,
             **scales.launch_arguments("weight"),
-            **product.launch_arguments(),
+            **arguments,
         ),
     )
 
 
-def _split(tiles: int, steps: int, multiprocessors: int) -> int:
-    return max(
-        split
-        for split in SPLITS
-        if split == 1
-        or (tiles <= places_for(split, multiprocessors) and steps >= split * _LEAST_SPLIT_STEPS)
+def _tiling(product: GroupedProduct, form: Form, gathers: bool, multiprocessors: int) -> Tiling:
+    columns = next(n for n in range(MOST_COLUMNS, 0, -COLUMN_STEP) if product.block_size % n == 0)
+    _, rows, width = product.weights.shape
+    if not gathers:
+        return Tiling(form, columns, Sharing.COLUMNS)
+    whole, steps = Tiling(form, columns), ceil_div(width, panel_columns(product.weights))
+    tiles = whole.down(rows) * product.row_tiles(columns)
+    for split in reversed(SPLITS):
+        tiling = whole._replace(split=split)
+        if tiles <= tiling.places(multiprocessors) and steps >= split * _LEAST_SPLIT_STEPS:
+            return tiling
+    return whole
+
+
+def _plan_sorting(
+    planner: Planner, product: GroupedProduct, pairs: int, input: Layout, scales: Layout | None
+) -> tuple[Plan, Layout, Layout | None]:
+    slots, width, vector = product.sorted_ids.shape[0], input.shape[1], 16 // input.dtype.itemsize
+    out = planner.scratch(input.dtype, slots, width)
+    out_scales = scales and planner.scratch(scales.dtype, slots)
+    kernel = planner.variant("moe_sort_rows", "vector")
+    sorting = kernel.launch(
+        (ceil_div(32 * slots, kernel.threads),),
+        out=out,
+        out_scales=out_scales,
+        input=input,
+        input_scales=scales,
+        sorted_ids=product.sorted_ids,
+        total=product.total,
+        input_stride=input.strides[0] // vector,
+        width=width // vector,
+        slots=slots,
+        pairs=pairs,
+        pairs_per_row=product.top_k,
     )
+    return (sorting,), out, out_scales

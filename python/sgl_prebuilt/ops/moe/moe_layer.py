@@ -8,7 +8,11 @@ from torch import Tensor
 from sgl_prebuilt.ops.common.fp8_scales import FP8, SCALES, check_weight, find_scales
 from sgl_prebuilt.ops.common.rows import empty_like
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
-from sgl_prebuilt.ops.moe.hopper_moe_gemm import hopper_block_size, plan_hopper_gemm, suits_hopper
+from sgl_prebuilt.ops.moe.hopper_moe_gemm import (
+    hopper_block_size,
+    plan_hopper_experts,
+    suits_hopper,
+)
 from sgl_prebuilt.ops.moe.moe_alignment import MAX_EXPERTS, Alignment, moe_align, slots_needed
 from sgl_prebuilt.ops.moe.moe_gemm import moe_grouped_gemm, plan_gemm
 from sgl_prebuilt.ops.moe.moe_reduce import moe_sum, plan_sum
@@ -113,22 +117,18 @@ def _plan(planner: Planner, call: _Call) -> Plan:
     alignment.check()
     blocks = sorted_ids, expert_ids, total, block_size
     first = GroupedProduct(call.hidden, call.w1, *blocks, top_k, activated, call.w1_scale)
+    second = GroupedProduct(activated, call.w2, *blocks, 1, down, call.w2_scale)
     if on_hopper and call.weights.dtype is torch.float32:
-        activate = plan_hopper_gemm(planner, first, call.weights)
+        products = plan_hopper_experts(planner, first, second, call.weights)
     else:
         gate_up = planner.scratch(dtype, pairs, 2 * intermediate)
-        activate = (
+        products = (
             *plan_gemm(planner, first._replace(out=gate_up), rounds),
             *plan_activation("halves", planner, gate_up, activated, call.weights),
+            *plan_gemm(planner, second, rounds),
         )
-    second = GroupedProduct(activated, call.w2, *blocks, 1, down, call.w2_scale)
     by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
-    return (
-        *alignment.plan(planner),
-        *activate,
-        *plan_gemm(planner, second, rounds),
-        *plan_sum(planner, by_token, call.out),
-    )
+    return (*alignment.plan(planner), *products, *plan_sum(planner, by_token, call.out))
 
 
 def _reference(call: _Call) -> None:
