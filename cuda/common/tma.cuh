@@ -1,4 +1,4 @@
-// Copies to shared memory by the tensor memory accelerator (TMA), which signal a barrier.
+// Copies by the tensor memory accelerator (TMA). Those to shared memory signal a barrier.
 #pragma once
 
 #include <cuda.h>
@@ -30,6 +30,11 @@ __device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUten
   SGLANG_LOAD_BOX("4d", "%3, %4, %5, %6", "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
+__device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map, int x,
+                                         int y) {
+  SGLANG_LOAD_BOX("2d", "%3, %4", "r"(x), "r"(y));
+}
+
 #undef SGLANG_LOAD_BOX
 
 // The L2 cache drops data that is read once first, and so keeps the small things that every layer
@@ -45,24 +50,43 @@ struct Box5 {
   int x, y, z, w, v;
 };
 
-// With `to_both`, the box goes to the same place in both blocks of the cluster, and signals each
-// one's barrier.
-__device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map,
-                                         Box5 at, uint64_t policy, bool to_both) {
-#define SGLANG_LOAD(multicast, mask)                                                            \
-  asm volatile(                                                                                 \
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast   \
-      ".L2::cache_hint [%0], [%2, {%3, %4, %5, %6, %7}], [%1], " mask                           \
-      "%8;" ::"r"(shared_address(to)),                                                          \
-      "r"(barrier.address()), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v), \
-      "l"(policy)                                                                               \
-      : "memory")
-  if (to_both) {
-    SGLANG_LOAD(".multicast::cluster", "3, ");
-  } else {
-    SGLANG_LOAD("", "");
+// With kMulticast, the box goes to the same place in each block of the cluster that has its bit in
+// `receivers`, and signals each one's barrier.
+#define SGLANG_LOAD_SHARED_BOX(Box, rank, places, ...)                                         \
+  template <bool kMulticast>                                                                   \
+  __device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUtensorMap& map, \
+                                           Box at, uint64_t policy, uint16_t receivers) {      \
+    if constexpr (kMulticast) {                                                                \
+      SGLANG_LOAD_WITH(rank, ".multicast::cluster", places, "%4, ", __VA_ARGS__);              \
+    } else {                                                                                   \
+      SGLANG_LOAD_WITH(rank, "", places, "", __VA_ARGS__);                                     \
+    }                                                                                          \
   }
-#undef SGLANG_LOAD
+#define SGLANG_LOAD_WITH(rank, multicast, places, mask, ...)                               \
+  asm volatile("cp.async.bulk.tensor." rank                                                \
+               ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast            \
+               ".L2::cache_hint [%0], [%2, {" places "}], [%1], " mask                     \
+               "%3;" ::"r"(shared_address(to)),                                            \
+               "r"(barrier.address()), "l"(&map), "l"(policy), "h"(receivers), __VA_ARGS__ \
+               : "memory")
+
+SGLANG_LOAD_SHARED_BOX(int3, "3d", "%5, %6, %7", "r"(at.x), "r"(at.y), "r"(at.z))
+SGLANG_LOAD_SHARED_BOX(Box5, "5d", "%5, %6, %7, %8, %9", "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+                       "r"(at.v))
+#undef SGLANG_LOAD_WITH
+#undef SGLANG_LOAD_SHARED_BOX
+
+// Starts copying a box from shared memory. What lies outside the tensor is left out.
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int x, int y, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+      "r"(x), "r"(y), "r"(shared_address(from))
+      : "memory");
+}
+
+// Waits until this thread's calls of store_box have read their shared memory.
+__device__ __forceinline__ void await_stored_boxes() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // As load_box, for data that is read once.
@@ -80,6 +104,14 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int 
   asm volatile(
       "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(&map),
       "r"(x), "r"(y), "l"(cache_policy(true))
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int3 at) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(
+          &map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "l"(cache_policy(true))
       : "memory");
 }
 

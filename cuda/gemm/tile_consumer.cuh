@@ -3,8 +3,8 @@
 
 #include <initializer_list>
 
+#include "../common/tensor_core.cuh"
 #include "tile_splits.cuh"
-#include "tile_storer.cuh"
 
 namespace sglang {
 
@@ -26,12 +26,14 @@ __device__ __forceinline__ int2 rows_of_sums(const Tile& tile, int count, bool g
 }
 
 // Each part of this is a pass of its own over the strips, so that the code that runs is contiguous.
-template <Form kForm, typename T, bool kGrouped>
-__device__ __forceinline__ void stage_batch(const TileStorer<T, kGrouped>& storer, TileSums& totals,
-                                            uint32_t batch, const RowFactors& factors) {
+template <Form kForm, typename T>
+__device__ __forceinline__ void stage_batch(TileSums& totals, uint32_t batch,
+                                            const RowFactors& factors,
+                                            const ResultHandover& handover, Strip* strips,
+                                            bool has_residual) {
   auto factors_of = [&](int strip, int i) {
     const int column = strip * kStripColumns + i / 4 * 8 + threadIdx.x % 4 * 2;
-    const auto both = load<4>(&storer.handover.factors[column].x);
+    const auto both = load<4>(&handover.factors[column].x);
     return float2{both[i % 2 * 2], both[i % 2 * 2 + 1]};
   };
   if (factors.matter) {
@@ -58,7 +60,7 @@ __device__ __forceinline__ void stage_batch(const TileStorer<T, kGrouped>& store
   auto each_eight = [&](auto visit) {
     const int warp = threadIdx.x / kWarp % 4, lane = threadIdx.x % kWarp;
     const int line = lane % 8, half = lane / 8 % 2;
-    Strip* strip = storer.strips;
+    Strip* strip = strips;
     each_strip(totals, batch, [&](int, float* sums) {
 #pragma unroll
       for (int i = 0; i < (kForm == kGatedRows ? 1 : 2); ++i) {
@@ -66,13 +68,13 @@ __device__ __forceinline__ void stage_batch(const TileStorer<T, kGrouped>& store
         const int vector = kForm == kTokenRows    ? (16 * warp + 8 * half + line) * 4 + eight
                            : kForm == kWeightRows ? (8 * eight + line) * 8 + 2 * warp + half
                                                   : lane * 4 + warp;
-        visit(sums + 8 * i, vector_of(*strip, vector));
+        visit(sums + 8 * i, strip->at(vector, kForm == kWeightRows));
       }
       ++strip;
     });
   };
   constexpr bool kTransposed = kForm != kTokenRows;
-  if (!kGrouped && storer.residual) {
+  if (has_residual) {
     each_eight([](float* sums, uint4& row) {
       Vec<T, 8> residuals;
       load_matrices<kTransposed>(residuals.pairs, shared_address(&row));
@@ -85,18 +87,15 @@ __device__ __forceinline__ void stage_batch(const TileStorer<T, kGrouped>& store
   });
 }
 
-// `factors_of(tile)` gives its RowFactors. With `whole_tiles` no narrower instruction is used.
-template <typename X, typename T, bool kGrouped, typename Factors>
+// `job` has what differs between dense and grouped products. It gives each tile's RowFactors, and
+// takes each batch of strips from the sums to the output.
+template <typename X, typename Job>
 __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& tiling,
-                                              const Split& split,
-                                              const TileStorer<T, kGrouped>& storer, bool gathered,
-                                              bool whole_tiles, Factors factors_of) {
+                                              const Split& split, int consumer, Job job) {
   TileStages stages(memory, tiling);
   Tile tile;
-  uint32_t parity = 0, batch = 0;
   do {
     TileSums totals = {};
-    STAMP(2);
     stages.await();
     STAMP(3);
     tile = stages.tile();
@@ -104,31 +103,17 @@ __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& 
          {&tile.columns, &tile.expert, &tile.row_skip, &tile.column_skip, &tile.is_last}) {
       *field = uniform(*field);
     }
-    const RowFactors factors = factors_of(tile);
-    TileMultiplier(memory, stages, tile, storer.consumer, tiling.sharing, gathered)
-        .multiply<X>(totals, whole_tiles ? tiling.columns : tile.columns, split.steps_of(tile),
-                     factors.scales);
+    const RowFactors factors = job.start(tile);
+    TileMultiplier(memory, stages, tile, consumer, tiling.sharing_blocks(), job.gathers())
+        .multiply<X>(totals, job.columns_to_multiply(tile), split.steps_of(tile), factors.scales);
     STAMP(4);
     if (split.blocks > 1) add_splits(memory, split, tile, totals);
     STAMP(5);
-    batch = 0;
-    for (uint32_t left = split.strips_of(tile); left; parity ^= 1) {
-      batch = take_batch(left, tiling.staged_strips);
-      storer.handover.prepared.wait(parity);
-      if (tiling.form == kGatedRows) {
-        stage_batch<kGatedRows>(storer, totals, batch, factors);
-      } else if (kGrouped || tiling.form == kWeightRows) {
-        stage_batch<kWeightRows>(storer, totals, batch, factors);
-      } else {
-        stage_batch<kTokenRows>(storer, totals, batch, factors);
-      }
-      if (left || !tile.is_last) storer.handover.staged.arrive();
+    for (uint32_t left = split.strips_of(tile); left;) {
+      job.finish(tile, totals, take_batch(left, tiling.staged_strips), factors);
     }
     STAMP(6);
   } while (!tile.is_last);
-  named_sync(1 + storer.consumer, kWarpgroup);
-  storer.template store<kWarpgroup>(tile, batch);
-  STAMP(7);
 }
 
 }  // namespace sglang

@@ -51,14 +51,14 @@ class TileMultiplier {
  public:
   // `gathered` says that the columns are not loaded by TMA.
   __device__ __forceinline__ TileMultiplier(GemmMemory& memory, TileStages& stages,
-                                            const Tile& tile, int consumer, bool shares,
+                                            const Tile& tile, int consumer, int sharing_blocks,
                                             bool gathered)
       : stages_(stages),
         // A tile that lies wholly outside an operand must not read past shared memory.
         rows_(memory.space[unsigned(min(tile.row_skip, kGemmRows - 8) + consumer * kConsumerShare) /
                            8]),
         columns_(memory.space[unsigned(kGemmRows + (tile.columns ? tile.column_skip : 0)) / 8]),
-        shares_(shares),
+        sharing_blocks_(sharing_blocks),
         gathered_(gathered) {}
 
   // Adds to `totals`, with the narrowest instruction that covers `columns`. The first step's stage
@@ -80,7 +80,6 @@ class TileMultiplier {
   template <typename X, int kColumns>
   __device__ __forceinline__ void multiply_16_bits(TileSums& totals, int steps) {
     auto& sums = reinterpret_cast<float (&)[kColumns / 2]>(totals);
-#ifdef WAIT1
     Barrier* held = nullptr;
     pin(sums);
 #pragma unroll 1
@@ -96,20 +95,6 @@ class TileMultiplier {
     await_products<0>();
     pin(sums);
     release(*held);
-#else
-#pragma unroll 1
-    do {
-      await_stage();
-      pin(sums);
-      begin_products();
-      multiply_panels<X>(sums, in_stage(rows_), in_stage(columns_), true);
-      commit_products();
-      Barrier& emptied = move_on();
-      await_products<0>();
-      pin(sums);
-      release(emptied);
-    } while (--steps);
-#endif
   }
 
   // A step's sums are added to the totals in fp32, while the other consumer has the tensor cores.
@@ -162,16 +147,17 @@ class TileMultiplier {
     return emptied;
   }
 
-  // Blocks that share an operand write to each other's stages, so each releases those of both.
+  // Blocks that share an operand write to each other's stages, so each releases those of all.
   __device__ __forceinline__ void release(Barrier& emptied) const {
     const int lane = threadIdx.x % kWarp;
-    if (shares_ && lane < 2) arrive_in_block(lane, emptied);
-    if (!shares_ && lane == 0) emptied.arrive();
+    if (sharing_blocks_ > 1 && lane < sharing_blocks_) arrive_in_block(lane, emptied);
+    if (sharing_blocks_ == 1 && lane == 0) emptied.arrive();
   }
 
   TileStages& stages_;
   const Operand rows_, columns_;
-  const bool shares_, gathered_;
+  const int sharing_blocks_;
+  const bool gathered_;
   bool has_arrived_ = true;
 };
 

@@ -16,17 +16,24 @@ constexpr int kStripColumns = 32, kMostStrips = kMostColumns / kStripColumns;
 
 // What a tile's rows are. Gated weights alternate between eight gate rows and their eight up rows.
 enum Form { kTokenRows, kWeightRows, kGatedRows };
-// The operand that a cluster of two blocks has in common. Each loads half of it for both. Any other
-// cluster has only one tile, and splits its depth.
-enum Sharing { kSharesNothing, kSharesRows, kSharesColumns };
 
 // What the plan has chosen. See ops/gemm/tiles.py.
 struct Tiling {
-  int form, sharing, columns, stages, staged_strips, down, band;
+  int form, columns, stages, staged_strips, down, band;
+  // A cluster has 2 ** tall tiles one below the other, by 2 ** wide side by side. Each block loads
+  // a part of a shared operand for all that share it. If both are 0, a cluster has only one tile,
+  // and splits its depth.
+  int tall, wide;
   // The panels in a row, and whether the weights are read only once.
   int steps, streams_weight;
   // The rows that are loaded, and the furthest that a load may start from in each operand.
   int loaded_rows, last_row_start, last_column_start;
+
+  __device__ __forceinline__ int sharing_blocks() const { return 1 << tall + wide; }
+  __device__ __forceinline__ int rank_down() const { return cluster_rank() & (1 << tall) - 1; }
+  __device__ __forceinline__ int rank_across() const {
+    return cluster_rank() >> tall & (1 << wide) - 1;
+  }
 };
 
 struct alignas(16) Tile {
@@ -44,13 +51,30 @@ __device__ __forceinline__ uint32_t strips_in(const Tile& tile) {
   return (1 << ceil_div<unsigned>(tile.columns, kStripColumns)) - 1;
 }
 
+// Takes the strips to stage together out of `left`. The last batch is the full one, since only
+// that one is stored while nobody waits.
+__device__ __forceinline__ uint32_t take_batch(uint32_t& left, int capacity) {
+  uint32_t batch = left;
+  int count = __popc(left);
+  left = 0;
+#pragma unroll 1
+  for (; count > capacity; count -= capacity) {
+#pragma unroll 1
+    for (int i = 0; i < capacity; ++i) {
+      const uint32_t last = 1u << 31 - __clz(batch);
+      batch ^= last, left |= last;
+    }
+  }
+  return batch;
+}
+
 // This block's part of a tile: a range of panels to multiply, and some strips to finish.
 struct Split {
   int rank = 0, blocks = 1, first_step = 0, steps;
   uint32_t strips = ~0u;
 
   __device__ __forceinline__ explicit Split(const Tiling& tiling) : steps(tiling.steps) {
-    if (tiling.sharing || cluster_size() == 1) return;
+    if (cluster_size() == tiling.sharing_blocks()) return;
     rank = cluster_rank(), blocks = cluster_size(), strips = 0;
     first_step = unsigned(rank * tiling.steps) / blocks;
     steps = unsigned((rank + 1) * tiling.steps) / blocks - first_step;
@@ -66,7 +90,7 @@ struct Split {
   }
 };
 
-// What a consumer and the warp that stores its results have between them.
+// What each consumer has for finishing its results.
 struct ResultHandover {
   // A column's scale, and then its bias if the rows are tokens, or its last factor if gated.
   float2 factors[kMostColumns];
@@ -76,7 +100,14 @@ struct ResultHandover {
 };
 
 // Eight results in each of 256 vectors, or of 128 if gated. They are in the order of the output.
-using Strip = Panel<32>;
+struct alignas(1024) Strip {
+  uint4 vectors[256];
+
+  // Swizzled as TMA expects for rows of 128 bytes, or of 64.
+  __device__ __forceinline__ uint4& at(unsigned vector, bool has_wide_rows) {
+    return vectors[vector ^ vector / 8 & (has_wide_rows ? 7 : 3)];
+  }
+};
 
 struct GemmMemory {
   static constexpr int kMostStages = 12, kSpace = 220;
@@ -94,10 +125,10 @@ struct GemmMemory {
     const int lane = threadIdx.x % kWarp, warps = 4 * kGemmConsumers;
     if (lane < kMostStages) {
       ring.filled[lane].init(loaders);
-      ring.emptied[lane].init(tiling.sharing ? 2 * warps : warps);
+      ring.emptied[lane].init(warps * tiling.sharing_blocks());
     }
     if (lane < kGemmConsumers) {
-      results[lane].prepared.init(kWarp);
+      results[lane].prepared.init(kWarp + 1);
       results[lane].staged.init(kWarpgroup);
     }
     if (lane == 0) all_multiplied.init(warps * cluster_size()), gathered.init(1);
@@ -133,6 +164,11 @@ class TileStages {
   __device__ __forceinline__ void advance() {
     offset_ += size_;
     if (++at_.stage == count_) at_.stage = offset_ = 0, at_.parity ^= 1;
+  }
+  __device__ __forceinline__ void advance_by(unsigned steps) {
+    const unsigned laps = (at_.stage + steps) / count_;
+    at_ = {at_.stage + steps - laps * count_, at_.parity ^ laps % 2};
+    offset_ = at_.stage * size_;
   }
 
  private:

@@ -2,7 +2,7 @@
 //
 // A tile's rows are an expert's weights, and its columns are one block of pairs. Only the columns
 // up to the block's last pair are multiplied, so padding costs next to nothing. The first warpgroup
-// has two warps that load and two that store, and the other two warpgroups multiply.
+// loads, and the other two multiply and store.
 #pragma once
 #ifndef STAMP
 #define STAMP(i)
@@ -10,57 +10,130 @@
 
 #include "../gemm/tile_consumer.cuh"
 #include "../gemm/tile_loader.cuh"
+#include "pair_gatherer.cuh"
 
 namespace sglang {
 
-// Two warps copy the input's rows for a block of pairs. Eight lanes copy a panel of four rows in
-// every 32, and hold the starts of all those rows between them.
-template <typename X>
-class PairGatherer {
- public:
-  // `row_of(column)` is negative for padding. The plan has checked that the starts fit 31 bits.
-  template <typename Row>
-  __device__ __forceinline__ PairGatherer(const X* input, int64_t stride, int width, Row row_of)
-      : input_(input), width_(width) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = row_of(32 * chunk() + first_column() + i);
-      starts_[i] = row < 0 ? -1 : row * int(stride / kVector);
-    }
+struct Slots {
+  const int* sorted_ids;
+  int pairs, tile_columns;
+
+  // Negative for padding.
+  __device__ __forceinline__ int pair_at(const Tile& tile, int column) const {
+    return checked(unchecked(tile, column));
+  }
+  // A thread waits for a load only where it checks the result.
+  __device__ __forceinline__ int unchecked(const Tile& tile, int column) const {
+    return column < tile_columns ? sorted_ids[tile.first_column + column] : -1;
+  }
+  __device__ __forceinline__ int checked(int pair) const {
+    return pair >= 0 && pair < pairs ? pair : -1;
+  }
+};
+
+template <typename T, typename X>
+struct GroupedJob {
+  static constexpr bool kScaled = std::is_same_v<X, Fp8>;
+
+  const Split& split;
+  const Slots slots;
+  ResultHandover& handover;
+  Strip* strips;
+  T* out;
+  const float *pair_weights, *input_scales;
+  Scales of_weights;
+  int64_t out_stride, pair_weights_stride, scales_expert_stride;
+  int consumer, outputs, pairs_per_row;
+  bool has_sorted_input, sorts_output;
+  // Those of the columns t and t + 128, for the consumer's thread t.
+  int own_pairs[2];
+  bool has_tables;
+
+  // These are for consume_tiles.
+  __device__ __forceinline__ bool gathers() const { return !has_sorted_input; }
+  __device__ __forceinline__ int columns_to_multiply(const Tile& tile) const {
+    return tile.columns;
   }
 
-  __device__ __forceinline__ void copy(const TileStages& stages, int columns, int step) const {
-    const int depth = (8 * step + chunk()) * kVector;
-    const auto* from =
-        computed_now(reinterpret_cast<const uint4*>(input_ + min(depth, width_ - kVector)));
-    uint32_t to =
-        shared_address(&stages.columns(first_column()).chunk(first_column() % 8, chunk()));
-#pragma unroll 1
-    for (int round = 0; 32 * round < columns; ++round, to += 32 * kPanelRowBytes) {
-      int starts[4];
+  __device__ __forceinline__ RowFactors start(const Tile& tile) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) starts[i] = __shfl_sync(kAllLanes, starts_[i], round, 8);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        // Padding keeps whatever the stage had, since its sums are dropped.
-        if (starts[i] >= 0)
-          copy_async((to ^ 16 * i) + i * kPanelRowBytes, from + starts[i], depth < width_);
-      }
+    for (int i = 0; i < 2; ++i) own_pairs[i] = slots.unchecked(tile, own_column(i));
+    has_tables = false;
+    RowFactors factors{{}, {}, kScaled};
+    if (kScaled) {
+      Scales own = of_weights;
+      own.data += max(tile.expert, 0) * scales_expert_stride;
+      factors.scales.rows = {own, rows_of_sums(tile, outputs, pair_weights), split.first_step};
+    }
+    return factors;
+  }
+
+  __device__ __forceinline__ void finish(const Tile& tile, TileSums& totals, uint32_t batch,
+                                         const RowFactors& factors) {
+    sync();  // the last batch has been stored
+    if (!has_tables) fill_tables(tile);
+    if (pair_weights) {
+      stage_batch<kGatedRows, T>(totals, batch, factors, handover, strips, false);
+      sync(), store<true>(tile, batch);
+    } else {
+      stage_batch<kWeightRows, T>(totals, batch, factors, handover, strips, false);
+      sync(), store<false>(tile, batch);
     }
   }
 
  private:
-  static constexpr int kVector = 16 / sizeof(X);
-  __device__ __forceinline__ static int chunk() { return threadIdx.x % 8; }
-  __device__ __forceinline__ static int first_column() { return threadIdx.x / 8 * 4; }
+  __device__ __forceinline__ static int own_column(int i) {
+    return threadIdx.x % kWarpgroup + i * kWarpgroup;
+  }
+  __device__ __forceinline__ void sync() const { named_sync(1 + consumer, kWarpgroup); }
 
-  const X* input_;
-  int width_, starts_[4];
+  __device__ __forceinline__ void fill_tables(const Tile& tile) {
+    has_tables = true;
+    float2 factors[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int pair = slots.checked(own_pairs[i]), slot = tile.first_column + own_column(i);
+      handover.tokens[own_column(i)] = sorts_output && pair >= 0 ? slot : pair;
+      if (pair < 0 || !(kScaled || pair_weights)) continue;
+      const int row = unsigned(pair) / pairs_per_row, rank = pair - row * pairs_per_row;
+      if (kScaled) factors[i].x = input_scales[has_sorted_input ? slot : row];
+      if (pair_weights) factors[i].y = pair_weights[row * pair_weights_stride + rank];
+    }
+    if (!(kScaled || pair_weights)) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) handover.factors[own_column(i)] = factors[i];
+    sync();
+  }
+
+  template <bool kGated>
+  __device__ __forceinline__ void store(const Tile& tile, uint32_t batch) const {
+    constexpr int kRowVectors = kGated ? 4 : 8, kOwn = kGated ? 1 : 2;
+    const int thread = threadIdx.x % kWarpgroup;
+    const int output =
+        (tile.first_row + kConsumerShare * consumer >> kGated) + thread % kRowVectors * 8;
+    if (output >= outputs) return;
+#pragma unroll 2
+    for (Strip* strip = strips; batch; batch &= batch - 1, ++strip) {
+      const int column = (__ffs(batch) - 1) * kStripColumns + thread / kRowVectors;
+      int tokens[kOwn];
+      uint4 values[kOwn];
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        tokens[i] = handover.tokens[column + i * kColumnStep];
+        values[i] = tile.expert < 0 ? uint4{} : strip->at(thread + i * kWarpgroup, !kGated);
+      }
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        if (tokens[i] >= 0)
+          *reinterpret_cast<uint4*>(out + output + tokens[i] * out_stride) = values[i];
+      }
+    }
+  }
 };
 
 // The input has a row for every `pairs_per_row` pairs. If `input` is null, `sorted_input` has a row
 // for each slot instead, and TMA loads it. With `sorts_output`, so has `out`. FP8 inputs have a
-// scale for each row. If gated, the result is silu(gate) * up * pair_weights[pair].
+// scale for each row. With `pair_weights`, the result is silu(gate) * up * pair_weights[pair].
 // The parameters from `form` on are those of Tiling.
 template <typename T, typename X, int kSharedBytes>
 __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
@@ -72,31 +145,18 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
                     int64_t scales_expert_stride, int64_t weight_row_stride,
                     int64_t weight_group_stride, int weight_row_shift, int n, int k, int pairs,
                     int pairs_per_row, int experts, int block_size, int sorts_output,
-                    int most_across, int form, int sharing, int tile_columns, int stage_count,
-                    int staged_strips, int down, int band, int steps, int streams_weight,
+                    int most_across, int form, int tile_columns, int stage_count, int staged_strips,
+                    int down, int band, int tall, int wide, int steps, int streams_weight,
                     int loaded_rows, int last_row_start, int last_column_start) {
-  constexpr bool kScaled = std::is_same_v<X, Fp8>;
-  const Tiling tiling{form,           sharing,     tile_columns,   stage_count,
-                      staged_strips,  down,        band,           steps,
-                      streams_weight, loaded_rows, last_row_start, last_column_start};
+  const Tiling tiling{
+      form,           tile_columns, stage_count,    staged_strips,    down, band, tall, wide, steps,
+      streams_weight, loaded_rows,  last_row_start, last_column_start};
   auto& memory = held_in_register(dynamic_shared<GemmMemory, kSharedBytes>());
   const int warp = warp_index(), lane = threadIdx.x % kWarp;
-  const bool gathers = input, gated = form == kGatedRows;
-  if (threadIdx.x == kWarp) prefetch_map(weights), prefetch_map(sorted_input);
-  if (warp == 4) memory.init(gathers ? 1 + 2 * kWarp : 1, tiling);
+  if (warp < 2 && elect_one_lane()) prefetch_map(warp == 0 ? weights : sorted_input);
+  if (warp == 4) memory.init(input ? 1 + kWarpgroup : 2, tiling);
   const Split split(tiling);
-  auto storer_for = [&](int consumer) -> TileStorer<T, true> {
-    return {out,
-            nullptr,
-            out_stride,
-            0,
-            pairs,
-            n,
-            form,
-            consumer,
-            memory.results[consumer],
-            memory.strips(tiling, consumer)};
-  };
+  const Slots slots{sorted_ids, pairs, tile_columns};
   cluster_size() > 1 ? sync_cluster() : __syncthreads();
   await_predecessor();
 
@@ -105,82 +165,84 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
   if (index >= down * across) return;
 
   if (warp >= 4) {
-    grow_registers<232>();
+    grow_registers<224>();
+    const int consumer = warp / 4 - 1;
     consume_tiles<X>(
-        memory, tiling, split, storer_for(warp / 4 - 1), gathers, false, [&](const Tile& tile) {
-          RowFactors factors{{}, {}, kScaled};
-          if (kScaled) {
-            factors.scales.rows = {{weight_scales + max(tile.expert, 0) * scales_expert_stride,
-                                    weight_row_stride, weight_group_stride, weight_row_shift},
-                                   rows_of_sums(tile, n, gated),
-                                   split.first_step};
-          }
-          return factors;
-        });
+        memory, tiling, split, consumer,
+        GroupedJob<T, X>{split,
+                         slots,
+                         memory.results[consumer],
+                         memory.strips(tiling, consumer),
+                         out,
+                         pair_weights,
+                         input_scales,
+                         {weight_scales, weight_row_stride, weight_group_stride, weight_row_shift},
+                         out_stride,
+                         pair_weights_stride,
+                         scales_expert_stride,
+                         consumer,
+                         n,
+                         pairs_per_row,
+                         !input,
+                         sorts_output != 0});
     return;
   }
 
-  shrink_registers<40>();
-  auto pair_at = [&](const Tile& tile, int column) {
-    const int pair = column < tile_columns ? sorted_ids[tile.first_column + column] : -1;
-    return pair >= 0 && pair < pairs ? pair : -1;
+  shrink_registers<56>();
+  auto next_tile = [&] {
+    const Tile tile = tile_at(tiling, across, index);
+    index += cluster_count();
+    return tile;
   };
-  // Calls visit(column, pair) for this lane's columns.
-  auto look_up = [&](Tile& tile, auto visit) {
+  auto look_up = [&](Tile& tile) {
     const int expert = expert_ids[unsigned(tile.first_column) / block_size];
     int own[kMostColumns / kWarp], columns = 1;
 #pragma unroll
-    for (int i = 0; i < kMostColumns / kWarp; ++i) own[i] = pair_at(tile, i * kWarp + lane);
+    for (int i = 0; i < kMostColumns / kWarp; ++i) own[i] = slots.unchecked(tile, i * kWarp + lane);
 #pragma unroll
     for (int i = 0; i < kMostColumns / kWarp; ++i) {
-      if (own[i] >= 0) columns = i * kWarp + lane + 1;
-      visit(i * kWarp + lane, own[i]);
+      if (slots.checked(own[i]) >= 0) columns = i * kWarp + lane + 1;
     }
     tile.columns = __reduce_max_sync(kAllLanes, columns);
     tile.expert = uniform(expert >= 0 && expert < experts ? expert : -1);
   };
-
+  const OperandLoader<X> loader(tiling, warp == 0 ? weights : sorted_input, warp == 0);
+  TileStages stages(memory, tiling);
   Tile tile;
-  if (warp < 2) {
-    if (warp == 1 && !gathers) return;
-    const BoxLoader<X> boxes(tiling, weights, gathers ? nullptr : &sorted_input);
-    TileStages stages(memory, tiling);
+  if (!input) {
+    if (warp > 1) return;
     do {
-      tile = tile_at(tiling, across, index), index += cluster_count();
-      const PairGatherer<X> gatherer(input, input_stride, k, [&](int column) {
-        const int pair = gathers ? pair_at(tile, column) : -1;
-        return pair < 0 ? -1 : int(unsigned(pair) / pairs_per_row);
-      });
-      look_up(tile, [](int, int) {});
-      load_tile(stages, boxes, split, tile, [&](Barrier& barrier, int step) {
-        if (!gathers) return;
-        gatherer.copy(stages, tile.columns, step);
-        barrier.arrive_after_copies();
-      });
+      look_up(tile = next_tile());
+      // Any lane may be the one that is elected next.
+      TileStages own = stages;
+      if (elect_one_lane()) loader.load_tile(own, split, tile);
+      __syncwarp();
+      stages.advance_by(split.steps_of(tile));
     } while (!tile.is_last);
-    commit_copies();
-    await_copies<0>();
-    outlive_partner(stages, tiling);
-  } else {
-    const auto storer = storer_for(warp - 2);
-    ResultHandover& handover = storer.handover;
-    uint32_t parity = 0;
-    do {
-      tile = tile_at(tiling, across, index), index += cluster_count();
-      look_up(tile, [&](int column, int pair) { handover.tokens[column] = pair; });
-#pragma unroll 2
-      for (int i = lane; (kScaled || gated || sorts_output) && i < tile.columns; i += kWarp) {
-        const int pair = handover.tokens[i], slot = tile.first_column + i;
-        if (pair < 0) continue;
-        const int row = unsigned(pair) / pairs_per_row, rank = pair - row * pairs_per_row;
-        handover.factors[i] = {kScaled ? input_scales[gathers ? row : slot] : 1,
-                               gated ? pair_weights[row * pair_weights_stride + rank] : 0};
-        if (sorts_output) handover.tokens[i] = slot;
+    outlive_partners(stages, tiling);
+    return;
+  }
+  do {
+    tile = next_tile();
+    const PairGatherer<X> gatherer(input, input_stride, k, [&](int column) {
+      const int pair = slots.pair_at(tile, column);
+      return pair < 0 ? -1 : int(unsigned(pair) / pairs_per_row);
+    });
+    look_up(tile);
+#pragma unroll 1
+    for (int step = 0; step < split.steps_of(tile); ++step, stages.advance()) {
+      Barrier& barrier = stages.claim();
+      if (warp == 0 && elect_one_lane()) {
+        if (step == 0) stages.tile() = tile;
+        loader.load_step(stages, barrier, tile, split.first_step + step);
       }
       __syncwarp();
-      storer.serve(tile, split.strips_of(tile), staged_strips, parity);
-    } while (!tile.is_last);
-  }
+      gatherer.copy(stages, tile.columns, split.first_step + step);
+      barrier.arrive_after_copies();
+    }
+  } while (!tile.is_last);
+  commit_copies();
+  await_copies<0>();
 }
 
 }  // namespace sglang

@@ -22,7 +22,8 @@ class DenseProduct(NamedTuple):
     scale: float = 1.0
     constant_weight: bool = False
 
-    def result_arguments(self) -> dict[str, Any]:
+    def linear_arguments(self) -> dict[str, Any]:
+        """Those that the kernels for a few tokens have in common."""
         return {
             "out": self.out,
             "bias": self.bias,
@@ -32,11 +33,6 @@ class DenseProduct(NamedTuple):
             "tokens": self.out.shape[0],
             "outputs": self.out.shape[1],
             "scale": self.scale,
-        }
-
-    def linear_arguments(self) -> dict[str, Any]:
-        """Those that the kernels for a few tokens have in common."""
-        return {
             "input": self.input,
             "gains": self.gains,
             "input_stride": self.input.strides[0],
@@ -44,6 +40,5 @@ class DenseProduct(NamedTuple):
             "gated": self.gated,
             "constant_weight": self.constant_weight,
             "eps": self.eps,
-            **self.result_arguments(),
             **self.weight_scales.launch_arguments("weight"),
         }

@@ -7,11 +7,14 @@ from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
 from sgl_prebuilt.ops.gemm.tiles import Form, Tiling
 from sgl_prebuilt.ops.gemm.tiling import Sizes, choose_tiling
 from sgl_prebuilt.runtime.planner import Plan, Planner
+from sgl_prebuilt.runtime.tensor_map import tensor_map
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 KERNEL = "hopper_gemm"
 #: The columns of a band. Its tiles run together, and share both operands in the L2 cache.
 _BAND_COLUMNS = 2048
+#: The tokens and outputs that TileStorer copies at a time.
+_RESULT_BOXES = {Form.TOKENS: (64, 32), Form.WEIGHTS: (16, 64), Form.GATED_WEIGHTS: (16, 32)}
 
 
 def suits_hopper_gemm(planner: Planner, product: DenseProduct) -> bool:
@@ -47,6 +50,7 @@ def plan_hopper_gemm(planner: Planner, product: DenseProduct, tiling: Tiling | N
     row_map, column_map, arguments = tiling.launch_arguments(rows, columns)
     down, across = arguments["down"], tiling.across(columns.shape[0])
     types = TYPE_NAMES[product.out.dtype] + "_fp8" * sizes.is_fp8
+    box = _RESULT_BOXES[tiling.form]
     is_one_wave = down * across <= tiling.places(multiprocessors)
     return (
         planner.variant(KERNEL, f"{types}_cluster{tiling.cluster}").launch(
@@ -57,7 +61,13 @@ def plan_hopper_gemm(planner: Planner, product: DenseProduct, tiling: Tiling | N
             band=tiling.across(_BAND_COLUMNS),
             streams_weight=is_one_wave or (down if of_tokens else across) == 1,
             **arguments,
-            **product.result_arguments(),
+            out=tensor_map(product.out, box, swizzle=2 * box[1]),
+            residual=tensor_map(product.residual or product.out, box, swizzle=2 * box[1]),
+            has_residual=product.residual is not None,
+            bias=product.bias,
+            scale=product.scale,
+            row_count=rows.shape[0] >> product.gated,
+            column_count=columns.shape[0],
             **row_scales.launch_arguments("rows"),
             **column_scales.launch_arguments("columns"),
         ),

@@ -24,30 +24,25 @@ class Form(IntEnum):
     GATED_WEIGHTS = 2
 
 
-class Sharing(IntEnum):
-    """The operand that two blocks have in common, so that each loads only half of it."""
-
-    NOTHING = 0
-    ROWS = 1
-    COLUMNS = 2
-
-
 class Tiling(NamedTuple):
     form: Form
     columns: int
-    sharing: Sharing = Sharing.NOTHING
+    #: A cluster's tiles, one below the other and side by side. They share the loads of an operand.
+    tall: int = 1
+    wide: int = 1
+    #: Or else it has one tile, whose depth this many blocks split.
     split: int = 1
 
     @property
     def cluster(self) -> int:
-        return 2 if self.sharing else self.split
+        return self.tall * self.wide * self.split
 
     def down(self, rows: int) -> int:
         """This counts the tiles of whole clusters, and so does `across`."""
-        return ceil_div(rows, ROWS << (self.sharing == Sharing.COLUMNS))
+        return ceil_div(rows, ROWS * self.tall)
 
     def across(self, columns: int) -> int:
-        return ceil_div(columns, self.columns << (self.sharing == Sharing.ROWS))
+        return ceil_div(columns, self.columns * self.wide)
 
     def places(self, multiprocessors: int) -> int:
         """How many clusters run at once. Each lies in one group of SMs, which leaves some over."""
@@ -70,16 +65,17 @@ class Tiling(NamedTuple):
         self, rows: Layout, columns: Layout
     ) -> tuple[TensorMapFields, TensorMapFields, dict[str, Any]]:
         """Both operands' tensor maps, and most of the kernels' Tiling. `rows` may be a stack."""
-        gated, shares_rows = self.form == Form.GATED_WEIGHTS, self.sharing == Sharing.ROWS
+        gated = self.form == Form.GATED_WEIGHTS
         (row_count, width), unit = rows.shape[-2:], 16 if gated else 8
-        loaded_rows = min(_round_up(row_count, unit << shares_rows), ROWS)
+        loaded_rows = min(_round_up(row_count, unit * self.wide), ROWS)
         stages, strips = self.memory()
         return (
-            _operand_map(rows, loaded_rows >> shares_rows, gated=gated),
-            _operand_map(columns, self.columns >> (self.sharing == Sharing.COLUMNS), gated=False),
+            _operand_map(rows, loaded_rows // self.wide, gated=gated),
+            _operand_map(columns, self.columns // self.tall, gated=False),
             {
                 "form": int(self.form),
-                "sharing": int(self.sharing),
+                "tall": self.tall.bit_length() - 1,
+                "wide": self.wide.bit_length() - 1,
                 "tile_columns": self.columns,
                 "stage_count": stages,
                 "staged_strips": strips,
@@ -102,9 +98,9 @@ def _operand_map(operand: Layout, box_rows: int, *, gated: bool) -> TensorMapFie
     count, step = stack[0] if stack else 1, operand.strides[0] if stack else 0
     stride = operand.strides[-2]
     if gated:
-        shape, box = (count, rows // 16, 2, 8, width), (1, box_rows // 16, 2, 8)
+        shape = count, rows // 16, 2, 8, width
         strides = step, 8 * stride, rows // 2 * stride, stride, 1
-    else:
-        shape, box = (count, 1, 1, rows, width), (1, 1, 1, box_rows)
-        strides = step, 0, 0, stride, 1
-    return in_panels(operand._replace(shape=shape, strides=strides), *box)
+        return in_panels(operand._replace(shape=shape, strides=strides), 1, box_rows // 16, 2, 8)
+    return in_panels(
+        operand._replace(shape=(count, rows, width), strides=(step, stride, 1)), 1, box_rows
+    )

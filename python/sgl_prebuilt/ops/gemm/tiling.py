@@ -10,10 +10,12 @@ from sgl_prebuilt.ops.gemm.tiles import (
     MOST_COLUMNS,
     ROWS,
     SPLITS,
+    STRIP_COLUMNS,
     Form,
-    Sharing,
     Tiling,
 )
+
+_CLUSTERS = (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)
 
 
 class Sizes(NamedTuple):
@@ -37,7 +39,8 @@ def tilings(sizes: Sizes, multiprocessors: int) -> Iterator[Tiling]:
     forms = [Form.GATED_WEIGHTS] if sizes.gated else [Form.WEIGHTS, Form.TOKENS]
     for form in [Form.TOKENS] if sizes.has_token_groups else forms:
         (rows, total), last_across = sizes.extents(form), 0
-        for columns in range(COLUMN_STEP, MOST_COLUMNS + 1, COLUMN_STEP):
+        step = STRIP_COLUMNS if form == Form.TOKENS else COLUMN_STEP
+        for columns in range(step, MOST_COLUMNS + 1, step):
             if sizes.has_weight_blocks and form == Form.TOKENS and columns.bit_count() > 1:
                 continue  # each half of a tile must lie in one block of scales
             down, across = ceil_div(rows, ROWS), ceil_div(total, columns)
@@ -48,22 +51,24 @@ def tilings(sizes: Sizes, multiprocessors: int) -> Iterator[Tiling]:
                 if split == 1 or (
                     split * down * across <= multiprocessors and split <= sizes.steps
                 ):
-                    yield Tiling(form, columns, Sharing.NOTHING, split)
-            if across > 1:
-                yield Tiling(form, columns, Sharing.ROWS)
-            if down > 1:
-                yield Tiling(form, columns, Sharing.COLUMNS)
+                    yield Tiling(form, columns, split=split)
+            for tall, wide in _CLUSTERS:
+                tiling = Tiling(form, columns, tall, wide)
+                blocks = tiling.down(rows) * tiling.across(total) * tall * wide
+                fits = tall * wide == 2 or blocks <= multiprocessors
+                if fits and tall <= down and wide <= across and columns % (8 * tall) == 0:
+                    yield tiling
 
 
 def nanoseconds(sizes: Sizes, tiling: Tiling, multiprocessors: int) -> float:
-    form, columns, sharing, split = tiling
+    form, columns, tall, wide, split = tiling
     rows, total = sizes.extents(form)
-    tiles, places = tiling.down(rows) * tiling.across(total), tiling.places(multiprocessors)
+    tiles, places = tiling.down(rows) * tiling.across(total), multiprocessors // tiling.cluster
     waves = ceil_div(tiles, places)
-    loaded = 128 * (ROWS + columns - (0, ROWS, columns)[sharing] / 2)
-    step = max(2.5 * columns, 200, loaded * tiles * tiling.cluster / waves / 7000)
+    loaded = 128 * (ROWS / wide + columns / tall)
+    step = max(2.4 * columns, 150, loaded * tiles * tiling.cluster / waves / 7500)
     tile = (
-        ceil_div(sizes.steps, split) * step + 300 + 2 * columns + (split > 1) * (700 + 6 * columns)
+        ceil_div(sizes.steps, split) * step + 400 + 2 * columns + (split > 1) * (900 + 6 * columns)
     )
     return max(waves * tile, sizes.rows * sizes.steps * 128 / 3000 + waves * tile / 10)
 

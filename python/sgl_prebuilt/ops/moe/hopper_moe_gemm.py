@@ -12,7 +12,6 @@ from sgl_prebuilt.ops.gemm.tiles import (
     MOST_COLUMNS,
     SPLITS,
     Form,
-    Sharing,
     Tiling,
 )
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
@@ -131,7 +130,7 @@ def _tiling(product: GroupedProduct, form: Form, gathers: bool, multiprocessors:
     columns = next(n for n in range(MOST_COLUMNS, 0, -COLUMN_STEP) if product.block_size % n == 0)
     _, rows, width = product.weights.shape
     if not gathers:
-        return Tiling(form, columns, Sharing.COLUMNS)
+        return Tiling(form, columns, tall=2)
     whole, steps = Tiling(form, columns), ceil_div(width, panel_columns(product.weights))
     tiles = whole.down(rows) * product.row_tiles(columns)
     for split in reversed(SPLITS):
