@@ -38,9 +38,12 @@ __device__ __forceinline__ uint32_t address_in_block(int rank, const void* own) 
   return address;
 }
 
-__device__ __forceinline__ void arrive_in_block(int rank, Barrier& barrier) {
+// `barrier` is from address_in_block. This has no branch, so that it stays where it is written.
+__device__ __forceinline__ void arrive_in_cluster(uint32_t barrier, bool wanted) {
   asm volatile(
-      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(rank, &barrier))
+      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %1, 0;\n"
+      "@wanted mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(barrier),
+      "r"(int{wanted})
       : "memory");
 }
 

@@ -84,9 +84,14 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, int x, int y, 
       : "memory");
 }
 
-// Waits until this thread's calls of store_box have read their shared memory.
-__device__ __forceinline__ void await_stored_boxes() {
-  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+__device__ __forceinline__ void commit_stores() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until at most kPending of this thread's groups of stores still read their shared memory.
+template <int kPending>
+__device__ __forceinline__ void await_stores_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 // As load_box, for data that is read once.
@@ -104,22 +109,6 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int 
   asm volatile(
       "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(&map),
       "r"(x), "r"(y), "l"(cache_policy(true))
-      : "memory");
-}
-
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int3 at) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(
-          &map),
-      "r"(at.x), "r"(at.y), "r"(at.z), "l"(cache_policy(true))
-      : "memory");
-}
-
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Box5 at) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;" ::
-          "l"(&map),
-      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v), "l"(cache_policy(true))
       : "memory");
 }
 

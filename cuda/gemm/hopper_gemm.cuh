@@ -14,20 +14,21 @@
 
 namespace sglang {
 
-constexpr int kPrefetchedSteps = 4;
-
 // The rows and the columns are the input's and the weight's, in the order that `form` says.
 template <typename T, typename X>
 struct DenseJob {
   static constexpr bool kScaled = std::is_same_v<X, Fp8>;
+  static constexpr int kColumns = kScaled ? kWideColumns : kMostColumns;
+  static constexpr bool kStoresAtOnce = false;
 
   const Tiling& tiling;
   const Split& split;
-  const TileStorer storer;
+  ResultHandover& handover;
   const T* bias;
   Scales of_rows, of_columns;
   int row_count, column_count;
   float scale;
+  bool has_residual;
   uint32_t parity = 0;
 
   // These are for consume_tiles.
@@ -40,11 +41,11 @@ struct DenseJob {
   __device__ __forceinline__ RowFactors start(const Tile& tile) const {
     const int2 own = rows_of_sums(tile, row_count, gated());
     RowFactors factors{{}, {}, has_factors()};
-    if (kScaled) factors.scales.rows = {of_rows, own, split.first_step};
+    if (kScaled)
+      factors.scales = {{of_rows, own.x, split.first_step}, {of_rows, own.y, split.first_step}};
     if (has_blocks()) {
-      const int first = min(tile.first_column, column_count - 1);
-      factors.scales.halves = {
-          of_columns, {first, min(first + kScaleGroup, column_count - 1)}, split.first_step};
+      const int column = tile.first_column + threadIdx.x % 2 * kScaleGroup;
+      factors.scales.half = {of_columns, min(column, column_count - 1), split.first_step};
     }
     if (bias && tiling.form != kTokenRows) {
       factors.biases = {early_scale() * float(bias[own.x]), early_scale() * float(bias[own.y])};
@@ -52,38 +53,26 @@ struct DenseJob {
     return factors;
   }
 
-  __device__ __forceinline__ void finish(const Tile&, TileSums& totals, uint32_t batch,
-                                         const RowFactors& factors) {
-    storer.handover.prepared.wait(parity);
+  __device__ __forceinline__ void finish(const Tile&, float (&totals)[kColumns / 2],
+                                         const ResultPlaces& places, const RowFactors& factors) {
+    handover.prepared.wait(parity);
     with_constant<kTokenRows, kGatedRows>(tiling.form, [&](auto form) {
-      stage_batch<Form(form.value), T>(totals, batch, factors, storer.handover, storer.strips,
-                                       storer.residual);
+      stage_results<Form(form.value), T>(totals, places, factors, handover, has_residual);
     });
     fence_async_proxy();
-    storer.handover.staged.arrive();
+    handover.staged.arrive();
     parity ^= 1;
   }
 
-  // The storing warp's work for a tile.
-  __device__ __forceinline__ void store(const Tile& tile) {
+  // The storing warp calls this.
+  __device__ __forceinline__ void write_column_factors(const Tile& tile) const {
 #pragma unroll 4
     for (int i = threadIdx.x % kWarp; (has_factors() || gated()) && i < tile.columns; i += kWarp) {
       const int column = tile.first_column + i;
       const float second = tiling.form == kTokenRows && bias ? scale * float(bias[column])
                            : gated()                         ? scale
                                                              : 0;
-      storer.handover.factors[i] = {early_scale() * (kScaled ? of_columns.of_row(column) : 1),
-                                    second};
-    }
-    for (uint32_t left = split.strips_of(tile); left; parity ^= 1) {
-      const uint32_t batch = take_batch(left, tiling.staged_strips);
-      storer.handover.prepared.arrive();
-      if (elect_one_lane()) {
-        storer.prepare(tile, batch);
-        storer.handover.staged.wait(parity);
-        storer.store(tile, batch);
-      }
-      __syncwarp();
+      handover.factors[i] = {early_scale() * (kScaled ? of_columns.of_row(column) : 1), second};
     }
   }
 
@@ -129,14 +118,14 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
   auto job_of = [&](int consumer) -> DenseJob<T, X> {
     return {tiling,
             split,
-            {out, has_residual ? &residual : nullptr, form, consumer, memory.results[consumer],
-             memory.strips(tiling, consumer)},
+            memory.results[consumer],
             bias,
             {rows_scales, rows_row_stride, rows_group_stride, rows_row_shift},
             {columns_scales, columns_row_stride, columns_group_stride, columns_row_shift},
             row_count,
             column_count,
-            scale};
+            scale,
+            has_residual != 0};
   };
   cluster_size() > 1 ? sync_cluster() : __syncthreads();
 
@@ -161,20 +150,14 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
     }
     outlive_partners(stages, tiling);
   } else {
-#ifndef NOPREFETCH
-    if (warp == 3 && streams_weight && elect_one_lane()) {
-      const OperandLoader<X> weight(tiling, form == kTokenRows ? columns : rows,
-                                    form != kTokenRows);
-#pragma unroll 1
-      for (int step = 0; step < min(kPrefetchedSteps, split.steps); ++step)
-        weight.prefetch(tile, split.first_step + step);
-    }
-    __syncwarp();
-#endif
-    auto job = job_of(warp - 2);
+    TileStorer storer{memory, tiling, out, has_residual ? &residual : nullptr, warp - 2};
+    TileStages last(memory, tiling);
+    last.advance_by(split.steps - 1);
     await_predecessor();
-    for (;; tile = own_tile(index += cluster_count())) {
-      job.store(tile);
+    for (;; tile = own_tile(index += cluster_count()), last.advance_by(split.steps)) {
+      const ResultPlaces places(memory, tiling, last, split.strips_of(tile), storer.consumer);
+      job_of(storer.consumer).write_column_factors(tile);
+      if (places.strips) storer.serve(tile, places, last.stage());
       if (tile.is_last) break;
     }
     STAMP(7);

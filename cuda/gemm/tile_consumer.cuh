@@ -26,18 +26,17 @@ __device__ __forceinline__ int2 rows_of_sums(const Tile& tile, int count, bool g
 }
 
 // Each part of this is a pass of its own over the strips, so that the code that runs is contiguous.
-template <Form kForm, typename T>
-__device__ __forceinline__ void stage_batch(TileSums& totals, uint32_t batch,
-                                            const RowFactors& factors,
-                                            const ResultHandover& handover, Strip* strips,
-                                            bool has_residual) {
+template <Form kForm, typename T, int kSize>
+__device__ __forceinline__ void stage_results(float (&totals)[kSize], const ResultPlaces& places,
+                                              const RowFactors& factors,
+                                              const ResultHandover& handover, bool has_residual) {
   auto factors_of = [&](int strip, int i) {
     const int column = strip * kStripColumns + i / 4 * 8 + threadIdx.x % 4 * 2;
     const auto both = load<4>(&handover.factors[column].x);
     return float2{both[i % 2 * 2], both[i % 2 * 2 + 1]};
   };
   if (factors.matter) {
-    each_strip(totals, batch, [&](int strip, float* sums) {
+    each_strip(totals, places.strips, [&](int strip, float* sums) {
 #pragma unroll
       for (int i = 0; i < kStripColumns / 2; ++i) {
         const float2 column = factors_of(strip, i);
@@ -47,7 +46,7 @@ __device__ __forceinline__ void stage_batch(TileSums& totals, uint32_t batch,
     });
   }
   if (kForm == kGatedRows) {
-    each_strip(totals, batch, [&](int strip, float* sums) {
+    each_strip(totals, places.strips, [&](int strip, float* sums) {
 #pragma unroll
       for (int j = 0; j < kStripColumns / 4; ++j) {
         const int i = j / 2 * 4 + j % 2;
@@ -60,17 +59,17 @@ __device__ __forceinline__ void stage_batch(TileSums& totals, uint32_t batch,
   auto each_eight = [&](auto visit) {
     const int warp = threadIdx.x / kWarp % 4, lane = threadIdx.x % kWarp;
     const int line = lane % 8, half = lane / 8 % 2;
-    Strip* strip = strips;
-    each_strip(totals, batch, [&](int, float* sums) {
+    int place = 0;
+    each_strip(totals, places.strips, [&](int, float* sums) {
 #pragma unroll
       for (int i = 0; i < (kForm == kGatedRows ? 1 : 2); ++i) {
         const int eight = 2 * i + lane / 16;
         const int vector = kForm == kTokenRows    ? (16 * warp + 8 * half + line) * 4 + eight
                            : kForm == kWeightRows ? (8 * eight + line) * 8 + 2 * warp + half
                                                   : lane * 4 + warp;
-        visit(sums + 8 * i, strip->at(vector, kForm == kWeightRows));
+        visit(sums + 8 * i, places[place].at(vector, kForm == kWeightRows));
       }
-      ++strip;
+      ++place;
     });
   };
   constexpr bool kTransposed = kForm != kTokenRows;
@@ -88,14 +87,16 @@ __device__ __forceinline__ void stage_batch(TileSums& totals, uint32_t batch,
 }
 
 // `job` has what differs between dense and grouped products. It gives each tile's RowFactors, and
-// takes each batch of strips from the sums to the output.
+// takes its results from the sums to the output.
 template <typename X, typename Job>
 __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& tiling,
                                               const Split& split, int consumer, Job job) {
   TileStages stages(memory, tiling);
+  const StageReleaser releaser(memory, tiling);
   Tile tile;
+  uint32_t read_parity = 0;
   do {
-    TileSums totals = {};
+    float totals[Job::kColumns / 2] = {};
     stages.await();
     STAMP(3);
     tile = stages.tile();
@@ -104,14 +105,20 @@ __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& 
       *field = uniform(*field);
     }
     const RowFactors factors = job.start(tile);
-    TileMultiplier(memory, stages, tile, consumer, tiling.sharing_blocks(), job.gathers())
+    TileMultiplier(memory, stages, tile, consumer, releaser, job.gathers())
         .multiply<X>(totals, job.columns_to_multiply(tile), split.steps_of(tile), factors.scales);
     STAMP(4);
+    const ResultPlaces places(memory, tiling, stages, split.strips_of(tile), consumer);
+    releaser.release(stages.stage(), !places.borrowed);
+    if (places.borrowed) {
+      memory.stage_read.arrive_as_warp();
+      memory.stage_read.wait(read_parity), read_parity ^= 1;
+    }
     if (split.blocks > 1) add_splits(memory, split, tile, totals);
     STAMP(5);
-    for (uint32_t left = split.strips_of(tile); left;) {
-      job.finish(tile, totals, take_batch(left, tiling.staged_strips), factors);
-    }
+    if (places.strips) job.finish(tile, totals, places, factors);
+    releaser.release(stages.stage(), places.borrowed && Job::kStoresAtOnce);
+    stages.advance();
     STAMP(6);
   } while (!tile.is_last);
 }

@@ -74,12 +74,6 @@ class OperandLoader {
                              expert_of(tile));
   }
 
-  // The L2 cache is coherent, so this is safe even while another kernel writes the operand.
-  __device__ __forceinline__ void prefetch(const Tile& tile, int step) const {
-    gated_ ? prefetch_box(map_, Box5{step * kDepth, 0, 0, first_of(tile) >> 4, 0})
-           : prefetch_box(map_, int3{step * kDepth, first_of(tile), 0});
-  }
-
  private:
   static constexpr int kDepth = kPanelRowBytes / sizeof(X);
 

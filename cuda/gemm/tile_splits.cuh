@@ -6,14 +6,16 @@
 
 namespace sglang {
 
+template <int kSize>
 __device__ __forceinline__ void add_splits(GemmMemory& memory, const Split& split, const Tile& tile,
-                                           TileSums& totals) {
+                                           float (&totals)[kSize]) {
   using Part = float4[kStripColumns / 8][kGemmConsumers * kWarpgroup];
   Part* parts = reinterpret_cast<Part*>(memory.space);
   const int thread = threadIdx.x - kWarpgroup, others = split.blocks - 1;
   const uint32_t own = split.strips_of(tile);
   if (thread == 0) memory.gathered.arrive_expecting(__popc(own) * others * sizeof(Part));
-  if (thread % kWarp < split.blocks) arrive_in_block(thread % kWarp, memory.all_multiplied);
+  const int lane = thread % kWarp;
+  arrive_in_cluster(address_in_block(min(lane, others), &memory.all_multiplied), lane <= others);
   memory.all_multiplied.wait(0);
 
   int owner = 0, round = 0;

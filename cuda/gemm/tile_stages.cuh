@@ -1,6 +1,6 @@
 // The shared memory of Hopper's tiled products, dense and grouped.
 //
-// A tile is 128 rows of one operand by up to 256 rows of the other, which are its columns. Either
+// A tile is 128 rows of one operand by up to 320 rows of the other, which are its columns. Either
 // operand may be the weights. The plan chooses the columns, so the sizes here are run-time values.
 #pragma once
 
@@ -9,7 +9,10 @@
 
 namespace sglang {
 
-constexpr int kGemmRows = 128, kMostColumns = 256, kColumnStep = 16;
+constexpr int kGemmRows = 128, kColumnStep = 16;
+// Only a dense product of 16-bit matrices has the registers for more than one instruction's
+// columns.
+constexpr int kWideColumns = 256, kMostColumns = 320;
 constexpr int kGemmConsumers = 2, kConsumerShare = kGemmRows / kGemmConsumers;
 // A result is finished, and divided among the blocks that split it, in strips of so many columns.
 constexpr int kStripColumns = 32, kMostStrips = kMostColumns / kStripColumns;
@@ -51,23 +54,6 @@ __device__ __forceinline__ uint32_t strips_in(const Tile& tile) {
   return (1 << ceil_div<unsigned>(tile.columns, kStripColumns)) - 1;
 }
 
-// Takes the strips to stage together out of `left`. The last batch is the full one, since only
-// that one is stored while nobody waits.
-__device__ __forceinline__ uint32_t take_batch(uint32_t& left, int capacity) {
-  uint32_t batch = left;
-  int count = __popc(left);
-  left = 0;
-#pragma unroll 1
-  for (; count > capacity; count -= capacity) {
-#pragma unroll 1
-    for (int i = 0; i < capacity; ++i) {
-      const uint32_t last = 1u << 31 - __clz(batch);
-      batch ^= last, left |= last;
-    }
-  }
-  return batch;
-}
-
 // This block's part of a tile: a range of panels to multiply, and some strips to finish.
 struct Split {
   int rank = 0, blocks = 1, first_step = 0, steps;
@@ -95,7 +81,8 @@ struct ResultHandover {
   // A column's scale, and then its bias if the rows are tokens, or its last factor if gated.
   float2 factors[kMostColumns];
   // In a grouped product, each column's row of the output, or -1.
-  int tokens[kMostColumns];
+  int tokens[kWideColumns];
+  // In a dense product, these pass the strips between the consumer and the warp that stores them.
   Barrier prepared, staged;
 };
 
@@ -110,7 +97,7 @@ struct alignas(1024) Strip {
 };
 
 struct GemmMemory {
-  static constexpr int kMostStages = 12, kSpace = 220;
+  static constexpr int kMostStages = 12, kSpace = 219;
 
   // The stages, and after them each consumer's strips. The unit is 1 KiB.
   Panel<8> space[kSpace];
@@ -118,7 +105,7 @@ struct GemmMemory {
   Tile tiles[kMostStages];
   ResultHandover results[kGemmConsumers];
   Ring<kMostStages> ring;
-  Barrier all_multiplied, gathered;
+  Barrier stage_read, all_multiplied, gathered;
 
   // A whole warp calls this, before a __syncthreads().
   __device__ __forceinline__ void init(int loaders, const Tiling& tiling) {
@@ -131,13 +118,9 @@ struct GemmMemory {
       results[lane].prepared.init(kWarp + 1);
       results[lane].staged.init(kWarpgroup);
     }
-    if (lane == 0) all_multiplied.init(warps * cluster_size()), gathered.init(1);
+    if (lane == 0)
+      stage_read.init(warps), all_multiplied.init(warps * cluster_size()), gathered.init(1);
     publish_barriers();
-  }
-
-  __device__ __forceinline__ Strip* strips(const Tiling& tiling, int consumer) {
-    Panel<8>* end = space + tiling.stages * unsigned(kGemmRows + tiling.columns) / 8;
-    return reinterpret_cast<Strip*>(end) + consumer * tiling.staged_strips;
   }
 };
 
@@ -160,10 +143,10 @@ class TileStages {
   __device__ __forceinline__ bool has_arrived() const {
     return memory_.ring.filled[at_.stage].has_ended(at_.parity);
   }
-  __device__ __forceinline__ Barrier& emptied() const { return memory_.ring.emptied[at_.stage]; }
-  __device__ __forceinline__ void advance() {
-    offset_ += size_;
-    if (++at_.stage == count_) at_.stage = offset_ = 0, at_.parity ^= 1;
+  __device__ __forceinline__ int stage() const { return at_.stage; }
+  __device__ __forceinline__ void advance(bool wanted = true) {
+    offset_ += wanted ? size_ : 0;
+    if ((at_.stage += wanted) == count_) at_.stage = offset_ = 0, at_.parity ^= 1;
   }
   __device__ __forceinline__ void advance_by(unsigned steps) {
     const unsigned laps = (at_.stage + steps) / count_;
@@ -175,6 +158,48 @@ class TileStages {
   GemmMemory& memory_;
   int size_, count_, offset_ = 0;
   Cursor<GemmMemory::kMostStages> at_;
+};
+
+// Blocks that share an operand write to each other's stages, so each releases those of all.
+class StageReleaser {
+ public:
+  // A warp may release for several.
+  __device__ __forceinline__ StageReleaser(GemmMemory& memory, const Tiling& tiling,
+                                           int warps = 1) {
+    const int block = threadIdx.x % kWarp / warps, blocks = tiling.sharing_blocks();
+    takes_part_ = block < blocks;
+    barriers_ =
+        address_in_block(takes_part_ && blocks > 1 ? block : cluster_rank(), memory.ring.emptied);
+  }
+
+  __device__ __forceinline__ void release(int stage, bool wanted = true) const {
+    arrive_in_cluster(barriers_ + stage * sizeof(Barrier), takes_part_ && wanted);
+  }
+
+ private:
+  uint32_t barriers_;
+  bool takes_part_;
+};
+
+// Where a consumer's results wait to be stored. Those that do not fit its own strips borrow half of
+// the stage of the tile's last step, which is released only when they have left.
+struct ResultPlaces {
+  // The strips of the tile, and how many of the first ones are in the borrowed stage.
+  uint32_t strips;
+  int borrowed;
+  Strip *in_stage, *own;
+
+  __device__ __forceinline__ ResultPlaces(GemmMemory& memory, const Tiling& tiling,
+                                          const TileStages& last, uint32_t strips, int consumer)
+      : strips(strips), borrowed(max(__popc(strips) - tiling.staged_strips, 0)) {
+    Panel<8>* end = memory.space + tiling.stages * unsigned(kGemmRows + tiling.columns) / 8;
+    in_stage = reinterpret_cast<Strip*>(&last.rows(0)) + consumer * borrowed;
+    own = reinterpret_cast<Strip*>(end) + consumer * tiling.staged_strips - borrowed;
+  }
+
+  __device__ __forceinline__ Strip& operator[](int place) const {
+    return (place < borrowed ? in_stage : own)[place];
+  }
 };
 
 }  // namespace sglang

@@ -34,11 +34,12 @@ struct Slots {
 template <typename T, typename X>
 struct GroupedJob {
   static constexpr bool kScaled = std::is_same_v<X, Fp8>;
+  static constexpr int kColumns = kWideColumns;
+  static constexpr bool kStoresAtOnce = true;
 
   const Split& split;
   const Slots slots;
   ResultHandover& handover;
-  Strip* strips;
   T* out;
   const float *pair_weights, *input_scales;
   Scales of_weights;
@@ -47,7 +48,6 @@ struct GroupedJob {
   bool has_sorted_input, sorts_output;
   // Those of the columns t and t + 128, for the consumer's thread t.
   int own_pairs[2];
-  bool has_tables;
 
   // These are for consume_tiles.
   __device__ __forceinline__ bool gathers() const { return !has_sorted_input; }
@@ -58,27 +58,30 @@ struct GroupedJob {
   __device__ __forceinline__ RowFactors start(const Tile& tile) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) own_pairs[i] = slots.unchecked(tile, own_column(i));
-    has_tables = false;
     RowFactors factors{{}, {}, kScaled};
     if (kScaled) {
       Scales own = of_weights;
       own.data += max(tile.expert, 0) * scales_expert_stride;
-      factors.scales.rows = {own, rows_of_sums(tile, outputs, pair_weights), split.first_step};
+      const int2 rows = rows_of_sums(tile, outputs, pair_weights);
+      factors.scales = {{own, rows.x, split.first_step}, {own, rows.y, split.first_step}};
     }
     return factors;
   }
 
-  __device__ __forceinline__ void finish(const Tile& tile, TileSums& totals, uint32_t batch,
-                                         const RowFactors& factors) {
-    sync();  // the last batch has been stored
-    if (!has_tables) fill_tables(tile);
+  __device__ __forceinline__ void finish(const Tile& tile, float (&totals)[kColumns / 2],
+                                         const ResultPlaces& places, const RowFactors& factors) {
+    sync();  // the last tile has been stored
+    fill_tables(tile);
     if (pair_weights) {
-      stage_batch<kGatedRows, T>(totals, batch, factors, handover, strips, false);
-      sync(), store<true>(tile, batch);
+      stage_results<kGatedRows, T>(totals, places, factors, handover, false);
+      sync(), store<true>(tile, places);
     } else {
-      stage_batch<kWeightRows, T>(totals, batch, factors, handover, strips, false);
-      sync(), store<false>(tile, batch);
+      stage_results<kWeightRows, T>(totals, places, factors, handover, false);
+      sync(), store<false>(tile, places);
     }
+    if (!places.borrowed) return;
+    fence_async_proxy();  // TMA will overwrite what was just read
+    __syncwarp();
   }
 
  private:
@@ -88,7 +91,6 @@ struct GroupedJob {
   __device__ __forceinline__ void sync() const { named_sync(1 + consumer, kWarpgroup); }
 
   __device__ __forceinline__ void fill_tables(const Tile& tile) {
-    has_tables = true;
     float2 factors[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -106,21 +108,22 @@ struct GroupedJob {
   }
 
   template <bool kGated>
-  __device__ __forceinline__ void store(const Tile& tile, uint32_t batch) const {
+  __device__ __forceinline__ void store(const Tile& tile, const ResultPlaces& places) const {
     constexpr int kRowVectors = kGated ? 4 : 8, kOwn = kGated ? 1 : 2;
     const int thread = threadIdx.x % kWarpgroup;
     const int output =
         (tile.first_row + kConsumerShare * consumer >> kGated) + thread % kRowVectors * 8;
     if (output >= outputs) return;
+    int place = 0;
 #pragma unroll 2
-    for (Strip* strip = strips; batch; batch &= batch - 1, ++strip) {
-      const int column = (__ffs(batch) - 1) * kStripColumns + thread / kRowVectors;
+    for (uint32_t left = places.strips; left; left &= left - 1, ++place) {
+      const int column = (__ffs(left) - 1) * kStripColumns + thread / kRowVectors;
       int tokens[kOwn];
       uint4 values[kOwn];
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         tokens[i] = handover.tokens[column + i * kColumnStep];
-        values[i] = tile.expert < 0 ? uint4{} : strip->at(thread + i * kWarpgroup, !kGated);
+        values[i] = tile.expert < 0 ? uint4{} : places[place].at(thread + i * kWarpgroup, !kGated);
       }
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
@@ -172,7 +175,6 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
         GroupedJob<T, X>{split,
                          slots,
                          memory.results[consumer],
-                         memory.strips(tiling, consumer),
                          out,
                          pair_weights,
                          input_scales,
@@ -196,11 +198,11 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
   };
   auto look_up = [&](Tile& tile) {
     const int expert = expert_ids[unsigned(tile.first_column) / block_size];
-    int own[kMostColumns / kWarp], columns = 1;
+    int own[kWideColumns / kWarp], columns = 1;
 #pragma unroll
-    for (int i = 0; i < kMostColumns / kWarp; ++i) own[i] = slots.unchecked(tile, i * kWarp + lane);
+    for (int i = 0; i < kWideColumns / kWarp; ++i) own[i] = slots.unchecked(tile, i * kWarp + lane);
 #pragma unroll
-    for (int i = 0; i < kMostColumns / kWarp; ++i) {
+    for (int i = 0; i < kWideColumns / kWarp; ++i) {
       if (slots.checked(own[i]) >= 0) columns = i * kWarp + lane + 1;
     }
     tile.columns = __reduce_max_sync(kAllLanes, columns);

@@ -28,7 +28,7 @@ class PairGatherer {
     const uint32_t to =
         shared_address(&stages.columns(first_column()).chunk(first_column() % 8, chunk()));
 #pragma unroll
-    for (int first = 0; first < kMostColumns / 16; first += kBatch) {
+    for (int first = 0; first < kWideColumns / 16; first += kBatch) {
       if (16 * first >= columns) break;
       // The addresses come first, or each copy would wait for the last one's registers.
       int starts[kBatch];

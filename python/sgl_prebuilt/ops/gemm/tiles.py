@@ -8,12 +8,15 @@ from sgl_prebuilt.ops.common.rows import ceil_div
 from sgl_prebuilt.runtime.tensor_map import TensorMapFields
 from sgl_prebuilt.runtime.tensors import Layout
 
-ROWS, MOST_COLUMNS, COLUMN_STEP, STRIP_COLUMNS = 128, 256, 16, 32
+ROWS, COLUMN_STEP, STRIP_COLUMNS = 128, 16, 32
+#: Only a dense product of 16-bit matrices can have more than the first.
+WIDE_COLUMNS, MOST_COLUMNS = 256, 320
 #: How many blocks can split a tile's depth.
 SPLITS = 1, 2, 3, 4, 6, 8
 #: In KiB: the shared memory for stages and strips, and one strip for each consumer.
-_SPACE, _STRIPS = 220, 8
-_LEAST_STAGES, _MOST_STAGES = 4, 12
+_SPACE, _STRIPS = 219, 8
+#: With so many stages, one more is not worth making the results borrow one.
+_ENOUGH_STAGES, _MOST_STAGES = 6, 12
 
 
 class Form(IntEnum):
@@ -55,10 +58,18 @@ class Tiling(NamedTuple):
         )
 
     def memory(self) -> tuple[int, int]:
-        """The stages and the strips. There is room for a whole result if the stages allow."""
-        stage = (ROWS + self.columns) // 8
-        strips = max(ceil_div(self.columns, STRIP_COLUMNS * self.split), 2)
-        stages = min(max((_SPACE - _STRIPS * strips) // stage, _LEAST_STAGES), _MOST_STAGES)
+        """The stages, and each consumer's own strips. It may borrow half a stage for the rest."""
+        stage, strips = (
+            (ROWS + self.columns) // 8,
+            ceil_div(self.columns, STRIP_COLUMNS * self.split),
+        )
+
+        def stages_beside(own_strips: int) -> int:  # two also take reads past an edge tile
+            return (_SPACE - _STRIPS * max(own_strips, 2)) // stage
+
+        stages = min(stages_beside(strips), _MOST_STAGES)
+        if stages < _ENOUGH_STAGES and self.split == 1:  # a split's parts fill the stages
+            stages = min(stages_beside(strips - stage // _STRIPS), _ENOUGH_STAGES)
         return stages, (_SPACE - stages * stage) // _STRIPS
 
     def launch_arguments(

@@ -11,6 +11,7 @@ from sgl_prebuilt.ops.gemm.tiles import (
     ROWS,
     SPLITS,
     STRIP_COLUMNS,
+    WIDE_COLUMNS,
     Form,
     Tiling,
 )
@@ -40,30 +41,37 @@ def tilings(sizes: Sizes, multiprocessors: int) -> Iterator[Tiling]:
     for form in [Form.TOKENS] if sizes.has_token_groups else forms:
         (rows, total), last_across = sizes.extents(form), 0
         step = STRIP_COLUMNS if form == Form.TOKENS else COLUMN_STEP
-        for columns in range(step, MOST_COLUMNS + 1, step):
+        for columns in range(step, (WIDE_COLUMNS if sizes.is_fp8 else MOST_COLUMNS) + 1, step):
             if sizes.has_weight_blocks and form == Form.TOKENS and columns.bit_count() > 1:
                 continue  # each half of a tile must lie in one block of scales
             down, across = ceil_div(rows, ROWS), ceil_div(total, columns)
             if across == last_across:
                 continue  # narrower tiles are as few
             last_across = across
-            for split in SPLITS:
+            for split in SPLITS if columns <= WIDE_COLUMNS else ():
                 if split == 1 or (
-                    split * down * across <= multiprocessors and split <= sizes.steps
+                    down * across <= Tiling(form, columns, split=split).places(multiprocessors)
+                    and split <= sizes.steps
                 ):
                     yield Tiling(form, columns, split=split)
             for tall, wide in _CLUSTERS:
                 tiling = Tiling(form, columns, tall, wide)
                 blocks = tiling.down(rows) * tiling.across(total) * tall * wide
-                fits = tall * wide == 2 or blocks <= multiprocessors
-                if fits and tall <= down and wide <= across and columns % (8 * tall) == 0:
+                fits = tall * wide == 2 or blocks <= tiling.places(multiprocessors) * tiling.cluster
+                if (
+                    fits
+                    and tall <= down
+                    and wide <= across
+                    and columns % (8 * tall) == 0
+                    and columns <= tall * WIDE_COLUMNS
+                ):
                     yield tiling
 
 
 def nanoseconds(sizes: Sizes, tiling: Tiling, multiprocessors: int) -> float:
     form, columns, tall, wide, split = tiling
     rows, total = sizes.extents(form)
-    tiles, places = tiling.down(rows) * tiling.across(total), multiprocessors // tiling.cluster
+    tiles, places = tiling.down(rows) * tiling.across(total), tiling.places(multiprocessors)
     waves = ceil_div(tiles, places)
     loaded = 128 * (ROWS / wide + columns / tall)
     step = max(2.4 * columns, 150, loaded * tiles * tiling.cluster / waves / 7500)

@@ -9,8 +9,8 @@ from sgl_prebuilt.ops.common.rows import ceil_div, extent
 from sgl_prebuilt.ops.gemm.fp8_inputs import plan_rounding
 from sgl_prebuilt.ops.gemm.tiles import (
     COLUMN_STEP,
-    MOST_COLUMNS,
     SPLITS,
+    WIDE_COLUMNS,
     Form,
     Tiling,
 )
@@ -24,9 +24,9 @@ _BAND = 7
 #: A split must have this many panels to be worth adding up.
 _LEAST_SPLIT_STEPS = 3
 #: From this many pairs for each expert, the L2 cache's bandwidth limits a product that gathers.
-_MANY_PAIRS = 128
-#: From this intermediate size, the first product gains more by sorted rows than sorting them costs.
-_WIDE_EXPERT = 512
+_MANY_PAIRS = 192
+#: From these intermediate sizes, sorted rows gain more than they cost in each product.
+_SORTS_FIRST, _SORTS_SECOND = 1536, 384
 
 
 class _Rows(Enum):
@@ -53,9 +53,9 @@ def suits_hopper(
 def hopper_block_size(tokens: int, pairs: int, experts: int) -> int:
     """Padding is not multiplied, so this only divides an expert's pairs evenly among few blocks."""
     mean = pairs / experts
-    likely = min(mean + 2 * math.sqrt(mean), tokens)
-    blocks = math.ceil(likely / MOST_COLUMNS)
-    wanted = likely / blocks if blocks > 1 else min(1.25 * mean + 32, tokens, MOST_COLUMNS)
+    spread = math.sqrt(mean)
+    blocks = math.ceil((mean + spread / 2) / WIDE_COLUMNS)
+    wanted = min((mean + 3 * spread + COLUMN_STEP) / blocks, tokens, WIDE_COLUMNS)
     return math.ceil(wanted / COLUMN_STEP) * COLUMN_STEP
 
 
@@ -64,11 +64,11 @@ def plan_hopper_experts(
 ) -> Plan:
     """Both products, with `silu(gate) * up * pair_weights` between them. Those are fp32."""
     (pairs, intermediate), experts = first.out.shape, first.weights.shape[0]
-    if pairs < _MANY_PAIRS * experts:
+    if pairs < _MANY_PAIRS * experts or intermediate < _SORTS_SECOND:
         return _plan(planner, first, pairs, pair_weights) + _plan(planner, second, pairs)
     by_slot = planner.scratch(first.out.dtype, first.sorted_ids.shape[0], intermediate)
     first, second = first._replace(out=by_slot), second._replace(input=by_slot)
-    rows = _Rows.SORTED_FIRST if intermediate >= _WIDE_EXPERT else _Rows.GATHERED
+    rows = _Rows.SORTED_FIRST if intermediate >= _SORTS_FIRST else _Rows.GATHERED
     return (
         *_plan(planner, first, pairs, pair_weights, rows, sorts_output=True),
         *_plan(planner, second, pairs, None, _Rows.SORTED),
@@ -127,7 +127,7 @@ def _plan(
 
 
 def _tiling(product: GroupedProduct, form: Form, gathers: bool, multiprocessors: int) -> Tiling:
-    columns = next(n for n in range(MOST_COLUMNS, 0, -COLUMN_STEP) if product.block_size % n == 0)
+    columns = next(n for n in range(WIDE_COLUMNS, 0, -COLUMN_STEP) if product.block_size % n == 0)
     _, rows, width = product.weights.shape
     if not gathers:
         return Tiling(form, columns, tall=2)
