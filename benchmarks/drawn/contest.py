@@ -1,12 +1,13 @@
 """Checks and times an op and its peers on the same inputs."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from benchmarks.common.timing import copies_past_l2, device_us
+from benchmarks.common.timing import copies_past_l2, device_us, synchronize
 
 OURS = "ours"
 #: It gets the number of a copy of the inputs. The copies keep each other out of the cache.
@@ -57,7 +58,12 @@ def checked(contest: Contest) -> tuple[dict[str, Entrant], dict[str, str]]:
 
 
 def microseconds(entrant: Entrant, copies: int, least: float) -> float:
-    """`least` is a bound on the time. Long calls are made less often, or the clock would drop."""
+    """`least` is a bound on the time. Long calls draw enough power to lower the clock.
+
+    So they are made less often, and each entrant starts after the same rest.
+    """
+    synchronize()
+    time.sleep(min(least / 2000, 0.1))
     launches = copies * max(1, min(20, round(1000 / least)) // copies)
     return device_us([partial(entrant, copy) for copy in range(copies)], launches, repeats=5)
 

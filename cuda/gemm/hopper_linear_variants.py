@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 
 from sgl_prebuilt.build import CudaKernel, Excluded, Target, Variant
@@ -15,24 +16,23 @@ def shared_bytes(panels: int, tokens: int, split: int, stages: int) -> int:
     return size + -size % 1024
 
 
-def shapes(dtype: str) -> Iterator[tuple[str, int, int, int]]:
-    """What is FP8, the tokens, the stages, and the blocks that the registers of an SM allow."""
-    for tokens, stages in product(range(8, 65, 8), (4, 6, 8)):
-        yield "", tokens, stages, 4 if tokens <= 32 else 3
-        if tokens % 16 == 0:
-            yield "w8a8_", tokens, stages, {48: 3, 64: 2}.get(tokens, 4)
-        if tokens in (8, 16, 32):
-            yield "w8a16_", tokens, stages, {8: 4 if dtype == "bf16" else 3, 16: 3}.get(tokens, 2)
+def shapes(dtype: str, fp8: str, most: int) -> Iterator[tuple[int, int, int]]:
+    """The tokens, the stages, and the blocks that the registers of an SM allow."""
+    for tokens, stages in product((most - 8, most), (4, 6, 8)):
+        if not fp8:
+            yield tokens, stages, 4 if tokens <= 32 else 3
+        elif fp8 == "_w8a8" and tokens == most:
+            yield tokens, stages, {48: 3, 64: 2}.get(tokens, 4)
+        elif fp8 == "_w8a16" and tokens != 24:
+            yield tokens, stages, {8: 4 if dtype == "bf16" else 3, 16: 3}.get(tokens, 2)
 
 
-def variants(target: Target) -> Iterator[Variant | Excluded]:
-    typed = ((dtype, shape) for dtype in ("bf16", "fp16") for shape in shapes(dtype))
-    for (dtype, shape), split in product(typed, (1, 2, 4, 8)):
-        fp8, tokens, stages, resident = shape
-        name = f"{dtype}_{fp8}tokens{tokens}_split{split}_stages{stages}"
-        input = "fp8e4nv" if fp8 == "w8a8_" else dtype
+def variants(dtype: str, fp8: str, most: int, target: Target) -> Iterator[Variant | Excluded]:
+    for (tokens, stages, resident), split in product(shapes(dtype, fp8, most), (1, 2, 4, 8)):
+        name = f"tokens{tokens}_split{split}_stages{stages}"
+        input = "fp8e4nv" if fp8 == "_w8a8" else dtype
         if (
-            shared := shared_bytes(2 if fp8 == "w8a16_" else 1, tokens, split, stages)
+            shared := shared_bytes(2 if fp8 == "_w8a16" else 1, tokens, split, stages)
         ) > MAX_SHARED:
             continue
         if target.capability != 90:
@@ -64,4 +64,17 @@ def variants(target: Target) -> Iterator[Variant | Excluded]:
         )
 
 
-KERNELS = [CudaKernel("hopper_linear", "hopper_linear.cuh", variants, fuse_multiply_add=True)]
+def kernel(dtype: str, fp8: str, most: int) -> CudaKernel:
+    """A first call checks and loads all of a kernel's variants, so each kernel has only a few."""
+    name = f"hopper_linear_{dtype}{fp8}_{most}"
+    own = partial(variants, dtype, fp8, most)
+    return CudaKernel(
+        name, "hopper_linear.cuh", own, fuse_multiply_add=True, defines={"hopper_linear": name}
+    )
+
+
+KERNELS = [
+    kernel(dtype, fp8, most)
+    for dtype, fp8, most in product(("bf16", "fp16"), ("", "_w8a8", "_w8a16"), (16, 32, 48, 64))
+    if fp8 != "_w8a16" or most <= 32
+]

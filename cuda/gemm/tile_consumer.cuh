@@ -98,7 +98,6 @@ __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& 
   do {
     float totals[Job::kColumns / 2] = {};
     stages.await();
-    STAMP(3);
     tile = stages.tile();
     for (int* field :
          {&tile.columns, &tile.expert, &tile.row_skip, &tile.column_skip, &tile.is_last}) {
@@ -107,7 +106,6 @@ __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& 
     const RowFactors factors = job.start(tile);
     TileMultiplier(memory, stages, tile, consumer, releaser, job.gathers())
         .multiply<X>(totals, job.columns_to_multiply(tile), split.steps_of(tile), factors.scales);
-    STAMP(4);
     const ResultPlaces places(memory, tiling, stages, split.strips_of(tile), consumer);
     releaser.release(stages.stage(), !places.borrowed);
     if (places.borrowed) {
@@ -115,11 +113,9 @@ __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& 
       memory.stage_read.wait(read_parity), read_parity ^= 1;
     }
     if (split.blocks > 1) add_splits(memory, split, tile, totals);
-    STAMP(5);
     if (places.strips) job.finish(tile, totals, places, factors);
     releaser.release(stages.stage(), places.borrowed && Job::kStoresAtOnce);
     stages.advance();
-    STAMP(6);
   } while (!tile.is_last);
 }
 

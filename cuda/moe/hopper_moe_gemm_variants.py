@@ -8,7 +8,7 @@ REASON = "it is written for Hopper's wgmma; moe_grouped_gemm serves this target"
 
 def variants(target: Target) -> Iterator[Variant | Excluded]:
     """The sizes of cluster share their code."""
-    for dtype, fp8, blocks in product(("bf16", "fp16"), (False, True), (1, 2, 3, 4, 6, 8)):
+    for dtype, fp8, blocks in product(("bf16", "fp16"), (False, True), (1, 2, 3, 4)):
         name, input = f"{dtype}{'_fp8' * fp8}_cluster{blocks}", "fp8e4nv" if fp8 else dtype
         if target.capability != 90:
             yield Excluded(name, REASON)

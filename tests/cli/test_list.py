@@ -57,5 +57,5 @@ def test_many_exclusions_with_one_reason_take_one_line(capsys):
     main(["list"])
     brief = capsys.readouterr().out
     main(["list", "--kernel", "hopper_moe_gemm"])
-    assert capsys.readouterr().out.count("not for sm_80") == 8
-    assert "not for sm_80: bf16_gated_pairs128 and 7 more: it is written for Hopper" in brief
+    assert capsys.readouterr().out.count("not for sm_80") == 16
+    assert "not for sm_80: bf16_cluster1 and 15 more: it is written for Hopper" in brief

@@ -7,10 +7,7 @@ import re
 
 import pytest
 
-from sgl_prebuilt.build.toolchain import triton_toolchain
-from sgl_prebuilt.pack.flavours import load_matrix
-from sgl_prebuilt.pack.reader import installed_pack
-from support import commands
+from support.machine_code import hopper_code
 
 pytestmark = pytest.mark.toolchain
 
@@ -19,13 +16,7 @@ _EVENTS |= {"fence": r"FENCE\.VIEW\.ASYNC", "arrive": r"SYNCS\.ARRIVE"}
 
 
 def events(kernel, variant):
-    pack = installed_pack()
-    if "sm_90a" not in pack.manifest.targets:
-        pytest.skip("this wheel has no code for Hopper")
-    entry = pack.unit(kernel, "sm_90a").variants[variant]
-    tools = triton_toolchain(load_matrix().triton).path / "triton/backends/nvidia/bin"
-    command = tools / "cuobjdump", "-sass", "-fun", entry.symbol, pack.root / entry.cubin
-    code = commands.run(*command, env={"PATH": str(tools)}).stdout
+    code = hopper_code(kernel, variant)
     pattern = "|".join(f"(?P<{name}>{text})" for name, text in _EVENTS.items())
     return " ".join(match.lastgroup for match in re.finditer(pattern, code))
 
@@ -33,8 +24,8 @@ def events(kernel, variant):
 @pytest.mark.parametrize(
     ("kernel", "variant", "use"),
     [
-        ("hopper_linear", "bf16_w8a16_tokens8_split1_stages4", "mma"),
-        ("hopper_linear", "fp16_w8a16_tokens32_split4_stages4", "mma"),
+        ("hopper_linear_bf16_w8a16_16", "tokens8_split1_stages4", "mma"),
+        ("hopper_linear_fp16_w8a16_32", "tokens32_split4_stages4", "mma"),
         ("hopper_prefill_attention", "bf16_dim128", "stmatrix"),
     ],
 )

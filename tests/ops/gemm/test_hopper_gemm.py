@@ -21,8 +21,8 @@ def draw(seed, request, monkeypatch):
 
     def any_tiling(sizes, multiprocessors):
         choices = list(tilings(sizes, multiprocessors))
-        _, _, *cluster = draw.choice(sorted({(0, 0, *choice[2:]) for choice in choices}))
-        return draw.choice([choice for choice in choices if list(choice[2:]) == cluster])
+        cluster = draw.choice(sorted({choice[2:] for choice in choices}))
+        return draw.choice([choice for choice in choices if choice[2:] == cluster])
 
     monkeypatch.setattr(hopper_gemm, "choose_tiling", any_tiling)
     monkeypatch.setattr(hopper_products, "suits_hopper_linear", lambda *_: False)

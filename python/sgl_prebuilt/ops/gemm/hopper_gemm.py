@@ -4,13 +4,13 @@ from sgl_prebuilt.ops.common.fp8_scales import FP8
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, panel_columns
 from sgl_prebuilt.ops.common.rows import ceil_div
 from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
-from sgl_prebuilt.ops.gemm.tiles import Form, Tiling
+from sgl_prebuilt.ops.gemm.tiles import COLUMN_STEP, Form
 from sgl_prebuilt.ops.gemm.tiling import Sizes, choose_tiling
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensor_map import tensor_map
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
-KERNEL = "hopper_gemm"
+_KERNEL = "hopper_gemm"
 #: The columns of a band. Its tiles run together, and share both operands in the L2 cache.
 _BAND_COLUMNS = 2048
 #: The tokens and outputs that TileStorer copies at a time.
@@ -19,7 +19,7 @@ _RESULT_BOXES = {Form.TOKENS: (64, 32), Form.WEIGHTS: (16, 64), Form.GATED_WEIGH
 
 def suits_hopper_gemm(planner: Planner, product: DenseProduct) -> bool:
     return (
-        bool(planner.device.unit(KERNEL).variants)
+        bool(planner.shipped(_KERNEL, "kSharedBytes"))
         and product.input.dtype is product.weight.dtype
         and fits_panels(product.input, product.weight, product.out, product.residual)
         and product.input_scales.fit_32_bits()
@@ -27,10 +27,10 @@ def suits_hopper_gemm(planner: Planner, product: DenseProduct) -> bool:
     )
 
 
-def sizes_of(product: DenseProduct) -> Sizes:
+def _sizes_of(product: DenseProduct) -> Sizes:
     (tokens, width), weight = product.input.shape, product.weight
     return Sizes(
-        tokens,
+        ceil_div(tokens, COLUMN_STEP) * COLUMN_STEP,  # so that nearby counts share a choice
         weight.shape[0],
         ceil_div(width, panel_columns(weight)),
         weight.dtype is FP8,
@@ -40,10 +40,10 @@ def sizes_of(product: DenseProduct) -> Sizes:
     )
 
 
-def plan_hopper_gemm(planner: Planner, product: DenseProduct, tiling: Tiling | None = None) -> Plan:
+def plan_hopper_gemm(planner: Planner, product: DenseProduct) -> Plan:
     """The product has no norm."""
-    sizes, multiprocessors = sizes_of(product), planner.device.gpu.multiprocessors
-    tiling = tiling or choose_tiling(sizes, multiprocessors)
+    sizes, multiprocessors = _sizes_of(product), planner.device.gpu.multiprocessors
+    tiling = choose_tiling(sizes, multiprocessors)
     operands = [(product.weight, product.weight_scales), (product.input, product.input_scales)]
     of_tokens = tiling.form == Form.TOKENS
     (rows, row_scales), (columns, column_scales) = operands[:: -1 if of_tokens else 1]
@@ -53,7 +53,7 @@ def plan_hopper_gemm(planner: Planner, product: DenseProduct, tiling: Tiling | N
     box = _RESULT_BOXES[tiling.form]
     is_one_wave = down * across <= tiling.places(multiprocessors)
     return (
-        planner.variant(KERNEL, f"{types}_cluster{tiling.cluster}").launch(
+        planner.variant(_KERNEL, f"{types}_cluster{tiling.cluster}").launch(
             (tiling.blocks(down * across, multiprocessors),),
             rows=row_map,
             columns=column_map,
@@ -66,6 +66,7 @@ def plan_hopper_gemm(planner: Planner, product: DenseProduct, tiling: Tiling | N
             has_residual=product.residual is not None,
             bias=product.bias,
             scale=product.scale,
+            constant_weight=product.constant_weight,
             row_count=rows.shape[0] >> product.gated,
             column_count=columns.shape[0],
             **row_scales.launch_arguments("rows"),

@@ -1,6 +1,7 @@
 """Hopper's kernel for a few tokens, which reads the weights once for every 64."""
 
 import functools
+from typing import NamedTuple
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, in_panels, panel_columns
@@ -10,72 +11,112 @@ from sgl_prebuilt.runtime.device import Device
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
-KERNEL = "hopper_linear"
+MOST_TOKENS = 64
+#: For FP8 weights that are widened to the input's type.
+_MOST_WIDENED_TOKENS = 32
 _TILE_ROWS = 64
-_SHAPE = "kTokens", "kSplit", "kStages", "kResidentBlocks"
 #: Bytes of shared memory that the hardware reserves for a block.
 _RESERVED = 1024
 #: A cluster must lie within one group of SMs, so clusters cannot fill every place.
 _USABLE_BY_CLUSTERS = 0.8
 
 
-@functools.lru_cache(1024)
-def _choose_variant(device: Device, types: str, tokens: int, tiles: int, panels: int) -> str:
-    """Speed comes from having many weights on their way at once, in a single wave of blocks."""
-    gpu, ranks = device.gpu, {}
-    shapes = {
-        name: (entry.shared, *(int(str(entry.constants[key])) for key in _SHAPE))
-        for name, entry in device.unit(KERNEL).variants.items()
-        if name.startswith(f"{types}_tokens")
-    }
-    sizes = {shape[1] for shape in shapes.values()}
-    fewest = min((size for size in sizes if size >= tokens), default=max(sizes))
-    # With a few waves of long blocks, much of the GPU idles during the last. Halves end it sooner.
-    halved = 2 < tiles / gpu.multiprocessors <= 8 and panels >= 64
-    for name, (shared, block_tokens, split, stages, by_registers) in shapes.items():
-        if block_tokens != fewest:
-            continue
-        resident = min((gpu.max_shared + _RESERVED) // (shared + _RESERVED), by_registers)
-        places, blocks = resident * gpu.multiprocessors, tiles * split
-        fits = split == 1 or (blocks <= _USABLE_BY_CLUSTERS * places and panels >= 4 * split)
-        if not (split == 2 if halved else fits):
-            continue
-        # With several waves, the last is the one that is short of loads.
-        in_flight = min(blocks, 2 * gpu.multiprocessors if split == 1 else places) * min(
-            stages, ceil_div(panels, split)
-        )
-        ranks[name] = in_flight, blocks >= gpu.multiprocessors, stages
-    return max(ranks, key=ranks.__getitem__)
+class _Variant(NamedTuple):
+    name: str
+    split: int
+    stages: int
+    #: Its blocks that an SM holds at once.
+    resident: int
+
+
+def has_hopper_linear(device: Device) -> bool:
+    return bool(device.shipped("hopper_linear_bf16_16", "kTokens"))
 
 
 def suits_hopper_linear(planner: Planner, product: DenseProduct) -> bool:
     # With gated blocks of scales, a warp's 16 rows must lie in one block.
     straddles = product.gated and product.weight_scales.group_stride and product.out.shape[1] % 16
     return (
-        bool(planner.shipped(KERNEL, "kTokens"))
-        and fits_panels(product.input, product.weight, product.gains)
+        fits_panels(product.input, product.weight, product.gains)
         and product.out.dtype.itemsize == 2
         and not (straddles or product.input_scales.group_stride)
+        and bool(planner.shipped(_kernel(product)[0], "kTokens"))
     )
 
 
-def plan_hopper_linear(planner: Planner, product: DenseProduct, name: str | None = None) -> Plan:
-    (tokens, width), weight = product.input.shape, product.weight
+def plan_hopper_linear(planner: Planner, product: DenseProduct) -> Plan:
+    (tokens, width), weight, (name, wanted) = product.input.shape, product.weight, _kernel(product)
+    block_tokens = planner.smallest(name, "kTokens", wanted)
     tiles, panels = ceil_div(weight.shape[0], _TILE_ROWS), ceil_div(width, panel_columns(weight))
-    types = TYPE_NAMES[product.out.dtype]
-    if weight.dtype is FP8:
-        types += "_w8a8" if product.input.dtype is FP8 else "_w8a16"
-    rounded = planner.smallest(KERNEL, "kTokens", tokens)
-    kernel = planner.variant(
-        KERNEL, name or _choose_variant(planner.device, types, rounded, tiles, panels)
+    choose = _for_constant_weights if product.constant_weight else _for_other_weights
+    variant = choose(
+        _variants(planner.device, name, block_tokens),
+        tiles * ceil_div(tokens, block_tokens),
+        panels,
+        planner.device.gpu.multiprocessors,
     )
-    token_blocks = blocks_in_y_and_z(tokens, kernel.constants["kTokens"], "rows of input")
     return (
-        kernel.launch(
-            (tiles * kernel.constants["kSplit"], *token_blocks),
+        planner.variant(name, variant.name).launch(
+            (tiles * variant.split, *blocks_in_y_and_z(tokens, block_tokens, "rows of input")),
             weight=in_panels(weight, _TILE_ROWS // 2),
             input_scales=product.input_scales.layout,
             input_scales_stride=product.input_scales.row_stride,
             **product.linear_arguments(),
         ),
     )
+
+
+def _kernel(product: DenseProduct) -> tuple[str, int]:
+    """Its name, and the tokens that a block must take if they are shared out evenly."""
+    types, most, tokens = TYPE_NAMES[product.out.dtype], MOST_TOKENS, product.out.shape[0]
+    if product.input.dtype is FP8:
+        types += "_w8a8"
+    elif product.weight.dtype is FP8:
+        types, most = f"{types}_w8a16", _MOST_WIDENED_TOKENS
+    wanted = ceil_div(tokens, ceil_div(tokens, most))
+    return f"hopper_linear_{types}_{ceil_div(wanted, 16) * 16}", wanted
+
+
+@functools.lru_cache(256)
+def _variants(device: Device, kernel: str, tokens: int) -> tuple[_Variant, ...]:
+    variants = []
+    for name, entry in device.unit(kernel).variants.items():
+        own_tokens, split, stages, by_registers = (
+            int(str(entry.constants[key]))
+            for key in ("kTokens", "kSplit", "kStages", "kResidentBlocks")
+        )
+        by_memory = (device.gpu.max_shared + _RESERVED) // (entry.shared + _RESERVED)
+        if own_tokens == tokens:
+            variants.append(_Variant(name, split, stages, min(by_memory, by_registers)))
+    return tuple(variants)
+
+
+@functools.lru_cache(1024)
+def _for_constant_weights(
+    variants: tuple[_Variant, ...], tiles: int, panels: int, multiprocessors: int
+) -> _Variant:
+    """Speed comes from having many weights on their way at once, in a single wave of blocks."""
+    # With a few waves of long blocks, much of the GPU idles during the last. Halves end it sooner.
+    halved, ranks = 2 < tiles / multiprocessors <= 8 and panels >= 64, {}
+    for variant in variants:
+        _, split, stages, resident = variant
+        places, blocks = resident * multiprocessors, tiles * split
+        fits = split == 1 or (blocks <= _USABLE_BY_CLUSTERS * places and panels >= 4 * split)
+        if not (split == 2 if halved else fits):
+            continue
+        # With several waves, the last is the one that is short of loads.
+        running = min(blocks, 2 * multiprocessors if split == 1 else places)
+        in_flight = running * min(stages, ceil_div(panels, split))
+        ranks[variant] = in_flight, blocks >= multiprocessors, stages
+    return max(ranks, key=ranks.__getitem__)
+
+
+def _for_other_weights(
+    variants: tuple[_Variant, ...], tiles: int, panels: int, multiprocessors: int
+) -> _Variant:
+    """They cannot be loaded early, so more blocks than about one for each SM only add work."""
+    most = max(min(1.25 * multiprocessors / tiles, panels), 1)
+    split = max(variant.split for variant in variants if variant.split <= most)
+    stages = 6 if panels >= 12 * split and tiles * split <= multiprocessors else 4
+    fitting = [each for each in variants if each.split == split and each.stages <= stages]
+    return max(fitting, key=lambda variant: variant.stages)

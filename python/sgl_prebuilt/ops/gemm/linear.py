@@ -1,4 +1,4 @@
-"""A matrix product for a few tokens, with the ops on either side of it fused in."""
+"""A matrix product with the ops on either side of it fused in."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from sgl_prebuilt.ops.common.fp8_scales import FP8, SCALES, check_weight, dequan
 from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z, ceil_div, empty_beside, has_rows
 from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
 from sgl_prebuilt.ops.gemm.fp8_inputs import plan_rounding
-from sgl_prebuilt.ops.gemm.hopper_linear import KERNEL as HOPPER_KERNEL, suits_hopper_linear
+from sgl_prebuilt.ops.gemm.hopper_linear import MOST_TOKENS, has_hopper_linear, suits_hopper_linear
 from sgl_prebuilt.ops.gemm.hopper_products import plan_on_hopper, with_separate_norm
 from sgl_prebuilt.ops.norm.norm import normalise
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
@@ -42,9 +42,9 @@ def fused_linear(
 ) -> Tensor:
     """`residual + scale * silu_and_mul(rmsnorm(input) @ weight.T + bias)`, each part optional.
 
-    `out` may be `residual`, but not `input`. The weights are read once for every 8 tokens, or on
-    Hopper every 64. `constant_weight` promises that no kernel still in the stream writes `weight`
-    or `weight_scale`, which lets them be read while those kernels run.
+    `out` may be `residual`, but not `input`. Hopper has kernels for any number of tokens. Other
+    GPUs read the weights once for every 8 tokens. `constant_weight` promises that no kernel still
+    in the stream writes `weight` or `weight_scale`, so they can be read while those kernels run.
 
     An FP8 `weight` needs `weight_scale`: one scale, one for each row, or one for each 128 x 128
     block. `fp8_inputs` lets it round an input of over 8 tokens to FP8 too, where that is faster.
@@ -54,8 +54,9 @@ def fused_linear(
     weights once for every 32 tokens.
 
     The normalised input is rounded before the product. The norm is a launch of its own except in
-    bf16. If it is gated and has scales by block, Hopper's kernel needs a multiple of 16 outputs. It
-    takes `out`, `bias` and `residual` at any alignment.
+    bf16 with a few tokens. If it is gated and has scales by block, Hopper's kernels need a multiple
+    of 16 outputs. If the rows of `out` or `residual` are not aligned to 16 bytes, Hopper reads the
+    weights once for every 64 tokens.
     """
     if out is None:
         sized = has_rows(input) and has_rows(weight)
@@ -69,11 +70,11 @@ def fused_linear(
 
 
 def tokens_per_pass(weight: Tensor) -> int:
-    """For how many tokens `fused_linear` reads a contiguous 16-bit or FP8 weight only once."""
+    """For how many tokens `fused_linear` needs only one launch and one pass over such a weight."""
     if not weight.is_cuda or weight.shape[1] * weight.itemsize % 16:
         return _PORTABLE_TOKENS
-    sizes = installed_device(weight.device.index).shipped(HOPPER_KERNEL, "kTokens")
-    return max(sizes, default=_PORTABLE_TOKENS)
+    has_kernel = has_hopper_linear(installed_device(weight.device.index))
+    return MOST_TOKENS if has_kernel else _PORTABLE_TOKENS
 
 
 class _Call(NamedTuple):

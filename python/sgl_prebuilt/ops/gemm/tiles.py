@@ -12,7 +12,9 @@ ROWS, COLUMN_STEP, STRIP_COLUMNS = 128, 16, 32
 #: Only a dense product of 16-bit matrices can have more than the first.
 WIDE_COLUMNS, MOST_COLUMNS = 256, 320
 #: How many blocks can split a tile's depth.
-SPLITS = 1, 2, 3, 4, 6, 8
+SPLITS = 1, 2, 3, 4
+#: By its size, the share of the SMs that clusters can fill, since each lies in one group of SMs.
+_USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91}
 #: In KiB: the shared memory for stages and strips, and one strip for each consumer.
 _SPACE, _STRIPS = 219, 8
 #: With so many stages, one more is not worth making the results borrow one.
@@ -48,9 +50,8 @@ class Tiling(NamedTuple):
         return ceil_div(columns, self.columns * self.wide)
 
     def places(self, multiprocessors: int) -> int:
-        """How many clusters run at once. Each lies in one group of SMs, which leaves some over."""
-        usable = multiprocessors if self.cluster <= 2 else multiprocessors * 10 // 11
-        return usable // self.cluster
+        """How many clusters run at once."""
+        return int(multiprocessors * _USABLE[self.cluster]) // self.cluster
 
     def blocks(self, tiles: int, multiprocessors: int) -> int:
         return self.cluster * (

@@ -16,7 +16,12 @@ from sgl_prebuilt.ops.gemm.tiles import (
     Tiling,
 )
 
-_CLUSTERS = (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)
+#: (tall, wide, split)
+_CLUSTERS = [(1, 1, split) for split in SPLITS]
+_CLUSTERS += [(tall, wide, 1) for tall, wide in ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4))]
+_LEAST_COLUMNS = 32
+#: Bytes in a nanosecond, for the whole GPU. Some weights are found in the L2 cache.
+_L2_RATE, _WEIGHT_RATE = 7500, 3800
 
 
 class Sizes(NamedTuple):
@@ -36,53 +41,50 @@ class Sizes(NamedTuple):
         return (self.tokens, self.rows) if form == Form.TOKENS else (self.rows, self.tokens)
 
 
+@functools.lru_cache(4096)
+def choose_tiling(sizes: Sizes, multiprocessors: int) -> Tiling:
+    choices = tilings(sizes, multiprocessors)
+    return min(choices, key=lambda tiling: _nanoseconds(sizes, tiling, multiprocessors))
+
+
 def tilings(sizes: Sizes, multiprocessors: int) -> Iterator[Tiling]:
+    """Those that the kernel can run, less some that cannot be the fastest."""
     forms = [Form.GATED_WEIGHTS] if sizes.gated else [Form.WEIGHTS, Form.TOKENS]
-    for form in [Form.TOKENS] if sizes.has_token_groups else forms:
-        (rows, total), last_across = sizes.extents(form), 0
-        step = STRIP_COLUMNS if form == Form.TOKENS else COLUMN_STEP
-        for columns in range(step, (WIDE_COLUMNS if sizes.is_fp8 else MOST_COLUMNS) + 1, step):
-            if sizes.has_weight_blocks and form == Form.TOKENS and columns.bit_count() > 1:
-                continue  # each half of a tile must lie in one block of scales
+    for form in [Form.TOKENS] if sizes.has_token_groups else forms:  # only rows can have groups
+        rows, total = sizes.extents(form)
+        for columns in _widths(sizes, form):
             down, across = ceil_div(rows, ROWS), ceil_div(total, columns)
-            if across == last_across:
-                continue  # narrower tiles are as few
-            last_across = across
-            for split in SPLITS if columns <= WIDE_COLUMNS else ():
-                if split == 1 or (
-                    down * across <= Tiling(form, columns, split=split).places(multiprocessors)
-                    and split <= sizes.steps
-                ):
-                    yield Tiling(form, columns, split=split)
-            for tall, wide in _CLUSTERS:
-                tiling = Tiling(form, columns, tall, wide)
-                blocks = tiling.down(rows) * tiling.across(total) * tall * wide
-                fits = tall * wide == 2 or blocks <= tiling.places(multiprocessors) * tiling.cluster
-                if (
-                    fits
-                    and tall <= down
-                    and wide <= across
-                    and columns % (8 * tall) == 0
-                    and columns <= tall * WIDE_COLUMNS
-                ):
+            for tall, wide, split in _CLUSTERS:
+                if tall > down or wide > across or split > sizes.steps:
+                    continue
+                if columns % (8 * tall) or columns > tall * WIDE_COLUMNS:  # TMA's limits
+                    continue
+                tiling = Tiling(form, columns, tall, wide, split)
+                tiles = ceil_div(down, tall) * ceil_div(across, wide)
+                if (split == 1 and tall * wide <= 2) or tiles <= tiling.places(multiprocessors):
                     yield tiling
 
 
-def nanoseconds(sizes: Sizes, tiling: Tiling, multiprocessors: int) -> float:
+def _widths(sizes: Sizes, form: Form) -> list[int]:
+    """The fewest columns that give each number of tiles."""
+    most, total = WIDE_COLUMNS if sizes.is_fp8 else MOST_COLUMNS, sizes.extents(form)[1]
+    step = STRIP_COLUMNS if form == Form.TOKENS else COLUMN_STEP  # as the results are stored
+    widths = list(range(most, _LEAST_COLUMNS - 1, -step))
+    if sizes.has_weight_blocks and form == Form.TOKENS:  # each half must lie in one block
+        widths = [width for width in widths if width.bit_count() == 1]
+    return list({ceil_div(total, width): width for width in widths}.values())
+
+
+def _nanoseconds(sizes: Sizes, tiling: Tiling, multiprocessors: int) -> float:
+    """The figures are fitted to an H100's times for each tiling of about 200 drawn shapes."""
     form, columns, tall, wide, split = tiling
     rows, total = sizes.extents(form)
-    tiles, places = tiling.down(rows) * tiling.across(total), tiling.places(multiprocessors)
-    waves = ceil_div(tiles, places)
-    loaded = 128 * (ROWS / wide + columns / tall)
-    step = max(2.4 * columns, 150, loaded * tiles * tiling.cluster / waves / 7500)
-    tile = (
-        ceil_div(sizes.steps, split) * step + 400 + 2 * columns + (split > 1) * (900 + 6 * columns)
-    )
-    return max(waves * tile, sizes.rows * sizes.steps * 128 / 3000 + waves * tile / 10)
-
-
-@functools.lru_cache(4096)
-def choose_tiling(sizes: Sizes, multiprocessors: int) -> Tiling:
-    return min(
-        tilings(sizes, multiprocessors), key=lambda each: nanoseconds(sizes, each, multiprocessors)
-    )
+    tiles, steps = tiling.down(rows) * tiling.across(total), ceil_div(sizes.steps, split)
+    waves = ceil_div(tiles, tiling.places(multiprocessors))
+    multiplying = max(2.45 * columns + 60 * sizes.is_fp8 + 115 * (columns > WIDE_COLUMNS), 150)
+    loaded = 128 * (min(rows, ROWS) / wide + columns / tall) * tiles * tiling.cluster / waves
+    streamed = 128 * sizes.rows * sizes.steps / (waves * steps)
+    # A step takes a little longer than the slowest of the three.
+    step = (multiplying**6 + (loaded / _L2_RATE) ** 6 + (streamed / _WEIGHT_RATE) ** 6) ** (1 / 6)
+    finishing = 9.5 * columns + (split > 1) * (60 * split + 17 * columns)
+    return float(waves * (steps * step + finishing))

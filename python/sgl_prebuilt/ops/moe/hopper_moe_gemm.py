@@ -22,11 +22,11 @@ _KERNEL = "hopper_moe_gemm"
 #: The blocks of pairs in a band. It is odd, or an SM could get every expert's short last block.
 _BAND = 7
 #: A split must have this many panels to be worth adding up.
-_LEAST_SPLIT_STEPS = 3
+_LEAST_SPLIT_STEPS = 4
 #: From this many pairs for each expert, the L2 cache's bandwidth limits a product that gathers.
 _MANY_PAIRS = 192
 #: From these intermediate sizes, sorted rows gain more than they cost in each product.
-_SORTS_FIRST, _SORTS_SECOND = 1536, 384
+_SORTS_FIRST, _SORTS_SECOND = 1280, 384
 
 
 class _Rows(Enum):
@@ -42,7 +42,7 @@ def suits_hopper(
 ) -> bool:
     """With FP8 weights, the kernel needs the input rounded to FP8 too."""
     return (
-        bool(planner.device.unit(_KERNEL).variants)
+        bool(planner.shipped(_KERNEL, "kSharedBytes"))
         and (fp8_inputs or not scales)
         and fits_panels(weights, *others)
         and all(extent(layout) < 2**34 for layout in others)  # it counts vectors in 31 bits
@@ -53,9 +53,8 @@ def suits_hopper(
 def hopper_block_size(tokens: int, pairs: int, experts: int) -> int:
     """Padding is not multiplied, so this only divides an expert's pairs evenly among few blocks."""
     mean = pairs / experts
-    spread = math.sqrt(mean)
-    blocks = math.ceil((mean + spread / 2) / WIDE_COLUMNS)
-    wanted = min((mean + 3 * spread + COLUMN_STEP) / blocks, tokens, WIDE_COLUMNS)
+    blocks = math.ceil(mean / WIDE_COLUMNS)
+    wanted = min((mean + 3 * math.sqrt(mean) + COLUMN_STEP) / blocks, tokens, WIDE_COLUMNS)
     return math.ceil(wanted / COLUMN_STEP) * COLUMN_STEP
 
 

@@ -1,0 +1,159 @@
+"""`Engine` beside SGLang's and vLLM's, on an 80 GB Hopper GPU.
+
+Each engine has a process of its own, and they are timed one at a time. The peers pin different
+packages, so each may have its own Python, which needs this repository on its path.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import sgl_prebuilt as sp
+from benchmarks.engine.contenders import ENGINES, OURS, Generate, Setup
+from sgl_prebuilt.bench.shapes import SHAPES, shape
+
+_SHORT = [(1, 128), (32, 128), (128, 128)]
+#: Eight of its 48 layers, so that three engines fit the GPU.
+_QWEN3_30B_A3B = shape(
+    *("qwen3_moe", 2048, 6144, 8, (32, 4, 128)),
+    vocab_size=151_936,
+    moe_intermediate_size=768,
+    num_experts=128,
+    num_experts_per_tok=8,
+    norm_topk_prob=True,
+)
+_QWEN2_7B = shape("qwen2", 3584, 18_944, 28, (28, 4, 128), vocab_size=152_064)
+#: Each one's fields, and its (batch, prompt tokens). With -FP8, each engine quantises the weights.
+MODELS = {
+    "Llama-3.2-1B": (
+        SHAPES["llama-3.2-1b"],
+        [*_SHORT, (8, 128), (9, 128), (32, 2048), (1, 16_384)],
+    ),
+    "Llama-3.1-8B": (SHAPES["llama-3.1-8b"], [*_SHORT, (1, 8192)]),
+    "Qwen3-0.6B": (SHAPES["qwen3-0.6b"], _SHORT),
+    "Qwen2.5-7B": (_QWEN2_7B, _SHORT),
+    "Qwen3-30B-A3B-8-layers": (_QWEN3_30B_A3B, _SHORT),
+    "Llama-3.1-8B-FP8": (SHAPES["llama-3.1-8b"], [*_SHORT, (1, 8192)]),
+}
+NEW_TOKENS, REPEATS = 128, 3
+_WORKER = "import benchmarks.engine.versus_engines as own; own.serve_cases({})"
+
+
+def milliseconds(generate: Generate, batch: int, prompt: int, new_tokens: int) -> float:
+    """Fresh ids each time, so that no prefix is cached."""
+    ids = [random.choices(range(10_000), k=prompt) for _ in range(batch)]
+    start = time.perf_counter()
+    counts = generate(ids, new_tokens)
+    elapsed = time.perf_counter() - start
+    if counts != [new_tokens] * batch:
+        raise RuntimeError("a request did not get all its tokens")
+    return elapsed * 1e3
+
+
+def serve_cases(descriptor: int) -> None:
+    """Answers each (batch, prompt) with the tokens a second, and the time to the first token."""
+    with Connection(descriptor) as pipe, ExitStack() as stack:
+        side, setup = pipe.recv()
+        setup.save(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        generate = ENGINES[side](setup, folder, stack)
+        milliseconds(generate, 1, 128, 8)
+        pipe.send(sp.__version__ if side == OURS else importlib.metadata.version(side))
+        while case := pipe.recv():
+            batch, prompt = case
+            milliseconds(generate, batch, prompt, NEW_TOKENS)
+            first, whole = (
+                statistics.median(milliseconds(generate, batch, prompt, n) for _ in range(REPEATS))
+                for n in (1, NEW_TOKENS)
+            )
+            pipe.send((round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3), round(first, 1)))
+
+
+def start_process(side: str, python: str, model: str, stack: ExitStack) -> Connection:
+    """Closing `stack` closes the pipe, which ends the process."""
+    (fields, cases), (pipe, theirs) = MODELS[model], Pipe()
+    with theirs:  # closed here, so that a process that dies ends the wait for it
+        command = [python, "-c", _WORKER.format(theirs.fileno())]
+        stack.enter_context(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
+    stack.callback(pipe.close)
+    tokens = max(batch * (prompt + 2 * NEW_TOKENS) for batch, prompt in cases)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        pipe.send((side, Setup(fields, model.endswith("-FP8"), tokens, free.getsockname()[1])))
+    return pipe
+
+
+def measure(pipes: dict[str, Connection], batch: int, prompt: int) -> dict[str, Any]:
+    """The entry "peer" is the best of the peers, in each figure by itself."""
+    rates, waits = {}, {}
+    for side, pipe in pipes.items():
+        pipe.send((batch, prompt))
+        rates[side], waits[side] = pipe.recv()
+    if peers := pipes.keys() - {OURS}:
+        rates["peer"], waits["peer"] = (
+            max(map(rates.__getitem__, peers)),
+            min(map(waits.__getitem__, peers)),
+        )
+    return {"batch": batch, "prompt": prompt, "tokens_per_s": rates, "first_token_ms": waits}
+
+
+def compare(
+    pythons: dict[str, str], models: list[str], results: list[dict[str, Any]]
+) -> dict[str, str]:
+    """These models' engines start together, since each compiles for minutes. Returns versions."""
+    with ExitStack() as stack:
+        engines = {
+            model: {side: start_process(side, pythons[side], model, stack) for side in pythons}
+            for model in models
+        }
+        versions = {side: pipe.recv() for own in engines.values() for side, pipe in own.items()}
+        for model, pipes in engines.items():
+            for case in sorted(MODELS[model][1], key=lambda case: case[::-1]):
+                results.append({"model": model} | measure(pipes, *case))
+                print(json.dumps(results[-1]), flush=True)
+            for pipe in pipes.values():
+                pipe.send(None)
+    return versions
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--at-once", type=int, default=1, help="models that share the GPU")
+    peers = [side for side in ENGINES if side != OURS]
+    for peer in peers:
+        parser.add_argument(
+            f"--{peer.lower()}",
+            dest=peer,
+            default=sys.executable,
+            help="its Python, or '' for none",
+        )
+    args = parser.parse_args()
+    pythons = {OURS: sys.executable} | {peer: own for peer in peers if (own := getattr(args, peer))}
+    results: list[dict[str, Any]] = []
+    for first in range(0, len(args.models), args.at_once):
+        versions = compare(pythons, args.models[first : first + args.at_once], results)
+        report = {
+            "device": torch.cuda.get_device_name(),
+            "version": versions.pop(OURS).partition("+")[0],
+            "peer": " or ".join(f"{side} {version}" for side, version in versions.items()),
+            "results": results,
+        }
+        args.report.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
