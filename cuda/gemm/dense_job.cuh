@@ -29,24 +29,26 @@ struct DenseJob {
     return has_blocks() ? tiling.columns : tile.columns;
   }
 
-  __device__ __forceinline__ RowFactors start(const Tile& tile) const {
+  __device__ __forceinline__ StepScales start(const Tile& tile) const {
+    if (!kScaled) return {};
     const int2 own = rows_of_sums(tile, row_count, gated());
-    RowFactors factors{{}, {}, has_factors()};
-    if (kScaled)
-      factors.scales = {{of_rows, own.x, split.first_step}, {of_rows, own.y, split.first_step}};
+    StepScales scales{{of_rows, own.x, split.first_step}, {of_rows, own.y, split.first_step}};
     if (has_blocks()) {
       const int column = tile.first_column + threadIdx.x % 2 * kScaleGroup;
-      factors.scales.half = {of_columns, min(column, column_count - 1), split.first_step};
+      scales.half = {of_columns, min(column, column_count - 1), split.first_step};
     }
-    if (bias && tiling.form != kTokenRows) {
-      factors.biases = {early_scale() * float(bias[own.x]), early_scale() * float(bias[own.y])};
-    }
-    return factors;
+    return scales;
   }
 
   __device__ __forceinline__ void finish(const Tile&, float (&totals)[kColumns / 2],
-                                         const ResultPlaces& places, const RowFactors& factors) {
+                                         const ResultPlaces& places) {
     handover.prepared.wait(parity);
+    RowFactors factors{has_factors()};
+    if (has_row_biases()) {
+      const float* own =
+          handover.row_biases + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
+      factors.biases = {own[0], own[8]};
+    }
     with_constant<kTokenRows, kGatedRows>(tiling.form, [&](auto form) {
       stage_results<Form(form.value), T>(totals, places, factors, handover, has_residual);
     });
@@ -56,14 +58,37 @@ struct DenseJob {
   }
 
   // The storing warp calls this.
-  __device__ __forceinline__ void write_column_factors(const Tile& tile) const {
-#pragma unroll 4
-    for (int i = threadIdx.x % kWarp; (has_factors() || gated()) && i < tile.columns; i += kWarp) {
-      const int column = tile.first_column + i;
-      const float second = tiling.form == kTokenRows && bias ? scale * float(bias[column])
-                           : gated()                         ? scale
-                                                             : 0;
-      handover.factors[i] = {early_scale() * (kScaled ? of_columns.of_row(column) : 1), second};
+  __device__ __forceinline__ void write_factors(const Tile& tile, int consumer) const {
+    for (int i = threadIdx.x % kWarp; has_row_biases() && i < kConsumerShare; i += kWarp) {
+      const int row = tile.first_row + consumer * kConsumerShare + i;
+      const int output = min(gated() ? row / 16 * 8 + row % 8 : row, row_count - 1);
+      handover.row_biases[i] =
+          early_scale() * float(bias[output + (gated() && row & 8 ? row_count : 0)]);
+    }
+    if (!has_factors() && !gated()) return;
+    constexpr int kBatch = 4;  // loaded together
+    const bool has_biases = bias && tiling.form == kTokenRows,
+               has_scales = kScaled && !has_blocks();
+#pragma unroll 1
+    for (int first = threadIdx.x % kWarp; first < tile.columns; first += kBatch * kWarp) {
+      float scales[kBatch];
+      T biases[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t column = min(tile.first_column + first + i * kWarp, column_count - 1);
+        scales[i] =
+            has_scales
+                ? of_columns
+                      .data[(column >> of_columns.row_shift) * uint32_t(of_columns.row_stride)]
+                : 1;
+        if (has_biases) biases[i] = bias[column];
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kWarp >= tile.columns) break;
+        handover.factors[first + i * kWarp] = {early_scale() * scales[i],
+                                               gated() ? scale : scale * float(biases[i])};
+      }
     }
   }
 
@@ -71,6 +96,9 @@ struct DenseJob {
   __device__ __forceinline__ bool gated() const { return tiling.form == kGatedRows; }
   __device__ __forceinline__ bool has_blocks() const { return kScaled && of_columns.group_stride; }
   __device__ __forceinline__ bool has_factors() const { return kScaled || bias || scale != 1; }
+  __device__ __forceinline__ bool has_row_biases() const {
+    return bias && tiling.form != kTokenRows;
+  }
   // What can be applied before the gate.
   __device__ __forceinline__ float early_scale() const { return gated() ? 1 : scale; }
 };

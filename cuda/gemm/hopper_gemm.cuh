@@ -81,7 +81,7 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
     await_predecessor();
     for (;; tile = own_tile(index += cluster_count()), last.advance_by(split.steps)) {
       const ResultPlaces places(memory, tiling, last, split.strips_of(tile), storer.consumer);
-      job_of(storer.consumer).write_column_factors(tile);
+      job_of(storer.consumer).write_factors(tile, storer.consumer);
       if (places.strips) storer.serve(tile, places, last.stage());
       if (tile.is_last) break;
     }

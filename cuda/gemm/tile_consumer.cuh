@@ -8,13 +8,12 @@
 
 namespace sglang {
 
-// What a consumer thread needs for a tile besides its operands.
+// What is applied to a thread's sums besides the columns' factors.
 struct RowFactors {
-  StepScales scales;
+  // If not, those and the biases are skipped.
+  bool matter;
   // Those of its two rows, if the rows are the weights'.
   float2 biases;
-  // If not, they and the columns' scales are skipped.
-  bool matter;
 };
 
 // The rows of an operand in which the calling consumer thread's upper and lower sums lie. Those
@@ -30,8 +29,10 @@ template <Form kForm, typename T, int kSize>
 __device__ __forceinline__ void stage_results(float (&totals)[kSize], const ResultPlaces& places,
                                               const RowFactors& factors,
                                               const ResultHandover& handover, bool has_residual) {
+  // Or the addresses below would hold registers all through the products.
+  const unsigned thread = computed_now(threadIdx.x);
   auto factors_of = [&](int strip, int i) {
-    const int column = strip * kStripColumns + i / 4 * 8 + threadIdx.x % 4 * 2;
+    const int column = strip * kStripColumns + i / 4 * 8 + thread % 4 * 2;
     const auto both = load<4>(&handover.factors[column].x);
     return float2{both[i % 2 * 2], both[i % 2 * 2 + 1]};
   };
@@ -57,7 +58,7 @@ __device__ __forceinline__ void stage_results(float (&totals)[kSize], const Resu
 
   // Calls visit(eight sums, the row of their matrices that this lane points at).
   auto each_eight = [&](auto visit) {
-    const int warp = threadIdx.x / kWarp % 4, lane = threadIdx.x % kWarp;
+    const int warp = thread / kWarp % 4, lane = thread % kWarp;
     const int line = lane % 8, half = lane / 8 % 2;
     int place = 0;
     each_strip(totals, places.strips, [&](int, float* sums) {
@@ -86,7 +87,7 @@ __device__ __forceinline__ void stage_results(float (&totals)[kSize], const Resu
   });
 }
 
-// `job` has what differs between dense and grouped products. It gives each tile's RowFactors, and
+// `job` has what differs between dense and grouped products. It gives each tile's StepScales, and
 // takes its results from the sums to the output.
 template <typename X, typename Job>
 __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& tiling,
@@ -103,9 +104,9 @@ __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& 
          {&tile.columns, &tile.expert, &tile.row_skip, &tile.column_skip, &tile.is_last}) {
       *field = uniform(*field);
     }
-    const RowFactors factors = job.start(tile);
+    const StepScales scales = job.start(tile);
     TileMultiplier(memory, stages, tile, consumer, releaser, job.gathers())
-        .multiply<X>(totals, job.columns_to_multiply(tile), split.steps_of(tile), factors.scales);
+        .multiply<X>(totals, job.columns_to_multiply(tile), split.steps_of(tile), scales);
     const ResultPlaces places(memory, tiling, stages, split.strips_of(tile), consumer);
     releaser.release(stages.stage(), !places.borrowed);
     if (places.borrowed) {
@@ -113,7 +114,7 @@ __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& 
       memory.stage_read.wait(read_parity), read_parity ^= 1;
     }
     if (split.blocks > 1) add_splits(memory, split, tile, totals);
-    if (places.strips) job.finish(tile, totals, places, factors);
+    if (places.strips) job.finish(tile, totals, places);
     releaser.release(stages.stage(), places.borrowed && Job::kStoresAtOnce);
     stages.advance();
   } while (!tile.is_last);

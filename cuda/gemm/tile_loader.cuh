@@ -107,8 +107,10 @@ class OperandLoader {
 // A block that shares an operand must outlive the other blocks' last arrivals at its barriers.
 __device__ __forceinline__ void outlive_partners(TileStages& stages, const Tiling& tiling) {
 #pragma unroll 1
-  for (int i = 0; tiling.sharing_blocks() > 1 && i < tiling.stages; ++i, stages.advance())
+  for (int i = 0; tiling.sharing_blocks() > 1 && i < tiling.stages; ++i) {
     stages.claim();
+    stages.advance();
+  }
 }
 
 }  // namespace sglang

@@ -80,8 +80,12 @@ struct Split {
 struct ResultHandover {
   // A column's scale, and then its bias if the rows are tokens, or its last factor if gated.
   float2 factors[kMostColumns];
-  // In a grouped product, each column's row of the output, or -1.
-  int tokens[kWideColumns];
+  union {
+    // In a grouped product, each column's row of the output, or -1.
+    int tokens[kWideColumns];
+    // In a dense one, the bias of each of the consumer's rows.
+    float row_biases[kConsumerShare];
+  };
   // In a dense product, these pass the strips between the consumer and the warp that stores them.
   Barrier prepared, staged;
 };
@@ -105,6 +109,7 @@ struct GemmMemory {
   Tile tiles[kMostStages];
   ResultHandover results[kGemmConsumers];
   Ring<kMostStages> ring;
+  // The first ends when a stage may be borrowed. The others are for a split.
   Barrier stage_read, all_multiplied, gathered;
 
   // A whole warp calls this, before a __syncthreads().
@@ -118,8 +123,11 @@ struct GemmMemory {
       results[lane].prepared.init(kWarp + 1);
       results[lane].staged.init(kWarpgroup);
     }
-    if (lane == 0)
-      stage_read.init(warps), all_multiplied.init(warps * cluster_size()), gathered.init(1);
+    if (lane == 0) {
+      stage_read.init(warps);
+      all_multiplied.init(warps * cluster_size());
+      gathered.init(1);
+    }
     publish_barriers();
   }
 };

@@ -15,7 +15,7 @@ struct TileStorer {
   int consumer;
   uint32_t parity = 0, read_parity = 0;
 
-  // The warp calls this once it has written the columns' factors. `stage` is the one that
+  // The warp calls this once it has written the tile's factors. `stage` is the one that
   // the results may borrow.
   __device__ __forceinline__ void serve(const Tile& tile, const ResultPlaces& places, int stage) {
     ResultHandover& handover = memory.results[consumer];

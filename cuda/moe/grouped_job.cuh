@@ -47,21 +47,19 @@ struct GroupedJob {
     return tile.columns;
   }
 
-  __device__ __forceinline__ RowFactors start(const Tile& tile) {
+  __device__ __forceinline__ StepScales start(const Tile& tile) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) own_pairs[i] = slots.unchecked(tile, own_column(i));
-    RowFactors factors{{}, {}, kScaled};
-    if (kScaled) {
-      Scales own = of_weights;
-      own.data += max(tile.expert, 0) * scales_expert_stride;
-      const int2 rows = rows_of_sums(tile, outputs, pair_weights);
-      factors.scales = {{own, rows.x, split.first_step}, {own, rows.y, split.first_step}};
-    }
-    return factors;
+    if (!kScaled) return {};
+    Scales own = of_weights;
+    own.data += max(tile.expert, 0) * scales_expert_stride;
+    const int2 rows = rows_of_sums(tile, outputs, pair_weights);
+    return {{own, rows.x, split.first_step}, {own, rows.y, split.first_step}};
   }
 
   __device__ __forceinline__ void finish(const Tile& tile, float (&totals)[kColumns / 2],
-                                         const ResultPlaces& places, const RowFactors& factors) {
+                                         const ResultPlaces& places) {
+    const RowFactors factors{kScaled};
     sync();  // the last tile has been stored
     fill_tables(tile);
     if (pair_weights) {

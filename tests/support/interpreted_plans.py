@@ -23,12 +23,15 @@ KERNELS = {
 
 
 class _Device(device.Device):
-    """The installed pack's variants for an H100, of which nothing is loaded."""
+    """The installed pack's portable variants for an H100, of which nothing is loaded."""
 
     def __init__(self):
         gpu = Gpu(0, "interpreter", 90, 132, 232_448)
         with mock.patch.multiple(device, require_driver=mock.DEFAULT, gpus=lambda: [gpu]):
             super().__init__(device.installed_pack(), 0)
+
+    def shipped(self, kernel, constant):
+        return [] if "hopper" in kernel else super().shipped(kernel, constant)
 
     def _load(self, kernel, variant):
         entry = self._entry(kernel, variant)

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -16,12 +18,14 @@ def per_expert_loop(x, w1, w2, weights, ids):
     return out
 
 
-def check(tokens, experts, top_k, hidden, intermediate, dtype, device):
+def check(tokens, experts, top_k, hidden, intermediate, dtype, device, skew=False):
     x = torch.randn(tokens, hidden, device=device).to(dtype)
     w1 = (torch.randn(experts, 2 * intermediate, hidden, device=device) / hidden**0.5).to(dtype)
     w2 = (torch.randn(experts, hidden, intermediate, device=device) / intermediate**0.5).to(dtype)
     weights = Framed(torch.rand(tokens, top_k, device=device) / 2 + 0.5, 1, 3).view
     ids = Framed(torch.randint(-1, experts + 1, (tokens, top_k), device=device), 0, 1).view
+    if skew:
+        ids.copy_(ids.minimum(torch.randint_like(ids, experts)))
     # Three intermediate results are rounded to the dtype.
     slack = max(2 * torch.finfo(dtype).eps, 1e-5)
     assert_rounded(
@@ -41,7 +45,7 @@ def check(tokens, experts, top_k, hidden, intermediate, dtype, device):
         (400, 3, 3, 328, 200),
         (260, 4, 2, 72, 136),
         (500, 2, 2, 136, 520),
-        (480, 2, 2, 72, 1544),
+        (480, 2, 2, 136, 1288),
         (7, 3, 3, 50, 35),
     ],
 )
@@ -66,7 +70,7 @@ def test_a_layer_of_qwen3_30b_a3b(tokens):
         (60, 8, 4, 256, 96),
         (300, 4, 2, 144, 272),
         (200, 2, 2, 144, 528),
-        (250, 2, 2, 80, 1552),
+        (250, 2, 2, 80, 1296),
         (7, 3, 3, 150, 35),
     ],
 )
@@ -88,3 +92,14 @@ def test_fp8_weights(shape, form, fp8_inputs, dtype, device):
         assert (result - expected).norm() < 0.06 * expected.norm()
     else:
         assert_rounded(result, expected, row_slack=max(2 * torch.finfo(dtype).eps, 1e-5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_drawn_sizes_with_a_few_busy_experts(seed):
+    """Blocks of every size then occur together, and tiles outnumber the SMs."""
+    draw = random.Random(seed)
+    for _ in range(8):
+        tokens, experts, top_k = (int(most ** draw.random()) for most in (3000, 40, 5))
+        hidden, intermediate = (8 * int(most ** draw.random()) for most in (200, 250))
+        check(tokens, experts, top_k, hidden, intermediate, torch.bfloat16, "cuda", skew=True)

@@ -11,6 +11,7 @@ from sgl_prebuilt.runtime.tensor_map import tensor_map
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 _KERNEL = "hopper_gemm"
+_MOST_TOKENS = 2**30  # leaves room in the kernel's 32-bit arithmetic
 #: The columns of a band. Its tiles run together, and share both operands in the L2 cache.
 _BAND_COLUMNS = 2048
 #: The tokens and outputs that TileStorer copies at a time.
@@ -20,6 +21,7 @@ _RESULT_BOXES = {Form.TOKENS: (64, 32), Form.WEIGHTS: (16, 64), Form.GATED_WEIGH
 def suits_hopper_gemm(planner: Planner, product: DenseProduct) -> bool:
     return (
         bool(planner.shipped(_KERNEL, "kSharedBytes"))
+        and product.out.shape[0] <= _MOST_TOKENS
         and product.input.dtype is product.weight.dtype
         and fits_panels(product.input, product.weight, product.out, product.residual)
         and product.input_scales.fit_32_bits()

@@ -1,7 +1,7 @@
 """An MoE layer's grouped products on Hopper."""
 
 import math
-from enum import Enum, auto
+from enum import IntEnum
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8, Scales, find_scales
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, panel_columns
@@ -19,6 +19,8 @@ from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 _KERNEL = "hopper_moe_gemm"
+#: Of an input. The kernel counts its vectors in 31 bits.
+MOST_ELEMENTS = 2**34
 #: The blocks of pairs in a band. It is odd, or an SM could get every expert's short last block.
 _BAND = 7
 #: A split must have this many panels to be worth adding up.
@@ -29,12 +31,15 @@ _MANY_PAIRS = 192
 _SORTS_FIRST, _SORTS_SECOND = 1280, 384
 
 
-class _Rows(Enum):
-    """How a product gets its input. Two blocks can share the loads of sorted rows."""
+class Sorting(IntEnum):
+    """Which of a layer's products get a row of input for each slot, instead of gathering rows.
 
-    GATHERED = auto()
-    SORTED = auto()
-    SORTED_FIRST = auto()
+    Two blocks can then share their loads. The first product's rows take a launch to sort.
+    """
+
+    NEITHER = 0
+    SECOND = 1
+    BOTH = 2
 
 
 def suits_hopper(
@@ -45,7 +50,7 @@ def suits_hopper(
         bool(planner.shipped(_KERNEL, "kSharedBytes"))
         and (fp8_inputs or not scales)
         and fits_panels(weights, *others)
-        and all(extent(layout) < 2**34 for layout in others)  # it counts vectors in 31 bits
+        and all(extent(layout) < MOST_ELEMENTS for layout in others)
         and Scales(scales).fit_32_bits()
     )
 
@@ -58,19 +63,30 @@ def hopper_block_size(tokens: int, pairs: int, experts: int) -> int:
     return math.ceil(wanted / COLUMN_STEP) * COLUMN_STEP
 
 
-def plan_hopper_experts(
-    planner: Planner, first: GroupedProduct, second: GroupedProduct, pair_weights: Layout
-) -> Plan:
-    """Both products, with `silu(gate) * up * pair_weights` between them. Those are fp32."""
-    (pairs, intermediate), experts = first.out.shape, first.weights.shape[0]
+def choose_sorting(pairs: int, slots: int, w2: Layout) -> Sorting:
+    experts, width, intermediate = w2.shape
     if pairs < _MANY_PAIRS * experts or intermediate < _SORTS_SECOND:
-        return _plan(planner, first, pairs, pair_weights) + _plan(planner, second, pairs)
-    by_slot = planner.scratch(first.out.dtype, first.sorted_ids.shape[0], intermediate)
-    first, second = first._replace(out=by_slot), second._replace(input=by_slot)
-    rows = _Rows.SORTED_FIRST if intermediate >= _SORTS_FIRST else _Rows.GATHERED
+        return Sorting.NEITHER
+    # The scratch memory stays within what `fused_moe` states.
+    has_room = slots * (intermediate + width) <= pairs * (3 * intermediate + width)
+    return Sorting.BOTH if has_room and intermediate >= _SORTS_FIRST else Sorting.SECOND
+
+
+def plan_hopper_experts(
+    planner: Planner,
+    first: GroupedProduct,
+    second: GroupedProduct,
+    pair_weights: Layout,
+    sorting: Sorting,
+) -> Plan:
+    """Both products, with `silu(gate) * up * pair_weights` between them. Those are fp32.
+
+    Sorted rows of the first product's input are kept in the second one's `out` until it runs.
+    """
+    pairs, room = math.prod(pair_weights.shape), second.out if sorting == Sorting.BOTH else None
     return (
-        *_plan(planner, first, pairs, pair_weights, rows, sorts_output=True),
-        *_plan(planner, second, pairs, None, _Rows.SORTED),
+        *_plan(planner, first, pairs, pair_weights, sorted_in=room, sorts_output=bool(sorting)),
+        *_plan(planner, second, pairs, is_sorted=bool(sorting)),
     )
 
 
@@ -83,8 +99,9 @@ def _plan(
     product: GroupedProduct,
     pairs: int,
     pair_weights: Layout | None = None,
-    rows: _Rows = _Rows.GATHERED,
     *,
+    is_sorted: bool = False,
+    sorted_in: Layout | None = None,
     sorts_output: bool = False,
 ) -> Plan:
     weights, input, types = product.weights, product.input, TYPE_NAMES[product.out.dtype]
@@ -93,10 +110,11 @@ def _plan(
     if weights.dtype is FP8:
         before, input, by_token = plan_rounding(planner, input)
         input_scales, types = by_token.layout, f"{types}_fp8"
-    if rows is _Rows.SORTED_FIRST:
-        sorting, input, input_scales = _plan_sorting(planner, product, pairs, input, input_scales)
-        before += sorting
-    gathers, multiprocessors = rows is _Rows.GATHERED, planner.device.gpu.multiprocessors
+    if sorted_in:
+        rows = sorted_in._replace(dtype=input.dtype)
+        sorting, input_scales = _plan_sorting(planner, product, pairs, input, input_scales, rows)
+        before, input = before + sorting, rows
+    gathers, multiprocessors = not (is_sorted or sorted_in), planner.device.gpu.multiprocessors
     form = Form.GATED_WEIGHTS if pair_weights else Form.WEIGHTS
     tiling = _tiling(product, form, gathers, multiprocessors)
     weight_map, input_map, arguments = tiling.launch_arguments(weights, input)
@@ -140,10 +158,14 @@ def _tiling(product: GroupedProduct, form: Form, gathers: bool, multiprocessors:
 
 
 def _plan_sorting(
-    planner: Planner, product: GroupedProduct, pairs: int, input: Layout, scales: Layout | None
-) -> tuple[Plan, Layout, Layout | None]:
-    slots, width, vector = product.sorted_ids.shape[0], input.shape[1], 16 // input.dtype.itemsize
-    out = planner.scratch(input.dtype, slots, width)
+    planner: Planner,
+    product: GroupedProduct,
+    pairs: int,
+    input: Layout,
+    scales: Layout | None,
+    out: Layout,
+) -> tuple[Plan, Layout | None]:
+    (slots, width), vector = out.shape, 16 // input.dtype.itemsize
     out_scales = scales and planner.scratch(scales.dtype, slots)
     kernel = planner.variant("moe_sort_rows", "vector")
     sorting = kernel.launch(
@@ -160,4 +182,4 @@ def _plan_sorting(
         pairs=pairs,
         pairs_per_row=product.top_k,
     )
-    return (sorting,), out, out_scales
+    return (sorting,), out_scales

@@ -9,6 +9,9 @@ from sgl_prebuilt.ops.common.fp8_scales import FP8, SCALES, check_weight, find_s
 from sgl_prebuilt.ops.common.rows import empty_like
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
 from sgl_prebuilt.ops.moe.hopper_moe_gemm import (
+    MOST_ELEMENTS,
+    Sorting,
+    choose_sorting,
     hopper_block_size,
     plan_hopper_experts,
     suits_hopper,
@@ -97,14 +100,10 @@ def _plan(planner: Planner, call: _Call) -> Plan:
         return ()
     (tokens, top_k), (experts, width, intermediate) = call.ids.shape, call.w2.shape
     pairs, dtype = tokens * top_k, call.out.dtype
-    activated, down = (planner.scratch(dtype, pairs, n) for n in (intermediate, width))
     rounds = call.fp8_inputs and pairs > _FEW_PAIRS * experts
-    on_hopper = all(
-        suits_hopper(planner, weights, scales, rounds, *others)
-        for weights, scales, *others in (
-            (call.w1, call.w1_scale, call.hidden, activated),
-            (call.w2, call.w2_scale, activated, down),
-        )
+    on_hopper = pairs * max(width, intermediate) < MOST_ELEMENTS and all(
+        suits_hopper(planner, weights, scales, rounds, call.hidden)
+        for weights, scales in ((call.w1, call.w1_scale), (call.w2, call.w2_scale))
     )
     block_size = (
         hopper_block_size(tokens, pairs, experts) if on_hopper else block_size_for(pairs, experts)
@@ -115,11 +114,15 @@ def _plan(planner: Planner, call: _Call) -> Plan:
     )
     alignment = Alignment(call.ids, block_size, experts, sorted_ids, expert_ids, total)
     alignment.check()
+    fuses = on_hopper and call.weights.dtype is torch.float32
+    sorting = choose_sorting(pairs, slots, call.w2) if fuses else Sorting.NEITHER
+    activated = planner.scratch(dtype, slots if sorting else pairs, intermediate)
+    down = planner.scratch(dtype, slots if sorting == Sorting.BOTH else pairs, width)
     blocks = sorted_ids, expert_ids, total, block_size
     first = GroupedProduct(call.hidden, call.w1, *blocks, top_k, activated, call.w1_scale)
     second = GroupedProduct(activated, call.w2, *blocks, 1, down, call.w2_scale)
-    if on_hopper and call.weights.dtype is torch.float32:
-        products = plan_hopper_experts(planner, first, second, call.weights)
+    if fuses:
+        products = plan_hopper_experts(planner, first, second, call.weights, sorting)
     else:
         gate_up = planner.scratch(dtype, pairs, 2 * intermediate)
         products = (
