@@ -49,8 +49,10 @@ struct DenseJob {
           handover.row_biases + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
       factors.biases = {own[0], own[8]};
     }
+    // Or each form's addresses would hold registers all through the products.
+    const unsigned thread = computed_now(threadIdx.x);
     with_constant<kTokenRows, kGatedRows>(tiling.form, [&](auto form) {
-      stage_results<Form(form.value), T>(totals, places, factors, handover, has_residual);
+      stage_results<Form(form.value), T>(totals, places, factors, handover, has_residual, thread);
     });
     fence_async_proxy();
     handover.staged.arrive();

@@ -71,10 +71,8 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
     if (kSplit > 1) stages.gathered.arrive_expecting(kSplit * own_pairs * pair_bytes);
   }
   __syncthreads();
-  if (!constant_weight) {
-    loader.prefetch_weights(0, kStages);
-    await_predecessor();
-  }
+  loader.prefetch_weights(constant_weight ? kStages : 0);
+  if (!constant_weight) await_predecessor();
   loader.start_weights();
   const auto scales = [&] {
     if constexpr (std::is_same_v<W, Fp8>) {

@@ -152,11 +152,13 @@ struct LinearLoader {
     }
   }
 
-  // The L2 cache is coherent, so this is safe even while another kernel writes the weights.
-  __device__ __forceinline__ void prefetch_weights(int first, int end) const {
-    if (threadIdx.x < kWarp && elect_one_lane()) {
+  // Up to a few steps past the ring go to the L2 cache. That is coherent, so this is safe even
+  // while another kernel writes the weights.
+  __device__ __forceinline__ void prefetch_weights(int first) const {
+    constexpr int kAhead = 4;
+    if (loader == -4 && elect_one_lane()) {  // the first warp
 #pragma unroll 1
-      for (int step = first; step < min(end, steps); ++step) {
+      for (int step = first; step < min(kStages + kAhead, steps); ++step) {
         prefetch_box(weight, column_of(step), first_rows[0]);
         prefetch_box(weight, column_of(step), first_rows[1]);
       }
@@ -164,14 +166,12 @@ struct LinearLoader {
     __syncwarp();
   }
 
-  // What can be done before the inputs exist. Past the ring, a few more steps go to the L2 cache.
+  // What can be done before the inputs exist.
   __device__ __forceinline__ void start_weights() const {
-    constexpr int kAhead = 4;
     for_first_lap([&](int step) {
       if (elect_one_lane()) load_weights(step);
       __syncwarp();
     });
-    prefetch_weights(kStages, kStages + kAhead);
     if (gains && threadIdx.x < 2 * Stages::kPanels * steps) {
       prefetch_line(gains + min(column_of(0) + threadIdx.x * 32, width - 1));
     }

@@ -28,9 +28,8 @@ __device__ __forceinline__ int2 rows_of_sums(const Tile& tile, int count, bool g
 template <Form kForm, typename T, int kSize>
 __device__ __forceinline__ void stage_results(float (&totals)[kSize], const ResultPlaces& places,
                                               const RowFactors& factors,
-                                              const ResultHandover& handover, bool has_residual) {
-  // Or the addresses below would hold registers all through the products.
-  const unsigned thread = computed_now(threadIdx.x);
+                                              const ResultHandover& handover, bool has_residual,
+                                              unsigned thread = threadIdx.x) {
   auto factors_of = [&](int strip, int i) {
     const int column = strip * kStripColumns + i / 4 * 8 + thread % 4 * 2;
     const auto both = load<4>(&handover.factors[column].x);
