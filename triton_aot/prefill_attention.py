@@ -22,6 +22,12 @@ def find_sequence(
 
 
 @triton.jit
+def keys_seen(length: tl.tensor, later_queries: tl.tensor) -> tl.tensor:
+    # The rule of Run::seen_by, in visible_keys.cuh.
+    return length - later_queries
+
+
+@triton.jit
 def prefill_attention(
     out: tl.tensor,
     query: tl.tensor,
@@ -41,6 +47,7 @@ def prefill_attention(
     head_dim: tl.tensor,
     pages: tl.tensor,
     page_size: tl.tensor,
+    page_inverse: tl.tensor,
     page_bits: tl.tensor,
     max_length: tl.tensor,
     tokens: tl.tensor,
@@ -51,7 +58,6 @@ def prefill_attention(
     DIM: tl.constexpr,
     TILE_Q: tl.constexpr,
     TILE_KV: tl.constexpr,
-    BINARY_PAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     # The last tiles see the most keys, so they start first.
@@ -68,7 +74,7 @@ def prefill_attention(
     if first_row < start or first_row >= end:
         return
     rows = first_row + tl.arange(0, TILE_Q)
-    positions = (length - end + rows)[:, None]
+    limits = keys_seen(length, end - 1 - rows)[:, None]
     wanted = (rows < end)[:, None] & (dims < head_dim)
     rows = rows.to(tl.int64)[:, None]
     q = tl.load(
@@ -80,10 +86,10 @@ def prefill_attention(
     peak = tl.full((TILE_Q,), float("-inf"), tl.float32)
     mass = tl.zeros((TILE_Q,), tl.float32)
     total = tl.zeros((TILE_Q, DIM), tl.float32)
-    visible = tl.minimum(length - end + first_row + TILE_Q, length)
+    visible = keys_seen(length, tl.maximum(end - first_row - TILE_Q, 0))
     for first in range(0, visible, TILE_KV):
         keys = first + tl.arange(0, TILE_KV)
-        index = keys >> page_bits if BINARY_PAGES else keys // page_size
+        index = (keys.to(tl.int64) * page_inverse >> 31).to(tl.int32) >> page_bits
         page = tl.load(page_table + index, keys < visible, other=-1)
         present = (page >= 0) & (page < pages)
         offsets = (page * page_stride + (keys - index * page_size) * token_stride)[
@@ -94,7 +100,7 @@ def prefill_attention(
         v = tl.load(value_cache + offsets, loaded, other=0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        seen = tl.where(present, keys, 2147483647)[None, :] <= positions
+        seen = tl.where(present, keys, 2147483647)[None, :] < limits
         scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         base = tl.where(new_peak == float("-inf"), 0.0, new_peak)

@@ -1,7 +1,6 @@
 // The new token of a decode step, which attention takes straight from the QKV projection.
 #pragma once
 
-#include "decode_attention_warp.cuh"
 #include "rope_head.cuh"
 
 namespace sglang {
@@ -19,10 +18,10 @@ struct RawToken {
 };
 
 // The token after its norm and rotary embedding, in shared memory.
-template <typename T, int kDim>
+template <typename T, int kDim, int kHeads>
 struct alignas(16) DecodeToken {
   static constexpr int kStride = kDim + 8;  // padded to avoid bank conflicts
-  static constexpr int kKey = 0, kValue = 1, kQueries = 2, kRows = kQueries + kHeadTile;
+  static constexpr int kKey = 0, kValue = 1, kQueries = 2, kRows = kQueries + kHeads;
   T rows[kRows][kStride];
 
   // Only `raw`'s heads come from the kernel before, so all else is read before the wait for it.
@@ -63,16 +62,19 @@ struct alignas(16) DecodeToken {
     __syncthreads();
   }
 
-  // A query's product with the token's own key. Every lane gets it.
+  // A query's product with the token's own key. kLanes adjacent lanes share the work, and all get
+  // it.
+  template <int kLanes>
   __device__ __forceinline__ float own_score(int head, int head_dim) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kDim; i += kWarp) {
-      if (const int dim = i + threadIdx.x % kWarp; dim < head_dim) {
-        sum += static_cast<float>(rows[kQueries + head][dim]) * static_cast<float>(rows[kKey][dim]);
+    for (int i = 0; i < kDim; i += 2 * kLanes) {
+      if (const int dim = i + threadIdx.x % kLanes * 2; dim < head_dim) {
+        const auto query = load<2>(&rows[kQueries + head][dim]), key = load<2>(&rows[kKey][dim]);
+        sum += query[0] * key[0] + query[1] * key[1];
       }
     }
-    return warp_reduce(sum, Sum{});
+    return warp_reduce<kLanes>(sum, Sum{});
   }
 };
 

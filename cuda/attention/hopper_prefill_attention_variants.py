@@ -4,34 +4,45 @@ from itertools import product
 from sgl_prebuilt.build import CudaKernel, Excluded, Target, Variant
 
 REASON = "it is written for Hopper's wgmma; prefill_attention serves this target"
-#: By head size: (consumer warpgroups, stages of keys, stages of values). With heads of 64 the
-#: softmax takes as long as the products, and hiding it takes a third consumer.
-SHAPES = {64: (3, 4, 4), 128: (2, 2, 3)}
-SCHEDULE_THREADS = 512
+#: By head size: (keys in a block, consumer warpgroups, and stages of queries, keys and values).
+#: With heads of 64 the softmax takes as long as the products, and hiding it takes a third consumer.
+SHAPES = {
+    64: (128, 3, 2, 4, 4),
+    96: (128, 2, 2, 2, 3),
+    128: (128, 2, 2, 2, 3),
+    256: (80, 2, 1, 2, 2),
+}
+SCHEDULE_THREADS = 256
+TILING = """page_table: *const i32, seq_lens: *const i32, table_stride: i64, max_length: i32,
+    batch: i32, query_starts: *const i32, tokens: i32, tile_tokens: i32, packs: i32"""
 
 
 def attention(target: Target) -> Iterator[Variant | Excluded]:
-    for dtype, dim, split in product(("bf16", "fp16"), SHAPES, (False, True)):
-        name = f"{dtype}_dim{dim}{'_split' if split else ''}"
+    for dtype, dim in product(("bf16", "fp16"), SHAPES):
+        name = f"{dtype}_dim{dim}"
         if target.capability != 90:
             yield Excluded(name, REASON)
             continue
-        consumers, key_stages, value_stages = SHAPES[dim]
+        keys, consumers, query_stages, key_stages, value_stages = SHAPES[dim]
         yield Variant(
             name,
-            f"""query: tensormap, key_cache: tensormap, value_cache: tensormap, out: *{dtype} % 16,
-                parts: *fp32 % 16, log_masses: *fp32, page_table: *const i32,
-                schedule: *const i32 % 16, counters: *i32, out_token_stride: i64,
-                out_head_stride: i64, table_stride: i64, capacity: i32, page_bits: i32, pages: i32,
-                kv_heads: i32, group: i32, consumer_tokens: i32, head_dim: i32, splits: i32,
-                counted_tokens: i32, scale: fp32""",
+            f"""query: tensormap, key_boxes: tensormap, value_boxes: tensormap, out: *{dtype} % 16,
+                parts: *fp32 % 16, log_masses: *fp32, schedule: *const i32 % 16, claimed: *i32,
+                key_cache: *const {dtype} % 16, value_cache: *const {dtype} % 16, page_stride: i64,
+                token_stride: i64, head_stride: i64, pages: i64, page_size: i32,
+                page_inverse: u32, page_bits: i32, {TILING},
+                out_token_stride: i64, out_head_stride: i64, group: i32, consumer_tokens: i32,
+                head_dim: i32, pack_heads: i32, box_keys: i32, scale: fp32""",
             {
                 "T": dtype,
-                "kSplit": split,
                 "kDim": dim,
+                "kKeys": keys,
                 "kConsumers": consumers,
+                "kQueryStages": query_stages,
                 "kKeyStages": key_stages,
                 "kValueStages": value_stages,
+                "kMaxDealt": 23,
+                "kMaxDealtBatch": 64,
                 "kSharedBytes": target.max_shared,
             },
             threads=128 * (1 + consumers),
@@ -46,9 +57,9 @@ def schedule(target: Target) -> Iterator[Variant | Excluded]:
         return
     yield Variant(
         "sorted",
-        """schedule: *i32 % 16, counters: *i32, seq_lens: *const i32, query_starts: *const i32,
-           capacity: i32, counter_count: i32, batch: i32, tokens: i32, max_length: i32,
-           tile_tokens: i32""",
+        f"""items: *i32 % 16, split_tokens: *i32 % 16, split_count: *i32, claimed: *i32, {TILING},
+            block_keys: i32, parts_cost: fp32, multiprocessors: i32, max_splits: i32,
+            item_capacity: i32, part_capacity: i32, token_capacity: i32""",
         {"kThreads": SCHEDULE_THREADS},
         threads=SCHEDULE_THREADS,
         pdl=True,

@@ -1,7 +1,7 @@
 // Copies each token's keys and values to its slot of a paged cache.
 #pragma once
 
-#include "../common/common.cuh"
+#include "paged_cache.cuh"
 
 namespace sglang {
 
@@ -9,13 +9,12 @@ namespace sglang {
 // whose slot is not in the cache is skipped.
 template <int kBytes, int kThreads>
 __global__ void __launch_bounds__(kThreads)
-    kv_store(const void* key, const void* value, void* key_cache, void* value_cache,
-             const void* slots, int slots_are_int64, int64_t key_token_stride,
-             int64_t key_head_stride, int64_t value_token_stride, int64_t value_head_stride,
-             int64_t page_stride, int64_t token_stride, int64_t head_stride, int64_t pages,
-             int page_size, int heads, int head_words) {
+    kv_store(const void* key, const void* value, SGLANG_CACHE_PARAMETERS(void), const void* slots,
+             int slots_are_int64, int64_t key_token_stride, int64_t key_head_stride,
+             int64_t value_token_stride, int64_t value_head_stride, int heads, int head_words) {
   using Word =
       std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>;
+  const auto cache = SGLANG_CACHE(Word);
   const int64_t token = blockIdx.x;
   const int item = block_in_y_and_z() * kThreads + threadIdx.x;
   const int head = item / head_words, word = item % head_words;
@@ -27,11 +26,10 @@ __global__ void __launch_bounds__(kThreads)
       static_cast<const Word*>(key)[token * key_token_stride + head * key_head_stride + word];
   const Word v =
       static_cast<const Word*>(value)[token * value_token_stride + head * value_head_stride + word];
-  if (slot < 0 || slot >= pages * page_size) return;
-  const int64_t to =
-      RowIndex(slot, page_size).offset(page_stride, token_stride) + head * head_stride + word;
-  static_cast<Word*>(key_cache)[to] = k;
-  static_cast<Word*>(value_cache)[to] = v;
+  if (!cache.has_slot(slot)) return;
+  const int64_t to = cache.offset_of_slot(slot) + word;
+  cache.at_head(head).keys[to] = k;
+  cache.at_head(head).values[to] = v;
 }
 
 }  // namespace sglang

@@ -1,8 +1,9 @@
-// The producer side of Hopper's prefill attention: claims tiles, and streams in what they need.
+// The producer side of Hopper's prefill attention: takes items, and streams in what they need.
 #pragma once
 
+#include "../common/tensor_core.cuh"
 #include "../common/wgmma.cuh"
-#include "prefill_schedule.cuh"
+#include "prefill_items.cuh"
 #include "prefill_softmax.cuh"
 
 namespace sglang {
@@ -11,24 +12,43 @@ constexpr int kConsumerRows = 64;
 // Named barriers. Each consumer has one for its turn at the tensor cores.
 constexpr int kLoaderBarrier = 1, kFirstTurnBarrier = 2;
 
-enum class BlockKind { kContinuesTile, kStartsTile, kNoMore };
+// What a block of keys means to the consumers, in one word.
+struct BlockRole {
+  static constexpr int kStarts = 3, kEndsTile = 4, kIsGathered = 8, kNoMore = 16;
+  int bits;
 
-struct alignas(16) BlockInfo {
-  BlockKeys keys;
-  BlockKind kind;
+  // Zero unless the block starts a tile. Then, how many consumers have rows in it.
+  __device__ __forceinline__ int starts_for() const { return bits & kStarts; }
+  __device__ __forceinline__ bool continues_tile() const { return !(bits & (kStarts | kNoMore)); }
+  __device__ __forceinline__ bool has(int flag) const { return bits & flag; }
+};
+
+struct BlockInfo {
+  BlockRole role;
+  // As in BlockKeys, with a mask for each thread's number modulo 4.
+  int seen;
+  uint32_t present[4];
 };
 
 struct alignas(16) TileInfo {
-  int first_row, end_row, first_head, split;
+  int first_row, rows, first_head, splits, part;
 };
 
-template <int kDim, int kConsumers, int kKeyStages, int kValueStages>
+template <int kHeadSize, int kBlockKeys, int kConsumerCount, int kQueryStageCount,
+          int kKeyStageCount, int kValueStageCount, int kMaxDealt>
 struct PrefillStages {
-  static constexpr int kPanels = kDim / kPanelColumns, kQueryStages = 2;
+  static constexpr int kDim = kHeadSize, kKeys = kBlockKeys, kConsumers = kConsumerCount;
+  static constexpr int kQueryStages = kQueryStageCount, kKeyStages = kKeyStageCount,
+                       kValueStages = kValueStageCount;
+  static constexpr int kPanels = ceil_div(kDim, kPanelColumns);
+  // A tile is written long after its queries' stage has been released, so its TileInfo lasts
+  // longer.
+  static constexpr int kTiles = 8;
 
   Panel<kConsumerRows> queries[kQueryStages][kConsumers][kPanels];
-  Panel<kBlockKeys> keys[kKeyStages][kPanels], values[kValueStages][kPanels];
-  TileInfo tiles[kQueryStages];
+  Panel<kKeys> keys[kKeyStages][kPanels], values[kValueStages][kPanels];
+  PrefillItem dealt[kMaxDealt + 1];
+  TileInfo tiles[kTiles];
   BlockInfo blocks[kKeyStages];
   Ring<kQueryStages> query_ring;
   Ring<kKeyStages> key_ring;
@@ -36,96 +56,191 @@ struct PrefillStages {
   unsigned next_item[2];
 };
 
+template <typename T>
 struct PrefillProblem {
-  const CUtensorMap &query, &key_cache, &value_cache;
-  const int* page_table;
-  const PrefillTile* schedule;
+  const CUtensorMap &query, &key_boxes, &value_boxes;
+  PagedCache<T> cache;
+  Tiling tiling;
+  // Null if the block has dealt itself its items.
+  const PrefillItem* schedule;
   int* claimed;
-  int64_t table_stride;
-  int capacity, page_bits, pages, kv_heads, group, consumer_tokens, splits;
+  int group, pack_heads, consumer_tokens, head_dim;
+  // TMA copies this many keys at a time: a power of two, from 16. Zero if pages do not allow it.
+  int box_keys;
 };
 
-// All four warps run this loop, and each copies two of a block's eight boxes.
-template <int kDim, int kConsumers, int kKeyStages, int kValueStages>
-__device__ __forceinline__ void load_tiles(
-    PrefillStages<kDim, kConsumers, kKeyStages, kValueStages>& stages, const PrefillProblem& p) {
-  constexpr int kPanels = kDim / kPanelColumns;
-  const int lane = threadIdx.x % kWarp, box = lane / 4, panel = lane % 4;
-  const bool leads = threadIdx.x == 0, copies = box / 2 == threadIdx.x / kWarp && panel < kPanels;
-  Cursor<2> query_at;
-  Cursor<kKeyStages> key_at;
-  Cursor<kValueStages> value_at;
+// Starts an asynchronous copy of 16 bytes. Unless it is `wanted`, `from` may be wild, and gives
+// zeros.
+__device__ __forceinline__ void copy_or_clear(uint32_t to, const uint4* from, bool wanted) {
+  asm volatile(
+      "{\n.reg .pred clear;\nsetp.eq.b32 clear, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, clear;\n}" ::"r"(to),
+      "l"(from), "r"(int{wanted})
+      : "memory");
+}
 
-  // An item is one split of a tile for one KV head. Each block's first item is its own number.
-  for (unsigned item = blockIdx.x; item / p.kv_heads / p.splits < p.capacity;) {
-    const PrefillTile tile = p.schedule[item / p.kv_heads / p.splits];
-    if (tile.first_row == tile.end_row) break;
-    const int kv_head = item % p.kv_heads, split = item / p.kv_heads % p.splits;
-    const int seen = max(tile.length - (tile.end_row - tile.first_row) + 1, -kBlockKeys * 2);
-    const int needed = min(seen - 1 + kConsumers * p.consumer_tokens, tile.length);
-    const int* pages = p.page_table + tile.sequence * p.table_stride;
-
-    // From the diagonal backwards. An item that sees nothing still gets one block, all masked.
-    int first_block = 0, last_block = max(needed - 1, 0) / kBlockKeys * kBlockKeys;
-    if (p.splits > 1) {
-      const int share = ceil_div<unsigned>(last_block / kBlockKeys + 1, p.splits) * kBlockKeys;
-      first_block = split * share;
-      last_block = max(min(last_block, first_block + share - kBlockKeys), first_block);
-    }
-    for (int block = last_block; block >= first_block; block -= kBlockKeys) {
-      if (leads && block == first_block) item = gridDim.x + atomicAdd(p.claimed, 1);
-      const int key = block + box * kBoxKeys;
-      int page = key < needed ? pages[key >> p.page_bits] : -1;
-      if (page < 0 || page >= p.pages) page = -1;
-      const uint32_t present = __ballot_sync(kAllLanes, page >= 0);
-      // BlockKeys::visible_to explains the shift.
-      const int slot = (key & (1 << p.page_bits) - 1) - max(key + kBoxKeys - tile.length, 0);
-      auto load = [&](auto& panels, Barrier& barrier, const CUtensorMap& cache) {
-        if (leads) barrier.arrive_expecting(sizeof(panels));
-        if (!copies) return;
-        load_box(panels[panel].rows[box * kBoxKeys], barrier, cache, panel * kPanelColumns, kv_head,
-                 slot, page);
-      };
-
-      Barrier& keys_in = stages.key_ring.claim(key_at);
-      if (leads) {
-        stages.blocks[key_at.stage] = {
-            {present, seen - block, tile.length - block},
-            block == last_block ? BlockKind::kStartsTile : BlockKind::kContinuesTile};
-      }
-      load(stages.keys[key_at.stage], keys_in, p.key_cache);
-      key_at.advance();
-
-      if (leads && block == last_block) {
-        Barrier& queries_in = stages.query_ring.claim(query_at);
-        stages.tiles[query_at.stage] = {tile.first_row, tile.end_row, kv_head * p.group, split};
-        const int rows = p.consumer_tokens * p.group;
-        queries_in.arrive_expecting(kConsumers * kPanels * rows * kPanelRowBytes);
+// Copies a warp's quarter of a block of keys or values. A lane has the offset of its own key, and
+// eight lanes copy a row of a panel. What is absent becomes zeros.
+template <int kKeys, int kPanels>
+__device__ __forceinline__ void gather_block(Panel<kKeys> (&panels)[kPanels], Barrier& barrier,
+                                             const void* cache, uint32_t vectors, int head_dim) {
+  constexpr int kRows = kKeys / 16;
+  const int lane = threadIdx.x % kWarp, chunk = lane % 8;
+  const int row = BlockKeys<kKeys>::key_of(lane / 8, threadIdx.x / kWarp);
+  const uint32_t to = shared_address(&panels[0].chunk(row, chunk));
+  const uint4* first = computed_now(static_cast<const uint4*>(cache) + chunk);
+  uint32_t offsets[kRows];
 #pragma unroll
-        for (int i = 0; i < kConsumers * kPanels; ++i) {
+  for (int i = 0; i < kRows; ++i) {
+    offsets[i] = __shfl_sync(kAllLanes, vectors, 4 * i + lane / 8);
+  }
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const uint4* from;
+    asm("mad.wide.u32 %0, %1, 16, %2;" : "=l"(from) : "r"(offsets[i]), "l"(first));
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int column = panel * kPanelColumns + 8 * chunk;
+      copy_or_clear(to + panel * sizeof(Panel<kKeys>) + 16 * i * kPanelRowBytes, from + 8 * panel,
+                    offsets[i] != PagedCache<uint4>::kAbsent && column < head_dim);
+    }
+  }
+  // Unlike arrive_after_copies, this holds the phase open without counting as an arrival.
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier.address())
+               : "memory");
+  barrier.arrive_as_warp();
+}
+
+// Brings a box of queries to the L2 cache, while its stage is still in use.
+__device__ __forceinline__ void prefetch_queries(const CUtensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
+               "r"(y), "r"(z)
+               : "memory");
+}
+
+// All four warps run this loop, and each arrives once for a block. Warp w looks up the keys that a
+// consumer thread has if its number is w modulo 4, so that one vote gives that thread's mask.
+//
+// TMA copies a block if its pages hold whole boxes. It cannot take a sequence's last keys:
+// the slots after them may hold NaN, which a weight of zero would not remove.
+template <typename Stages, typename T>
+__device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<T>& p) {
+  constexpr int kKeys = Stages::kKeys, kPanels = Stages::kPanels;
+  const int lane = threadIdx.x % kWarp, warp = warp_index();
+  const int own_key = BlockKeys<kKeys>::key_of(lane, warp);
+  const bool leads = threadIdx.x == 0;
+  Cursor<Stages::kKeyStages> key_at;
+  Cursor<Stages::kValueStages> value_at;
+
+  // With a schedule, each block's first item is its own number.
+  for (unsigned taken = 0, number = blockIdx.x;; ++taken) {
+    const PrefillItem item = p.schedule ? p.schedule[number] : stages.dealt[taken];
+    const int rows = uniform(min(item.run.rows(), p.tiling.tile_tokens));
+    if (!rows) break;
+    const int seen = uniform(max(item.run.seen_by(item.run.first_row), -p.tiling.tile_tokens));
+    const unsigned blocks = ceil_div<unsigned>(max(seen + rows - 1, 0), kKeys);
+    int first_block = 0, end_block = blocks * kKeys;
+    if (item.splits > 1) {
+      first_block = blocks * item.split / item.splits * kKeys;
+      end_block = blocks * (item.split + 1) / item.splits * kKeys;
+    }
+    first_block = uniform(first_block), end_block = uniform(end_block);
+    const int end = uniform(min(end_block, item.run.length));
+    const int* pages = p.tiling.queries.sequences.pages_of(uniform(item.run.sequence));
+    auto page_in = [&](int block) {
+      return own_key < kKeys && block >= first_block ? p.cache.page_of(pages, block + own_key, end)
+                                                     : -1;
+    };
+    // From the diagonal backwards. An item that sees nothing still gets one block, all masked.
+    int block = max(end_block - kKeys, first_block), page = page_in(block);
+
+    const int first_head = item.pack * p.pack_heads;
+    const int kv_head =
+        uniform(p.pack_heads == p.group ? item.pack : unsigned(first_head) / p.group);
+    const int consumers = 1 + (rows > p.consumer_tokens) + (rows > 2 * p.consumer_tokens);
+    TileInfo& tile = stages.tiles[taken % Stages::kTiles];
+    if (leads) tile = {item.run.first_row, rows, first_head, item.splits, item.part};
+    if (warp == 3 && lane < consumers * kPanels && Stages::kQueryStages == 1 && taken) {
+      prefetch_queries(p.query, lane % kPanels * kPanelColumns, first_head,
+                       item.run.first_row + lane / kPanels * p.consumer_tokens);
+    }
+    __syncwarp();
+
+    auto load_queries = [&] {
+      const auto query_at = Cursor<Stages::kQueryStages>::at(taken);
+      Barrier& queries_in = stages.query_ring.claim(query_at);
+      const int first_row = uniform(tile.first_row), head = uniform(tile.first_head);
+      if (elect_one_lane()) {
+        queries_in.arrive_expecting(consumers * kPanels * p.consumer_tokens * p.pack_heads *
+                                    kPanelRowBytes);
+#pragma unroll
+        for (int i = 0; i < Stages::kConsumers * kPanels; ++i) {
+          if (i / kPanels >= consumers) break;
           load_box(&stages.queries[query_at.stage][i / kPanels][i % kPanels], queries_in, p.query,
-                   i % kPanels * kPanelColumns, kv_head * p.group,
-                   tile.first_row + i / kPanels * p.consumer_tokens);
+                   i % kPanels * kPanelColumns, head, first_row + i / kPanels * p.consumer_tokens);
         }
       }
       __syncwarp();
+    };
+    // The first queries need not wait for a page. Later ones have a stage only after the keys do.
+    if (warp == 0 && !taken) load_queries();
 
-      load(stages.values[value_at.stage], stages.value_ring.claim(value_at), p.value_cache);
+    for (int starts_for = consumers; block >= first_block; block -= kKeys, starts_for = 0) {
+      if (p.schedule && leads && block == first_block) number = gridDim.x + atomicAdd(p.claimed, 1);
+      const bool in_boxes = p.box_keys && block + kKeys <= end;
+      const uint32_t present = __ballot_sync(kAllLanes, p.cache.has_page(page));
+      // The key's page for TMA, and otherwise its offset.
+      const uint32_t place = in_boxes ? page : p.cache.vectors_to(page, block + own_key);
+      page = page_in(block - kKeys);
+      auto load = [&](auto& panels, Barrier& barrier, const CUtensorMap& boxes, const T* cache) {
+        if (!in_boxes) {
+          gather_block(panels, barrier, cache + kv_head * p.cache.head_stride, place, p.head_dim);
+          return;
+        }
+        if (lane == 0) barrier.arrive_expecting(leads ? sizeof(panels) : 0);
+#pragma unroll 1
+        for (int key = warp * p.box_keys; key < kKeys; key += 4 * p.box_keys) {
+          const int box_page = __shfl_sync(kAllLanes, place, key / 4);
+          if (elect_one_lane()) {
+#pragma unroll
+            for (int panel = 0; panel < kPanels; ++panel) {
+              load_box(panels[panel].rows[key], barrier, boxes, panel * kPanelColumns, kv_head,
+                       p.cache.place_in_page(block + key), box_page);
+            }
+          }
+          __syncwarp();
+        }
+      };
+
+      Barrier& keys_in = stages.key_ring.claim(key_at);
+      BlockInfo& info = stages.blocks[key_at.stage];
+      if (lane == 0) info.present[warp] = present;
+      if (leads) {
+        info.role = {starts_for | (block == first_block ? BlockRole::kEndsTile : 0) |
+                     (in_boxes ? 0 : BlockRole::kIsGathered)};
+        info.seen = seen - block;
+      }
+      load(stages.keys[key_at.stage], keys_in, p.key_boxes, p.cache.keys);
+      key_at.advance();
+
+      if (warp == 0 && starts_for && taken) load_queries();
+      load(stages.values[value_at.stage], stages.value_ring.claim(value_at), p.value_boxes,
+           p.cache.values);
       value_at.advance();
-      __syncwarp();
     }
 
-    if (leads) stages.next_item[query_at.stage] = item;
-    named_sync(kLoaderBarrier, kWarpgroup);
-    item = stages.next_item[query_at.stage];
-    query_at.advance();
+    if (p.schedule) {
+      if (leads) stages.next_item[taken % 2] = number;
+      named_sync(kLoaderBarrier, kWarpgroup);
+      number = stages.next_item[taken % 2];
+    }
   }
 
-  if (leads) {
-    Barrier& keys_in = stages.key_ring.claim(key_at);
-    stages.blocks[key_at.stage].kind = BlockKind::kNoMore;
-    keys_in.arrive();
-  }
+  Barrier& keys_in = stages.key_ring.claim(key_at);
+  if (leads) stages.blocks[key_at.stage].role = {BlockRole::kNoMore};
+  keys_in.arrive_as_warp();
+  commit_copies();
+  await_copies<0>();
 }
 
 }  // namespace sglang

@@ -1,66 +1,117 @@
-// Cuts each sequence's new tokens into tiles, and lists the tiles in the order that they should
-// run.
+// Lists prefill attention's items in the order that they should run, and the tokens to merge.
 #pragma once
 
-#include "../common/reduce.cuh"
+#include "attention_merge.cuh"
+#include "prefill_splits.cuh"
 
 namespace sglang {
 
-// Rows `first_row` to `end_row` of the query. The list ends with empty tiles.
-struct alignas(16) PrefillTile {
-  int sequence, first_row;
-  // The end of the sequence's rows, and its length with them.
-  int end_row, length;
+// What some sequences take up in each list.
+struct alignas(16) Extent {
+  unsigned items, parts, split_tokens;
+
+  __device__ __forceinline__ void operator+=(const Extent& other) {
+    items += other.items, parts += other.parts, split_tokens += other.split_tokens;
+  }
 };
 
-// The longest sequences come first, and the last tiles of each, so that only cheap tiles are left
-// to even out the end. A sequence's tiles stay together, since they share its keys in the L2 cache.
-// It also clears `counters`: each token's splits, if keys are split, and then the items claimed.
+// A sequence's item. Its last tiles come first. Its heads go in sections that fill the GPU about
+// twice, so that the tiles which run together share their keys in the L2 cache.
+__device__ __forceinline__ PrefillItem item_of(const Tiling& tiling, const Run& run, int splits,
+                                               unsigned number, int first_part,
+                                               int multiprocessors) {
+  const unsigned tiles = tiling.tiles_in(run), of_head = tiles * splits;
+  unsigned heads = tiling.packs;
+  while (heads % 2 == 0 && heads / 2 * of_head >= 2 * multiprocessors) heads /= 2;
+  const unsigned entry = number / heads % of_head, section = number / heads / of_head;
+  const int tile = tiles - 1 - entry / splits, split = entry % splits;
+  return {tiling.from_tile(run, tile), int(section * heads + number % heads), split, splits,
+          first_part + tile * tiling.tile_tokens * splits + split};
+}
+
+// The sequences with the longest items come first, so that only cheap items are left to even out
+// the end. Every block makes the same plan, and writes its share of it. Starts that go back and
+// forth can ask for more items than the capacity; those are dropped.
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
-    prefill_schedule(int* schedule, int* counters, const int* seq_lens, const int* query_starts,
-                     int capacity, int counter_count, int batch, int tokens, int max_length,
-                     int tile_tokens) {
-  __shared__ PrefillTile runs[kThreads];
-  __shared__ int counts[kThreads];
-  auto* tiles = reinterpret_cast<PrefillTile*>(schedule);
+    prefill_schedule(int* items, int* split_tokens, int* split_count, int* claimed,
+                     SGLANG_SEQUENCES_PARAMETERS, SGLANG_TILING_PARAMETERS, int block_keys,
+                     float parts_cost, int multiprocessors, int max_splits, int item_capacity,
+                     int part_capacity, int token_capacity) {
+  constexpr int kWarps = kThreads / kWarp;
+  __shared__ Run runs[kThreads];
+  __shared__ float costs[kThreads];
+  __shared__ int splits[kThreads], order[kThreads];
+  // `starts` is in the sorted order, and has one more for the end.
+  __shared__ Extent extents[kThreads], starts[kThreads + 1];
+  const auto tiling = SGLANG_TILING;
+  const SplitRule rule{tiling,     block_keys,    parts_cost,   multiprocessors,
+                       max_splits, item_capacity, part_capacity};
+  const unsigned thread = blockIdx.x * kThreads + threadIdx.x, threads = gridDim.x * kThreads;
   const int lane = threadIdx.x % kWarp;
 
   await_predecessor();
-  for (int i = threadIdx.x; i < counter_count; i += kThreads) counters[i] = 0;
-  int64_t listed = 0;  // starts that go back and forth can ask for more than the capacity
+  const float chunk = max_splits > 1 ? rule.best_chunk<kWarps>() : 1;
+  Extent listed{};
   // Only kThreads sequences are sorted at a time, which keeps the cost linear.
-  for (int64_t first = 0; first < batch; first += kThreads) {
-    const int sorted = min(batch - first, int64_t{kThreads});
-    if (threadIdx.x < sorted) {
-      const int sequence = first + threadIdx.x;
-      const int start = min(max(query_starts[sequence], 0), tokens);
-      const int end = min(max(query_starts[sequence + 1], start), tokens);
-      runs[threadIdx.x] = {sequence, start, end, min(max(seq_lens[sequence], 0), max_length)};
-      counts[threadIdx.x] = ceil_div<unsigned>(end - start, tile_tokens);
+  for (int first = 0; first < batch; first += kThreads) {
+    const int sorted = min(batch - first, kThreads);
+    if (const int own = threadIdx.x; own < sorted) {
+      const Run run = runs[own] = tiling.queries.run_of(first + own);
+      const auto load = rule.load_of(run, chunk);
+      const unsigned split_rows = load.splits > 1 ? run.rows() : 0;
+      costs[own] = load.most, splits[own] = load.splits;
+      extents[own] = {unsigned(load.tiles) * load.splits * packs, split_rows * load.splits,
+                      split_rows};
     }
     __syncthreads();
 
-    auto tiles_of = [&](auto chosen) {
-      int64_t sum = 0;
-      for (int other = lane; other < sorted; other += kWarp) sum += chosen(other) * counts[other];
-      return warp_reduce(sum, Sum{});
-    };
-    for (int own = threadIdx.x / kWarp; own < sorted; own += kThreads / kWarp) {
-      const PrefillTile run = runs[own];
-      const int64_t offset = listed + tiles_of([&](int other) {
-                               return runs[other].length > run.length ||
-                                      (runs[other].length == run.length && other < own);
-                             });
-      for (int i = lane; i < counts[own] && offset + i < capacity; i += kWarp) {
-        const int first_row = run.first_row + (counts[own] - 1 - i) * tile_tokens;
-        tiles[offset + i] = {run.sequence, first_row, run.end_row, run.length};
+    for (int own = threadIdx.x / kWarp; own < sorted; own += kWarps) {
+      Extent before{};
+      int rank = 0;
+      for (int other = lane; other < sorted; other += kWarp) {
+        if (costs[other] > costs[own] || (costs[other] == costs[own] && other < own)) {
+          before += extents[other], ++rank;
+        }
       }
+      auto sum = [](unsigned value) { return __reduce_add_sync(kAllLanes, value); };
+      before = {sum(before.items), sum(before.parts), sum(before.split_tokens)};
+      before += listed, rank = sum(rank);
+      if (lane) continue;
+      order[rank] = own, starts[rank] = before;
+      if (rank == sorted - 1) before += extents[own], starts[sorted] = before;
     }
-    listed += tiles_of([](int) { return true; });
     __syncthreads();
+
+    // Calls `write` with a sequence, its start, and a place in one of the lists.
+    auto fill = [&](unsigned Extent::* list, unsigned capacity, auto write) {
+      const unsigned end = min(starts[sorted].*list, capacity);
+      for (unsigned place = min(listed.*list, capacity) + thread; place < end; place += threads) {
+        int rank = 0;
+        for (int bit = 1 << 31 - __clz(sorted); bit; bit /= 2) {
+          if (rank + bit < sorted && starts[rank + bit].*list <= place) rank += bit;
+        }
+        write(order[rank], starts[rank], place);
+      }
+    };
+    fill(&Extent::items, item_capacity, [&](int own, const Extent& start, unsigned place) {
+      reinterpret_cast<PrefillItem*>(items)[place] = item_of(
+          tiling, runs[own], splits[own], place - start.items, start.parts, multiprocessors);
+    });
+    fill(&Extent::split_tokens, token_capacity, [&](int own, const Extent& start, unsigned place) {
+      const int row = place - start.split_tokens;
+      reinterpret_cast<SplitToken*>(split_tokens)[place] = {
+          runs[own].first_row + row, int(start.parts) + row * splits[own], splits[own]};
+    });
+    listed = starts[sorted];
+    if (first + kThreads < batch) __syncthreads();
   }
-  for (int64_t i = listed + threadIdx.x; i < capacity; i += kThreads) tiles[i] = {};
+
+  // Each block of the attention kernel reads on until it finds an empty item.
+  if (thread < multiprocessors) {
+    reinterpret_cast<PrefillItem*>(items)[min(listed.items, item_capacity) + thread].run = {};
+  }
+  if (thread == 0) *split_count = min(int(listed.split_tokens), token_capacity), *claimed = 0;
 }
 
 }  // namespace sglang

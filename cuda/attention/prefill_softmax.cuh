@@ -7,35 +7,29 @@
 
 namespace sglang {
 
-constexpr int kBlockKeys = 128, kBlockScores = kBlockKeys / 2;
-// TMA copies a block in this many keys at a time, each box from one page.
-constexpr int kBoxKeys = 16;
-
-// Which of a block's keys may be seen. A mask has a bit for each of a thread's 32 columns.
+// Which of a block's keys may be seen. A mask has a bit for each of a thread's columns.
+template <int kKeys>
 struct BlockKeys {
-  // Clear for a box whose page is missing.
+  static constexpr uint32_t kAll = ~0u >> (32 - kKeys / 4);
+
+  // Clear for a key whose page is missing.
   uint32_t present;
-  // How many keys the tile's first token sees, and how many the sequence has, from this block on.
-  int seen, remaining;
+  // How many keys the tile's first token sees, from this block on. Each later token sees one more.
+  int seen;
 
-  __device__ __forceinline__ bool all_visible() const {
-    return present == ~0u && seen >= kBlockKeys;
+  // The key that a bit stands for, in the threads whose number is `quarter` modulo 4.
+  __device__ __forceinline__ static int key_of(int bit, int quarter) {
+    return bit / 2 * 8 + quarter * 2 + bit % 2;
   }
 
-  // The slots after a sequence's end may hold NaN, which a weight of zero would not remove. So the
-  // last box is copied from further back in its page, and ends with the sequence's last key.
+  __device__ __forceinline__ bool all_visible_from(int token) const {
+    return present == kAll && seen + token >= kKeys;
+  }
+
   __device__ __forceinline__ uint32_t visible_to(int token) const {
-    const int limit = seen + token;
-    const int last_box = remaining & -kBoxKeys, shift = last_box + kBoxKeys - remaining;
-    const uint32_t shifted = before(limit + shift) & ~before(last_box + shift);
-    return (before(min(limit, last_box)) | shifted) & present;
-  }
-
- private:
-  __device__ __forceinline__ static uint32_t before(int column) {
-    column = min(max(column, 0), kBlockKeys);
-    const int own = column / 8 * 2 + min(max(column % 8 - int(threadIdx.x % 4) * 2, 0), 2);
-    return __funnelshift_lc(~0u, 0, own);
+    const int end = min(max(seen + token, 0), kKeys);
+    const int own = end / 8 * 2 + min(max(end % 8 - int(threadIdx.x % 4) * 2, 0), 2);
+    return __funnelshift_lc(~0u, 0, own) & present;
   }
 };
 
@@ -52,15 +46,17 @@ struct Softmax {
 
   __device__ __forceinline__ static int row_of(int element) { return element / 2 % 2; }
 
+  template <int kBlockScores>
   __device__ __forceinline__ static void mask(float (&scores)[kBlockScores], int row,
                                               uint32_t visible) {
 #pragma unroll
-    for (int bit = 0; bit < 32; ++bit) {
+    for (int bit = 0; bit < kBlockScores / 2; ++bit) {
       if (!(visible & 1u << bit)) scores[bit / 2 * 4 + row * 2 + bit % 2] = -INFINITY;
     }
   }
 
   // Turns scores into weights. `scale` is positive, and includes log2(e).
+  template <int kBlockScores>
   __device__ __forceinline__ void update(float (&scores)[kBlockScores], float scale) {
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]}, sums[4];
 #pragma unroll

@@ -21,17 +21,6 @@ def hopper_launches(driver):
     return sum("hopper_" in launch.symbol for launch in driver.launches)
 
 
-def prefill(
-    head_dim=128, page_size=16, heads=8, scale=None, dtype=torch.bfloat16, pages=4, tokens=70
-):
-    query, cache = (
-        empty(tokens, heads, head_dim, dtype=dtype),
-        empty(pages, page_size, 1, head_dim, dtype=dtype),
-    )
-    indices = (empty(*shape, dtype=torch.int32) for shape in ((1, 4), (1,), (2,)))
-    sp.paged_prefill_attention(query, cache, cache, *indices, scale, out=query)
-
-
 def linear(tokens=32, rows=64, row_stride=64):
     x = on_gpu(
         torch.empty(tokens, 72, dtype=torch.bfloat16).as_strided((tokens, 64), (row_stride, 1))
@@ -45,48 +34,22 @@ def moe(tokens=512, weights=torch.float32):
 
 
 def test_calls_that_fit(driver):
-    (
-        prefill(),
-        prefill(head_dim=40, page_size=256, heads=64),
-        linear(),
-        linear(tokens=200, rows=63),
-        moe(),
-    )
-    assert hopper_launches(driver) == 6
+    linear(), linear(tokens=200, rows=63), moe()
+    assert hopper_launches(driver) == 4
 
 
 def test_calls_that_do_not_fit_get_the_portable_kernels(driver):
-    for change in (
-        {"head_dim": 136},
-        {"head_dim": 12},
-        {"page_size": 8},
-        {"page_size": 48},
-        {"heads": 65},
-        {"scale": 0.0},
-        {"dtype": torch.float32},
-        {"pages": 0},
-    ):
-        prefill(**change)
     linear(row_stride=65), linear(row_stride=0), moe(tokens=4)
-    assert len(driver.launches) > 12 and hopper_launches(driver) == 0
+    assert len(driver.launches) > 4 and hopper_launches(driver) == 0
     moe(weights=torch.bfloat16)
     assert hopper_launches(driver) == 2
-
-
-def test_keys_are_split_only_if_there_are_many_and_few_tiles(driver):
-    prefill(page_size=128)
-    assert len(driver.launches) == 2
-    prefill(page_size=1024, heads=64, tokens=200)
-    assert len(driver.launches) == 4
-    prefill(page_size=1024)
-    assert "merge" in driver.launches[6].symbol
 
 
 def test_other_gpus_get_the_portable_kernels(driver):
     skip_unless_built_for(80)
     driver.capabilities = [80]
-    prefill(), linear(), moe()
-    assert len(driver.launches) > 3 and hopper_launches(driver) == 0
+    linear(), moe()
+    assert len(driver.launches) > 2 and hopper_launches(driver) == 0
 
 
 def fp8(*shape):

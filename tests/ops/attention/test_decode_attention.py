@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -7,7 +9,8 @@ from support.paged_problem import Problem
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads"), [(4, 4), (4, 2), (9, 3), (32, 8), (14, 2), (8, 1), (24, 2), (71, 1)]
+    ("heads", "kv_heads"),
+    [(4, 4), (4, 2), (9, 3), (32, 8), (14, 2), (8, 1), (24, 2), (32, 2), (71, 1)],
 )
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_gqa_ratios(heads, kv_heads, head_dim, device):
@@ -81,9 +84,47 @@ def test_unsupported_shapes(device):
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-@pytest.mark.parametrize("batch", [1, 40], ids=["wide blocks", "narrow blocks"])
-def test_both_block_sizes_with_several_splits(batch, head_dim, device):
+@pytest.mark.parametrize(("batch", "longest"), [(1, 400), (40, 1500)], ids=["wide", "narrow"])
+def test_both_block_sizes_with_several_splits(batch, longest, head_dim, device):
     problem = Problem(
-        [1500, *range(1, 9 * batch - 8, 9)], 4, 1, head_dim, 16, torch.bfloat16, device
+        [longest, *range(1, 9 * batch - 8, 9)], 4, 1, head_dim, 16, torch.bfloat16, device
     )
     problem.check(problem.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_drawn_ragged_batches(seed):
+    pick = random.Random(seed)
+    batch, longest = pick.choice((2, 7, 40, 300)), pick.choice((700, 9000))
+    lengths = [int(longest ** pick.random()) - 1 for _ in range(batch)]
+    group, kv_heads = pick.choice((1, 4, 7, 12, 16)), pick.choice((1, 2, 5))
+    head_dim, page_size = (64, 96, 128, 256)[seed % 4], pick.choice((1, 7, 16, 256))
+    dtype = pick.choice((torch.bfloat16, torch.float16))
+    problem = Problem(lengths, group * kv_heads, kv_heads, head_dim, page_size, dtype, "cuda")
+    problem.check(result := problem.run())
+    assert torch.equal(problem.run(), result)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize(("batch", "longest"), [(70, 100), (280, 400), (67, 4000), (100, 5000)])
+def test_more_blocks_than_fit_the_gpu(batch, longest, head_dim):
+    lengths = [longest, *(i * 37 % 100 for i in range(batch - 1))]
+    problem = Problem(lengths, 8, 4, head_dim, 16, torch.bfloat16, "cuda")
+    problem.check(problem.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_one_graph_suits_every_set_of_lengths():
+    problem = Problem([5000] * 12, 16, 4, 128, 16, torch.bfloat16, "cuda")
+    out, whole = problem.run(), problem.dense
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        problem.run(out=out)
+    for lengths in ([5000] * 12, [0] * 12, [0] * 11 + [5000], [4999, 1, 64, 65, 0, 2000] * 2):
+        problem.lengths.copy_(torch.tensor(lengths))
+        problem.dense = [dense[:, :length] for dense, length in zip(whole, lengths, strict=True)]
+        out.fill_(torch.nan)
+        graph.replay()
+        problem.check(out)

@@ -7,7 +7,7 @@ from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields, read_settings
 from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config, read_quantization
 from sgl_prebuilt.inference.checkpoint.rope import Rope, read_rope
-from sgl_prebuilt.ops.attention.decode_attention import MAX_HEAD_DIM
+from sgl_prebuilt.ops.attention.paged_cache import MAX_HEAD_DIM
 from sgl_prebuilt.ops.moe.moe_alignment import MAX_EXPERTS
 
 _MAX_LAYERS = 4096

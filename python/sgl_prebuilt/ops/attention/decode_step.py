@@ -1,19 +1,23 @@
 """All of a decode step between the QKV projection and the output projection, for the engine."""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from sgl_prebuilt.ops.attention.decode_attention import (
-    NewToken,
-    check_attention,
-    paged_decode_attention,
-    plan_decode_attention,
+from sgl_prebuilt.ops.attention.decode_attention import paged_decode_attention
+from sgl_prebuilt.ops.attention.decode_launch import NewToken, plan_rows_alone
+from sgl_prebuilt.ops.attention.paged_cache import (
+    SEQUENCES_SPECS,
+    Operand,
+    PagedCache,
+    Sequences,
+    cache_specs,
 )
-from sgl_prebuilt.ops.attention.kv_store import CACHE_SHAPE
 from sgl_prebuilt.ops.attention.rope_store import check_qkv, rope_and_store_kv
-from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INT32, Spec
+from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, Spec
 from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
-from sgl_prebuilt.runtime.tensors import Layout
 
 
 def rope_and_attend(
@@ -40,62 +44,48 @@ def rope_and_attend(
     )
 
 
-def _check(
-    qkv: Layout,
-    _angles: Layout,
-    keys: Layout,
-    values: Layout,
-    table: Layout,
-    _lengths: Layout,
-    _query_gains: Layout | None,
-    _key_gains: Layout | None,
-    _eps: float,
-    _scale: float,
-    out: Layout,
-) -> None:
-    check_qkv(qkv, keys)
-    check_attention(out, keys, values, table)
-    if out.shape[1] != (heads := qkv.shape[1] - 2 * keys.shape[2]):
-        raise ValueError(f"out must have the {heads} query heads of qkv, got {out.shape[1]}")
+class _Call(NamedTuple):
+    qkv: Operand
+    cos_sin: Operand
+    key_cache: Operand
+    value_cache: Operand
+    page_table: Operand
+    seq_lens: Operand
+    query_gains: Operand | None
+    key_gains: Operand | None
+    eps: float
+    scale: float
+    out: Operand
+
+    @property
+    def sequences(self) -> Sequences:
+        return Sequences(
+            PagedCache(self.key_cache, self.value_cache), self.page_table, self.seq_lens
+        )
 
 
-def _plan(
-    planner: Planner,
-    qkv: Layout,
-    angles: Layout,
-    keys: Layout,
-    values: Layout,
-    table: Layout,
-    seq_lens: Layout,
-    query_gains: Layout | None,
-    key_gains: Layout | None,
-    eps: float,
-    scale: float,
-    out: Layout,
-) -> Plan:
-    token = NewToken(angles, query_gains, key_gains, eps)
-    return plan_decode_attention(planner, qkv, keys, values, table, seq_lens, scale, out, token)
+def _check(call: _Call) -> None:
+    sequences, (_, heads, head_dim) = call.sequences, call.out.shape
+    check_qkv(call.qkv, sequences.cache)
+    sequences.check(heads, head_dim)
+    if heads != (wanted := call.qkv.shape[1] - 2 * sequences.cache.kv_heads):
+        raise ValueError(f"out must have the {wanted} query heads of qkv, got {heads}")
 
 
-def _reference(
-    qkv: Tensor,
-    angles: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    seq_lens: Tensor,
-    query_gains: Tensor | None,
-    key_gains: Tensor | None,
-    eps: float,
-    scale: float,
-    out: Tensor,
-) -> None:
-    page_size, qkv = keys.shape[1], qkv.clone()
-    positions = seq_lens.long().clamp(0, table.shape[1] * page_size) - 1
-    pages = table.gather(1, positions.clamp(0)[:, None] // page_size)[:, 0].long()
-    slots = (pages * page_size + positions % page_size).where(positions >= 0, -1)
-    rope_and_store_kv(qkv, positions, angles, keys, values, slots, query_gains, key_gains, eps)
-    paged_decode_attention(qkv[:, : out.shape[1]], keys, values, table, seq_lens, scale, out)
+def _plan(planner: Planner, call: _Call) -> Plan:
+    token = NewToken(call.cos_sin, call.query_gains, call.key_gains, call.eps)
+    return plan_rows_alone(planner, call.qkv, call.sequences, call.scale, call.out, token=token)
+
+
+def _reference(call: _Call) -> None:
+    qkv, sequences, out = call.qkv.clone(), call.sequences, call.out
+    slots = [sequences.slots_of(i) for i in range(len(qkv))]
+    positions = torch.tensor([len(own) - 1 for own in slots], dtype=torch.int64)
+    last_slots = positions.new_tensor([int(own[-1]) if len(own) else -1 for own in slots])
+    given = qkv, positions, call.cos_sin, call.key_cache, call.value_cache, last_slots
+    rope_and_store_kv(*given, call.query_gains, call.key_gains, call.eps)
+    paged = call.key_cache, call.value_cache, call.page_table, call.seq_lens
+    paged_decode_attention(qkv[:, : out.shape[1]], *paged, call.scale, out)
 
 
 _rope_and_attend = declare(
@@ -103,14 +93,13 @@ _rope_and_attend = declare(
     {
         "qkv": Spec(FLOATS, "batch all_heads head_dim"),
         "cos_sin_cache": Spec(FLOAT32, "positions head_dim"),
-        "key_cache": Spec("qkv", CACHE_SHAPE, written=True),
-        "value_cache": Spec("qkv", CACHE_SHAPE, written=True),
-        "page_table": Spec(INT32, "batch max_pages"),
-        "seq_lens": Spec(INT32, "batch"),
+        **cache_specs("qkv", written=True),
+        **SEQUENCES_SPECS,
         "q_norm_weight": Spec("qkv", "head_dim"),
         "k_norm_weight": Spec("qkv", "head_dim"),
         "out": Spec("qkv", "batch heads head_dim", written=True),
     },
+    arguments=_Call,
     check=_check,
     plan=_plan,
     reference=_reference,

@@ -1,23 +1,26 @@
 """Causal attention over a paged KV cache, for any number of new tokens in each sequence."""
 
-import math
 from itertools import pairwise
+from typing import NamedTuple
 
 from torch import Tensor
 
-from sgl_prebuilt.ops.attention.decode_attention import (
-    MAX_HEAD_DIM,
-    attend_to_pages,
-    attention_scale,
-    check_attention,
-)
+from sgl_prebuilt.ops.attention.decode_launch import plan_rows_alone, suits_rows_alone
 from sgl_prebuilt.ops.attention.hopper_prefill_attention import plan_hopper_prefill
-from sgl_prebuilt.ops.attention.kv_store import CACHE_SHAPE
-from sgl_prebuilt.ops.common.rows import empty_like
+from sgl_prebuilt.ops.attention.paged_cache import (
+    MAX_HEAD_DIM,
+    SEQUENCES_SPECS,
+    Operand,
+    PagedCache,
+    Sequences,
+    cache_specs,
+)
+from sgl_prebuilt.ops.attention.visible_keys import attend, log2_scale
+from sgl_prebuilt.ops.common.rows import empty_like, fits_vectors
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
 from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
-from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
+from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 
 def paged_prefill_attention(
@@ -35,9 +38,11 @@ def paged_prefill_attention(
     Rows `query_starts[i]` to `query_starts[i + 1]` of `query` are the last tokens of sequence `i`,
     and each sees the cache up to itself. Rows that no sequence has are not written.
 
-    Hopper's kernel needs heads of up to 128, a page size of 16, 32, 64 and so on, at most 64 query
-    heads for each KV head, and a positive `scale`. Only it splits the keys across blocks, so with a
-    few new tokens after long prefixes the portable kernel leaves most of the GPU idle.
+    Hopper's kernel takes any page size and GQA ratio. It needs aligned bf16 or fp16 heads whose
+    size is a multiple of 8, and a positive `scale`. Only it splits the keys across blocks, so with
+    a few new tokens after long prefixes the portable kernel leaves most of the GPU idle. With no
+    more rows than sequences, any GPU takes each row as a decode step would. A `page_table` that is
+    no wider than needed saves short prompts a launch or two.
     """
     if out is None:
         out = empty_like(query)
@@ -47,106 +52,82 @@ def paged_prefill_attention(
     return out
 
 
-def _check(
-    query: Layout,
-    keys: Layout,
-    values: Layout,
-    table: Layout,
-    _lengths: Layout,
-    starts: Layout,
-    *_others: object,
-) -> None:
-    check_attention(query, keys, values, table)
-    if starts.shape[0] != table.shape[0] + 1:
-        raise ValueError(
-            f"query_starts must have {table.shape[0] + 1} elements, got {starts.shape[0]}"
+class _Call(NamedTuple):
+    query: Operand
+    key_cache: Operand
+    value_cache: Operand
+    page_table: Operand
+    seq_lens: Operand
+    query_starts: Operand
+    scale: float | None
+    out: Operand
+
+    @property
+    def sequences(self) -> Sequences:
+        return Sequences(
+            PagedCache(self.key_cache, self.value_cache), self.page_table, self.seq_lens
         )
 
 
-def _plan(
-    planner: Planner,
-    query: Layout,
-    keys: Layout,
-    values: Layout,
-    table: Layout,
-    seq_lens: Layout,
-    starts: Layout,
-    scale: float | None,
-    out: Layout,
-) -> Plan:
-    (tokens, heads, head_dim), (pages, page_size, kv_heads, _) = query.shape, keys.shape
-    batch, page_bits = table.shape[0], page_size.bit_length() - 1
-    if not (tokens and heads and batch):
+def _check(call: _Call) -> None:
+    call.sequences.check(*call.query.shape[1:])
+    if (starts := call.query_starts.shape[0]) != (wanted := call.sequences.batch + 1):
+        raise ValueError(f"query_starts must have {wanted} elements, got {starts}")
+
+
+def _plan(planner: Planner, call: _Call) -> Plan:
+    query, sequences, out = call.query, call.sequences, call.out
+    (tokens, heads, head_dim), cache = query.shape, sequences.cache
+    if not (tokens and heads and sequences.batch):
         return ()
-    log2_scale = attention_scale(scale, head_dim) * math.log2(math.e)
-    tensors = query, keys, values, table, seq_lens, starts
-    if plan := plan_hopper_prefill(planner, *tensors, log2_scale, out):
+    if suits_rows_alone(planner, query, sequences):
+        return plan_rows_alone(planner, query, sequences, call.scale, out, starts=call.query_starts)
+    scale = log2_scale(call.scale, head_dim)
+    if plan := plan_hopper_prefill(planner, query, sequences, call.query_starts, scale, out):
         return plan
     shape = "general"
-    aligned = query.alignment == keys.alignment == values.alignment == out.alignment == 16
-    if aligned and query.dtype.itemsize == 2 and head_dim % 8 == 0 and page_size == 1 << page_bits:
+    if query.dtype.itemsize == 2 and fits_vectors(head_dim, query, *cache, out):
         dim = planner.smallest("prefill_attention", "DIM", head_dim)
         if dim < MAX_HEAD_DIM:  # only the general variant is that wide
             shape = f"dim{dim}"
     kernel = planner.variant("prefill_attention", f"{TYPE_NAMES[query.dtype]}_{shape}")
     return (
         kernel.launch(
-            ((tokens // kernel.constants["TILE_Q"] + batch) * heads,),
+            ((tokens // kernel.constants["TILE_Q"] + sequences.batch) * heads,),
             out=out,
             query=query,
-            key_cache=keys,
-            value_cache=values,
-            page_table=table,
-            seq_lens=seq_lens,
-            query_starts=starts,
+            **cache.launch_arguments(),
+            **sequences.launch_arguments(),
+            query_starts=call.query_starts,
             out_token_stride=out.strides[0],
             out_head_stride=out.strides[1],
             query_token_stride=query.strides[0],
             query_head_stride=query.strides[1],
-            page_stride=keys.strides[0],
-            token_stride=keys.strides[1],
-            head_stride=keys.strides[2],
-            table_stride=table.strides[0],
             head_dim=head_dim,
-            pages=pages,
-            page_size=page_size,
-            page_bits=page_bits,
-            max_length=table.shape[1] * page_size,
             tokens=tokens,
-            batch=batch,
             heads=heads,
-            group=heads // kv_heads,
-            scale=log2_scale,
+            group=heads // cache.kv_heads,
+            scale=scale,
         ),
     )
 
 
-def _reference(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    seq_lens: Tensor,
-    starts: Tensor,
-    scale: float | None,
-    out: Tensor,
-) -> None:
-    runs = pairwise(starts.clamp(0, len(query)).tolist())
-    for pages, length, (start, end) in zip(table, seq_lens.tolist(), runs, strict=True):
-        out[start:end] = attend_to_pages(query[start:end], keys, values, pages, length, scale)
+def _reference(call: _Call) -> None:
+    runs = pairwise(call.query_starts.clamp(0, len(call.query)).tolist())
+    for i, (start, end) in enumerate(runs):
+        call.out[start:end] = attend(call.query[start:end], call.sequences, i, call.scale)
 
 
 _paged_prefill_attention = declare(
     paged_prefill_attention,
     {
         "query": Spec(FLOATS, "tokens heads head_dim"),
-        "key_cache": Spec("query", CACHE_SHAPE),
-        "value_cache": Spec("query", CACHE_SHAPE),
-        "page_table": Spec(INT32, "batch max_pages"),
-        "seq_lens": Spec(INT32, "batch"),
+        **cache_specs("query"),
+        **SEQUENCES_SPECS,
         "query_starts": Spec(INT32, "starts"),
         "out": Spec("query", "tokens heads head_dim", written=True),
     },
+    arguments=_Call,
     check=_check,
     plan=_plan,
     reference=_reference,

@@ -1,10 +1,11 @@
 """The steps between a fused QKV projection and attention, in one launch."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from sgl_prebuilt.ops.attention.decode_attention import MAX_HEAD_DIM
-from sgl_prebuilt.ops.attention.kv_store import CACHE_SHAPE, check_caches, store_reference
+from sgl_prebuilt.ops.attention.paged_cache import MAX_HEAD_DIM, Operand, PagedCache, cache_specs
 from sgl_prebuilt.ops.attention.rotary import rotary_reference
 from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z
 from sgl_prebuilt.ops.norm.norm import normalise
@@ -43,18 +44,32 @@ def rope_and_store_kv(
     )
 
 
-def _check(
-    qkv: Layout, _positions: Layout, _angles: Layout, keys: Layout, values: Layout, *_others: object
-) -> None:
-    check_caches(keys, values)
-    check_qkv(qkv, keys)
+class _Call(NamedTuple):
+    qkv: Operand
+    positions: Operand
+    cos_sin: Operand
+    key_cache: Operand
+    value_cache: Operand
+    slots: Operand
+    query_gains: Operand | None
+    key_gains: Operand | None
+    eps: float
+
+    @property
+    def cache(self) -> PagedCache:
+        return PagedCache(self.key_cache, self.value_cache)
 
 
-def check_qkv(qkv: Layout, keys: Layout) -> None:
+def _check(call: _Call) -> None:
+    call.cache.check()
+    check_qkv(call.qkv, call.cache)
+
+
+def check_qkv(qkv: Layout, cache: PagedCache) -> None:
     _, heads, head_dim = qkv.shape
-    if not 0 < 2 * keys.shape[2] <= heads:
+    if not 0 < 2 * cache.kv_heads <= heads:
         raise ValueError(
-            f"qkv must have the query heads, then {keys.shape[2]} key heads and as many value "
+            f"qkv must have the query heads, then {cache.kv_heads} key heads and as many value "
             f"heads, got {heads} heads in all"
         )
     if head_dim % 2 or not 0 < head_dim <= MAX_HEAD_DIM:
@@ -63,22 +78,12 @@ def check_qkv(qkv: Layout, keys: Layout) -> None:
         )
 
 
-def _plan(
-    planner: Planner,
-    qkv: Layout,
-    positions: Layout,
-    angles: Layout,
-    keys: Layout,
-    values: Layout,
-    slots: Layout,
-    query_gains: Layout | None,
-    key_gains: Layout | None,
-    eps: float,
-) -> Plan:
-    (tokens, heads, head_dim), (pages, page_size, kv_heads, _) = qkv.shape, keys.shape
+def _plan(planner: Planner, call: _Call) -> Plan:
+    qkv, angles, cache = call.qkv, call.cos_sin, call.cache
+    tokens, heads, head_dim = qkv.shape
     if not tokens:
         return ()
-    operands = (qkv, angles, keys, values, query_gains or qkv, key_gains or qkv)
+    operands = (qkv, angles, *cache, call.query_gains or qkv, call.key_gains or qkv)
     aligned = min(operand.alignment for operand in operands) >= 8
     shape = "vector" if aligned and head_dim % 4 == 0 and head_dim <= 128 else "general"
     kernel = planner.variant("rope_store", f"{TYPE_NAMES[qkv.dtype]}_{shape}")
@@ -86,50 +91,34 @@ def _plan(
         kernel.launch(
             (tokens, *blocks_in_y_and_z(heads, kernel.threads // 32, "heads")),
             qkv=qkv,
-            positions=positions,
+            positions=call.positions,
             cos_sin=angles,
-            key_cache=keys,
-            value_cache=values,
-            slots=slots,
-            query_gains=query_gains,
-            key_gains=key_gains,
-            positions_are_int64=positions.dtype is torch.int64,
-            slots_are_int64=slots.dtype is torch.int64,
+            **cache.launch_arguments(),
+            slots=call.slots,
+            query_gains=call.query_gains,
+            key_gains=call.key_gains,
+            positions_are_int64=call.positions.dtype is torch.int64,
+            slots_are_int64=call.slots.dtype is torch.int64,
             qkv_token_stride=qkv.strides[0],
             qkv_head_stride=qkv.strides[1],
             cos_sin_stride=angles.strides[0],
-            page_stride=keys.strides[0],
-            token_stride=keys.strides[1],
-            head_stride=keys.strides[2],
             cached_positions=angles.shape[0],
-            pages=pages,
-            page_size=page_size,
-            query_heads=heads - 2 * kv_heads,
-            kv_heads=kv_heads,
+            query_heads=heads - 2 * cache.kv_heads,
+            kv_heads=cache.kv_heads,
             head_dim=head_dim,
-            eps=eps,
+            eps=call.eps,
         ),
     )
 
 
-def _reference(
-    qkv: Tensor,
-    positions: Tensor,
-    angles: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    slots: Tensor,
-    query_gains: Tensor | None,
-    key_gains: Tensor | None,
-    eps: float,
-) -> None:
-    kv_heads = keys.shape[2]
+def _reference(call: _Call) -> None:
+    qkv, kv_heads = call.qkv, call.cache.kv_heads
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    for heads, gains in ((q, query_gains), (k, key_gains)):
-        exact = heads.float() if gains is None else normalise(heads.float(), gains, 0.0, eps)
-        rotary_reference(positions, exact, None, qkv.shape[2], angles, True)
+    for heads, gains in ((q, call.query_gains), (k, call.key_gains)):
+        exact = heads.float() if gains is None else normalise(heads.float(), gains, 0.0, call.eps)
+        rotary_reference(call.positions, exact, None, qkv.shape[2], call.cos_sin, True)
         heads.copy_(exact)
-    store_reference(k, v, keys, values, slots)
+    call.cache.store(k, v, call.slots)
 
 
 _rope_and_store_kv = declare(
@@ -138,12 +127,12 @@ _rope_and_store_kv = declare(
         "qkv": Spec(FLOATS, "tokens all_heads head_dim", written=True),
         "positions": Spec(INDICES, "tokens"),
         "cos_sin_cache": Spec(FLOAT32, "positions head_dim"),
-        "key_cache": Spec("qkv", CACHE_SHAPE, written=True),
-        "value_cache": Spec("qkv", CACHE_SHAPE, written=True),
+        **cache_specs("qkv", written=True),
         "slots": Spec(INDICES, "tokens"),
         "q_norm_weight": Spec("qkv", "head_dim"),
         "k_norm_weight": Spec("qkv", "head_dim"),
     },
+    arguments=_Call,
     check=_check,
     plan=_plan,
     reference=_reference,
