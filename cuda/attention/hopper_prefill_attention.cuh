@@ -234,8 +234,8 @@ __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
     prefetch_map(query);
     if (box_keys) prefetch_map(key_boxes), prefetch_map(value_boxes);
     stages.query_ring.init(1, kWarpgroup * kConsumers);
-    stages.key_ring.init(4, kWarpgroup * kConsumers);
-    stages.value_ring.init(4, 4 * kConsumers);
+    stages.key_ring.init(kLoaderArrivals, kWarpgroup * kConsumers);
+    stages.value_ring.init(kLoaderArrivals, 4 * kConsumers);
   }
   await_predecessor();
   if (!schedule) deal_items<kMaxDealtBatch, 4 * (1 + kConsumers)>(SGLANG_TILING, stages.dealt);

@@ -12,6 +12,10 @@ constexpr int kConsumerRows = 64;
 // Named barriers. Each consumer has one for its turn at the tensor cores.
 constexpr int kLoaderBarrier = 1, kFirstTurnBarrier = 2;
 
+// For a block of keys or values, each producer thread arrives for its copies, and each warp for
+// what it has stored.
+constexpr int kLoaderArrivals = kWarpgroup + 4;
+
 // What a block of keys means to the consumers, in one word.
 struct BlockRole {
   static constexpr int kStarts = 3, kEndsTile = 4, kIsGathered = 8, kNoMore = 16;
@@ -105,9 +109,7 @@ __device__ __forceinline__ void gather_block(Panel<kKeys> (&panels)[kPanels], Ba
                     offsets[i] != PagedCache<uint4>::kAbsent && column < head_dim);
     }
   }
-  // Unlike arrive_after_copies, this holds the phase open without counting as an arrival.
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier.address())
-               : "memory");
+  barrier.arrive_after_copies();
   barrier.arrive_as_warp();
 }
 
@@ -118,8 +120,8 @@ __device__ __forceinline__ void prefetch_queries(const CUtensorMap& map, int x, 
                : "memory");
 }
 
-// All four warps run this loop, and each arrives once for a block. Warp w looks up the keys that a
-// consumer thread has if its number is w modulo 4, so that one vote gives that thread's mask.
+// All four warps run this loop. Warp w looks up the keys that a consumer thread has if its number
+// is w modulo 4, so that one vote gives that thread's mask.
 //
 // TMA copies a block if its pages hold whole boxes. It cannot take a sequence's last keys:
 // the slots after them may hold NaN, which a weight of zero would not remove.
@@ -198,6 +200,7 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
           return;
         }
         if (lane == 0) barrier.arrive_expecting(leads ? sizeof(panels) : 0);
+        barrier.arrive();
 #pragma unroll 1
         for (int key = warp * p.box_keys; key < kKeys; key += 4 * p.box_keys) {
           const int box_page = __shfl_sync(kAllLanes, place, key / 4);
@@ -238,6 +241,7 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
 
   Barrier& keys_in = stages.key_ring.claim(key_at);
   if (leads) stages.blocks[key_at.stage].role = {BlockRole::kNoMore};
+  keys_in.arrive();
   keys_in.arrive_as_warp();
   commit_copies();
   await_copies<0>();
