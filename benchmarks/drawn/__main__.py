@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common.tensors import randn
-from benchmarks.common.timing import device_us, print_machine, rested_us
+from benchmarks.common.timing import device_us, print_machine
 from benchmarks.drawn.contest import Contest, Shape, checked, microseconds
 from benchmarks.drawn.experts import draw_experts
 from benchmarks.drawn.paged_attention import draw_decode, draw_prefill
@@ -37,10 +37,11 @@ def shapes_of(op: str, seed: int, count: int) -> list[Shape]:
 
 @cache
 def chip_rates() -> tuple[float, float]:
-    """Bytes and bf16 operations in a microsecond, from a large copy and a large product."""
+    """Bytes and bf16 operations in a microsecond, from a large copy and a few large products."""
     source, square = randn(2**29), randn(8192, 8192)
     copying = device_us([partial(torch.empty_like(source).copy_, source)])
-    return 2 * source.nbytes / copying, 2 * 8192**3 / rested_us(lambda: square @ square.T)
+    multiplying = microseconds(lambda _: square @ square.T, 1, 1000)
+    return 2 * source.nbytes / copying, 2 * 8192**3 / multiplying
 
 
 def limit_of(contest: Contest) -> float:

@@ -1,6 +1,7 @@
 """Which calls get Hopper's own kernels."""
 
 import itertools
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -28,21 +29,39 @@ def linear(tokens=32, rows=64, row_stride=64):
     sp.fused_linear(x, empty(rows, 64), out=empty(tokens, rows))
 
 
-def moe(tokens=512, weights=torch.float32):
+def moe(tokens=512, intermediate=16, weights=torch.float32):
     x, ids = empty(tokens, 64), empty(tokens, 2, dtype=torch.int32)
-    sp.fused_moe(x, empty(4, 32, 64), empty(4, 64, 16), empty(tokens, 2, dtype=weights), ids, out=x)
+    experts = empty(4, 2 * intermediate, 64), empty(4, 64, intermediate)
+    sp.fused_moe(x, *experts, empty(tokens, 2, dtype=weights), ids, out=x)
 
 
-def test_calls_that_fit(driver):
-    linear(), linear(tokens=200, rows=63), moe()
-    assert hopper_launches(driver) == 4
+def kernels(driver):
+    """The names of those that were launched since the last call of this."""
+    names = [
+        re.match(r"(?:_ZN6sglang\d+)?([a-z0-9_]+)", each.symbol)[1] for each in driver.launches
+    ]
+    driver.launches.clear()
+    return [re.sub(r"_bf16.*", "", name) for name in names]
+
+
+def test_many_tokens_are_tiled_unless_the_weights_are_small(driver):
+    linear(), linear(tokens=200), linear(tokens=200, rows=80_000), linear(tokens=300)
+    assert kernels(driver) == ["hopper_linear", "hopper_linear", "hopper_gemm", "hopper_gemm"]
+    linear(tokens=300, rows=63)
+    assert kernels(driver) == ["hopper_linear"]
+
+
+def test_only_wide_experts_with_many_pairs_get_sorted_rows(driver):
+    for tokens, intermediate, sorts in ((4, 2048, False), (2048, 16, False), (2048, 2048, True)):
+        moe(tokens, intermediate)
+        assert kernels(driver)[1:-1] == ["moe_sort_rows"] * sorts + ["hopper_moe_gemm"] * 2
 
 
 def test_calls_that_do_not_fit_get_the_portable_kernels(driver):
-    linear(row_stride=65), linear(row_stride=0), moe(tokens=4)
-    assert len(driver.launches) > 4 and hopper_launches(driver) == 0
+    linear(row_stride=65), linear(row_stride=0)
+    assert kernels(driver) == ["linear", "linear"]
     moe(weights=torch.bfloat16)
-    assert hopper_launches(driver) == 2
+    assert kernels(driver)[1:-1] == ["hopper_moe_gemm", "gated_activation", "hopper_moe_gemm"]
 
 
 def test_other_gpus_get_the_portable_kernels(driver):

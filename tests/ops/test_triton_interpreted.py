@@ -5,6 +5,7 @@ The interpreter rounds bf16 differently from a GPU, so this keeps to fp16 and fp
 
 import itertools
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -57,7 +58,13 @@ def prefill_attention(dtype):
     k, v = (spaced(12, 8, 2, 24, dtype=dtype, gap=30) for _ in range(2))
     table = torch.randint(12, (2**10, 5)).int()[:3, :4]
     lengths, starts = torch.tensor([30, 9, 11]).int(), torch.tensor([0, 18, 18, 21]).int()
-    return lambda: sp.paged_prefill_attention(q, k, v, table, lengths, starts, 0.3, out.zero_())
+
+    # So few tokens would be decoded.
+    @mock.patch("sgl_prebuilt.ops.attention.prefill_attention.suits_rows_alone", lambda *_: False)
+    def call():
+        return sp.paged_prefill_attention(q, k, v, table, lengths, starts, 0.3, out.zero_())
+
+    return call
 
 
 def grouped_gemm(dtype):

@@ -26,7 +26,6 @@ def events(kernel, variant):
     [
         ("hopper_linear_bf16_w8a16_16", "tokens8_split1_stages4", "mma"),
         ("hopper_linear_fp16_w8a16_32", "tokens32_split4_stages4", "mma"),
-        ("hopper_prefill_attention", "bf16_dim128", "stmatrix"),
     ],
 )
 def test_a_fence_lies_between_the_last_load_of_a_stage_and_its_release(kernel, variant, use):

@@ -138,7 +138,7 @@ def test_split_attention_shares_its_scratch_between_two_launches(driver):
     attention, merge = driver.launches
     out, parts, log_masses = attention.params[:3]
     assert merge.params[:3] == [out, parts, log_masses]
-    assert log_masses - parts == 5 * 4 * attention.grid[1] * 64 * 4 > 0
+    assert log_masses - parts == (attention.grid[0] // 2 + 5) * 4 * 64 * 4 > 0
 
 
 def test_sizes_past_32_bits_arrive_whole_or_are_refused(driver):
