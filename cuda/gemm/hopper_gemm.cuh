@@ -11,7 +11,6 @@
 
 namespace sglang {
 
-// The parameters from `form` on are those of Tiling.
 template <typename T, typename X, int kSharedBytes>
 __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
     hopper_gemm(const __grid_constant__ CUtensorMap rows,
@@ -21,13 +20,9 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
                 const float* rows_scales, const float* columns_scales, int64_t rows_row_stride,
                 int64_t rows_group_stride, int64_t columns_row_stride, int64_t columns_group_stride,
                 int rows_row_shift, int columns_row_shift, int row_count, int column_count,
-                int has_residual, float scale, int constant_weight, int across, int form,
-                int tile_columns, int stage_count, int staged_strips, int down, int band, int tall,
-                int wide, int steps, int streams_weight, int loaded_rows, int last_row_start,
-                int last_column_start) {
-  const Tiling tiling{
-      form,           tile_columns, stage_count,    staged_strips,    down, band, tall, wide, steps,
-      streams_weight, loaded_rows,  last_row_start, last_column_start};
+                int has_residual, float scale, int constant_weight, int across,
+                SGLANG_TILE_PARAMETERS) {
+  const Tiling tiling{SGLANG_TILE_ARGUMENTS};
   auto& memory = held_in_register(dynamic_shared<GemmMemory, kSharedBytes>());
   const int warp = warp_index();
   if (warp < 3 && elect_one_lane()) prefetch_map(warp == 0 ? rows : warp == 1 ? columns : out);

@@ -7,6 +7,15 @@
 #include "../common/cluster.cuh"
 #include "../common/wgmma.cuh"
 
+// A kernel's parameters are flat. These are those of a Tiling.
+#define SGLANG_TILE_PARAMETERS                                                                  \
+  int form, int tile_columns, int stage_count, int staged_strips, int down, int band, int tall, \
+      int wide, int steps, int streams_weight, int loaded_rows, int last_row_start,             \
+      int last_column_start
+#define SGLANG_TILE_ARGUMENTS                                                                    \
+  form, tile_columns, stage_count, staged_strips, down, band, tall, wide, steps, streams_weight, \
+      loaded_rows, last_row_start, last_column_start
+
 namespace sglang {
 
 constexpr int kGemmRows = 128, kColumnStep = 16;

@@ -14,7 +14,6 @@ namespace sglang {
 // The input has a row for every `pairs_per_row` pairs. If `input` is null, `sorted_input` has a row
 // for each slot instead, and TMA loads it. With `sorts_output`, so has `out`. FP8 inputs have a
 // scale for each row. With `pair_weights`, the result is silu(gate) * up * pair_weights[pair].
-// The parameters from `form` on are those of Tiling.
 template <typename T, typename X, int kSharedBytes>
 __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
     hopper_moe_gemm(const __grid_constant__ CUtensorMap weights,
@@ -25,12 +24,8 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
                     int64_t scales_expert_stride, int64_t weight_row_stride,
                     int64_t weight_group_stride, int weight_row_shift, int n, int k, int pairs,
                     int pairs_per_row, int experts, int block_size, int sorts_output,
-                    int most_across, int form, int tile_columns, int stage_count, int staged_strips,
-                    int down, int band, int tall, int wide, int steps, int streams_weight,
-                    int loaded_rows, int last_row_start, int last_column_start) {
-  const Tiling tiling{
-      form,           tile_columns, stage_count,    staged_strips,    down, band, tall, wide, steps,
-      streams_weight, loaded_rows,  last_row_start, last_column_start};
+                    int most_across, SGLANG_TILE_PARAMETERS) {
+  const Tiling tiling{SGLANG_TILE_ARGUMENTS};
   auto& memory = held_in_register(dynamic_shared<GemmMemory, kSharedBytes>());
   const int warp = warp_index(), lane = threadIdx.x % kWarp;
   if (warp < 2 && elect_one_lane()) prefetch_map(warp == 0 ? weights : sorted_input);

@@ -11,14 +11,18 @@ from support import commands
 
 JOBS = collect_jobs(read_variant_lists([commands.ROOT / "cuda"]), [TARGETS["sm_90a"]])
 
+HEADERS = "".join(path.read_text() for path in (commands.ROOT / "cuda").rglob("*.cuh"))
+#: The lists of parameters that several kernels have in common.
+MACROS = dict(re.findall(r"#define (\w+_PARAMETERS)(?:\(\w+\))?(.*)", HEADERS.replace("\\\n", "")))
+
 
 @pytest.mark.parametrize("job", JOBS, ids=str)
 def test_a_cuda_variant_names_its_parameters_as_the_source_does(job):
     assert isinstance(job.kernel, CudaKernel)
-    name = {new: old for old, new in job.kernel.defines.items()}.get(
-        job.kernel.name, job.kernel.name
-    )
-    declaration = re.search(rf"__global__[^;{{]*\s{name}\(([^)]*)\)", job.source.read_text())
+    renamed = {new: old for old, new in job.kernel.defines.items()}
+    name, source = renamed.get(job.kernel.name, job.kernel.name), job.source.read_text()
+    source = re.sub(r"(\w+_PARAMETERS)(\([\w ]+\))?", lambda found: MACROS[found[1]], source)
+    declaration = re.search(rf"__global__[^;{{]*\s{name}\(([^)]*)\)", source)
     names = [re.findall(r"\w+", parameter)[-1] for parameter in declaration[1].split(",")]
     for variant in job.variants:
         assert [param.name for param in variant.params()] == names

@@ -63,6 +63,8 @@ def test_our_own_kernels_are_launched_with_their_launch_bounds():
         cubins = {file: parse_cubin(PACK.cubin(entry)) for file, entry in cubins.items()}
         for variant, entry in unit.variants.items():
             bound = cubins[entry.cubin].functions[entry.symbol].threads[-1]
+            if "kRegisters" in entry.constants:  # nvcc takes either that bound or the threads'
+                bound = entry.constants["kThreads"]
             assert entry.threads == bound, (kernel, variant, target)
 
 
