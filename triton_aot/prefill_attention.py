@@ -12,6 +12,8 @@ def find_sequence(
     # Sequence i's tiles start at starts[i] // TILE_Q + i. That wastes at most one tile per
     # sequence, and lets the host size the grid without knowing the lengths.
     low, high = batch * 0, batch
+    while (high > 1) & (tl.load(starts + high) == 0):  # padding
+        high -= 1
     while high - low > 1:
         middle = (low + high) // 2
         if tl.load(starts + middle) // TILE_Q + middle <= tile:

@@ -6,7 +6,7 @@ DTYPES = ("bf16", "fp16", "fp32")
 #: The most registers, by head size and kind. They leave room on an SM for other blocks.
 REGISTERS = {
     "dim64_small": 128,
-    "dim64": 112,
+    "dim64": 120,
     "dim64_wide": 96,
     "dim128_small": 168,
     "dim128": 160,

@@ -20,8 +20,7 @@ struct Piece {
 
 // A round is the keys that a block's warps take at once. There are two ways to share the rounds:
 // - Evenly: each row has `splits` blocks, which take turns. A block knows its first round before
-// any
-//   length has loaded.
+//   any length has loaded.
 // - In runs: the rows' keys are laid end to end, and each block takes an equal run of their rounds.
 //   That leaves no block idle, but each further piece costs a block some latency.
 // Every warp works this out for itself.

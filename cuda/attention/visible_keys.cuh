@@ -41,10 +41,13 @@ struct Queries {
     auto has_row = [&](const Run& run) { return run.first_row <= row && row < run.end_row; };
     Run run = run_of(guess_sequence(row));
     if (has_row(run)) return run;
-    int sequence = 0;
+    // A batch that is padded with starts of 0 ends before them.
+    int sequence = 0, end = sequences.batch;
 #pragma unroll 1
-    for (int bit = 1 << 31 - __clz(sequences.batch); bit; bit /= 2) {
-      if (sequence + bit < sequences.batch && starts[sequence + bit] <= row) sequence += bit;
+    while (end > 1 && starts[end] == 0) --end;
+#pragma unroll 1
+    for (int bit = 1 << 31 - __clz(end); bit; bit /= 2) {
+      if (sequence + bit < end && starts[sequence + bit] <= row) sequence += bit;
     }
     run = run_of(sequence);
     return has_row(run) ? run : Run{};

@@ -56,8 +56,9 @@ def alignment(_):
 def prefill_attention(dtype):
     q, out = spaced(21, 2, 24, dtype=dtype), spaced(21, 2, 24, dtype=dtype)
     k, v = (spaced(12, 8, 2, 24, dtype=dtype, gap=30) for _ in range(2))
-    table = torch.randint(12, (2**10, 5)).int()[:3, :4]
-    lengths, starts = torch.tensor([30, 9, 11]).int(), torch.tensor([0, 18, 18, 21]).int()
+    table = torch.randint(12, (2**10, 5)).int()[:5, :4]
+    lengths = torch.tensor([30, 9, 11, 4, 4]).int()
+    starts = torch.tensor([0, 18, 18, 21, 0, 0]).int()
 
     # So few tokens would be decoded.
     @mock.patch("sgl_prebuilt.ops.attention.prefill_attention.suits_rows_alone", lambda *_: False)

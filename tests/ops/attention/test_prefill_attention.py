@@ -192,6 +192,15 @@ def test_missing_pages_and_tokens_that_see_nothing(scale, head_dim, either_way, 
     assert_rounded(sp.paged_prefill_attention(*given, scale).cpu(), expected, row_slack=1e-3)
 
 
+def test_starts_that_are_padded_with_zeros(either_way, device):
+    problem = Problem([9] * 6, 8, 2, 128, 16, torch.bfloat16, device)
+    query = torch.randn(5, 8, 128, device=device).bfloat16()
+    starts = problem.lengths.new_tensor([0, 5, 0, 0, 0, 0, 0])
+    given = query, *problem.caches, problem.table, problem.lengths, starts, either_way * 128**-0.5
+    out = sp.paged_prefill_attention(*given, out=torch.zeros_like(query))
+    assert_rounded(out, oracle(query, problem.dense[0]), row_slack=torch.finfo(out.dtype).eps)
+
+
 @pytest.mark.parametrize("length", [40, 2000])
 def test_wild_pages_lengths_and_starts_stay_in_bounds(length, dtype, either_way, device):
     problem = Problem([length] * 3, 4, 2, 64, 16, dtype, device)

@@ -36,7 +36,8 @@ def paged_prefill_attention(
     """As `paged_decode_attention`, for any number of new tokens in each sequence.
 
     Rows `query_starts[i]` to `query_starts[i + 1]` of `query` are the last tokens of sequence `i`,
-    and each sees the cache up to itself. Rows that no sequence has are not written.
+    and each sees the cache up to itself. Rows that no sequence has are not written. The starts
+    must not decrease, except that they may be padded with zeros.
 
     Hopper's kernel takes any page size and GQA ratio. It needs aligned bf16 or fp16 heads whose
     size is a multiple of 8, and a positive `scale`. Only it splits the keys across blocks, so with

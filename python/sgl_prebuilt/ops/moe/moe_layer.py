@@ -47,10 +47,10 @@ def fused_moe(
     need their scales, which have for each expert what `fused_linear` takes. `fp8_inputs` lets it
     round the products' inputs to FP8 too, where that is faster.
 
-    Intermediate results are rounded to the input's type, and take up to `tokens * top_k * (3 *
-    intermediate + hidden)` elements of scratch memory. Hopper's kernel is used for 16-bit weights,
-    and with `fp8_inputs` above 12 pairs for each expert. There are no floating-point atomics, so
-    the result is repeatable.
+    Intermediate results are rounded to the input's type, and take up to about `tokens * top_k * (3
+    * intermediate + hidden)` elements of scratch memory. `fp8_inputs` adds FP8 copies of the
+    products' inputs. Hopper's kernel is used for 16-bit weights, and with `fp8_inputs` above 12
+    pairs for each expert. There are no floating-point atomics, so the result is repeatable.
     """
     if out is None:
         out = empty_like(hidden_states)
