@@ -39,7 +39,7 @@ def shapes_of(op: str, seed: int, count: int) -> list[Shape]:
 def chip_rates() -> tuple[float, float]:
     """Bytes and bf16 operations in a microsecond, from a large copy and a few large products."""
     source, square = randn(2**29), randn(8192, 8192)
-    copying = device_us([partial(torch.empty_like(source).copy_, source)])
+    copying = device_us([partial(torch.add, source, 1, out=torch.empty_like(source))])
     multiplying = microseconds(lambda _: square @ square.T, 1, 1000)
     return 2 * source.nbytes / copying, 2 * 8192**3 / multiplying
 

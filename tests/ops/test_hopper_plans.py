@@ -51,16 +51,22 @@ def test_many_tokens_are_tiled_unless_the_weights_are_small(driver):
     assert kernels(driver) == ["hopper_linear"]
 
 
-def test_only_wide_experts_with_many_pairs_get_sorted_rows(driver):
-    for tokens, intermediate, sorts in ((4, 2048, False), (2048, 16, False), (2048, 2048, True)):
+def test_many_pairs_are_loaded_in_a_way_that_suits_the_experts_width(driver):
+    gathered, wide = ["hopper_moe_gemm"] * 2, ["hopper_moe_wide_gemm"] * 2
+    for tokens, intermediate, products in (
+        (4, 2048, gathered),
+        (2048, 16, gathered),
+        (2048, 512, wide),
+        (2048, 2048, ["moe_sort_rows", *gathered]),
+    ):
         moe(tokens, intermediate)
-        assert kernels(driver)[1:-1] == ["moe_sort_rows"] * sorts + ["hopper_moe_gemm"] * 2
+        assert kernels(driver)[1:-1] == products
 
 
 def test_calls_that_do_not_fit_get_the_portable_kernels(driver):
     linear(row_stride=65), linear(row_stride=0)
     assert kernels(driver) == ["linear", "linear"]
-    moe(weights=torch.bfloat16)
+    moe(tokens=64, weights=torch.bfloat16)
     assert kernels(driver)[1:-1] == ["hopper_moe_gemm", "gated_activation", "hopper_moe_gemm"]
 
 

@@ -32,13 +32,13 @@ driver, pack = FakeDriver(sys.argv[1]), installed_pack()
 Layout = namedtuple("Layout", "position dtype shape strides alignment offset")
 _launcher.configure(Layout, tuple, {"bf16": 1040}, {1040: "bf16"}, None, lambda _: 9)
 _launcher.register_tensor_type(Tensor, None)
-entry = pack.unit("decode_attention_merge", "sm_90a").variants["bf16"]
+entry = pack.unit("moe_sum", "sm_90a").variants["bf16_vector"]
 kind = lambda param: param.type[0].replace("*", "p")
 params = tuple((p.name, kind(p), p.bits, 1, p.offset, None) for p in entry.params)
 library = _launcher.load_library(pack.cubin(entry), "")
 settings = 64, 0, (1, 1, 1), False, False, True, 0
 variant = _launcher.load_variant(library, entry.symbol, "", 0, settings, params)
-rest = {param[0]: value for param, value in zip(params[1:], (None, None, None, 1, 2, 3, 4, 5, 6))}
+rest = {param[0]: value for param, value in zip(params[1:], (None, 1, 2, 3, 4, 5))}
 plan = lambda device, given: (((variant, given[0].shape, {"out": given[0], **rest}, None),), 0)
 assert _launcher.make_dispatcher("T", plan)(Tensor())
 print(driver.launches[0].grid, driver.launches[0].stream, driver.launches[0].params)
@@ -108,8 +108,6 @@ def test_one_wheel_launches_under_every_python(version, wheel, driver, tmp_path)
             command, env=environment, capture_output=True, text=True, check=True
         ).stdout
 
-    assert (
-        run("-c", LAUNCH_WITHOUT_TORCH, driver) == "(4, 1, 1) 9 [4096, 0, 0, 0, 1, 2, 3, 4, 5, 6]\n"
-    )
+    assert run("-c", LAUNCH_WITHOUT_TORCH, driver) == "(4, 1, 1) 9 [4096, 0, 1, 2, 3, 4, 5]\n"
     assert "torch is not installed" in run("-m", "sgl_prebuilt", "doctor")
     assert ": ok;" in run("-m", "sgl_prebuilt", "verify")

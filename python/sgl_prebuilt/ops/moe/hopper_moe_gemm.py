@@ -1,7 +1,6 @@
 """An MoE layer's grouped products on Hopper."""
 
 import math
-from enum import IntEnum
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8, Scales, find_scales
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, panel_columns
@@ -25,21 +24,6 @@ MOST_ELEMENTS = 2**34
 _BAND = 7
 #: A split must have this many panels to be worth adding up.
 _LEAST_SPLIT_STEPS = 4
-#: From this many pairs for each expert, the L2 cache's bandwidth limits a product that gathers.
-_MANY_PAIRS = 192
-#: From these intermediate sizes, sorted rows gain more than they cost in each product.
-_SORTS_FIRST, _SORTS_SECOND = 1280, 384
-
-
-class Sorting(IntEnum):
-    """Which of a layer's products get a row of input for each slot, instead of gathering rows.
-
-    Two blocks can then share their loads. The first product's rows take a launch to sort.
-    """
-
-    NEITHER = 0
-    SECOND = 1
-    BOTH = 2
 
 
 def suits_hopper(
@@ -55,43 +39,22 @@ def suits_hopper(
     )
 
 
-def hopper_block_size(tokens: int, pairs: int, experts: int) -> int:
-    """Padding is not multiplied, so this only divides an expert's pairs evenly among few blocks."""
-    mean = pairs / experts
-    blocks = math.ceil(mean / WIDE_COLUMNS)
-    wanted = min((mean + 3 * math.sqrt(mean) + COLUMN_STEP) / blocks, tokens, WIDE_COLUMNS)
-    return math.ceil(wanted / COLUMN_STEP) * COLUMN_STEP
-
-
-def choose_sorting(pairs: int, slots: int, w2: Layout) -> Sorting:
-    experts, width, intermediate = w2.shape
-    if pairs < _MANY_PAIRS * experts or intermediate < _SORTS_SECOND:
-        return Sorting.NEITHER
-    # The scratch memory stays within what `fused_moe` states.
-    has_room = slots * (intermediate + width) <= pairs * (3 * intermediate + width)
-    return Sorting.BOTH if has_room and intermediate >= _SORTS_FIRST else Sorting.SECOND
-
-
-def plan_hopper_experts(
-    planner: Planner,
-    first: GroupedProduct,
-    second: GroupedProduct,
-    pair_weights: Layout,
-    sorting: Sorting,
+def plan_hopper_gemm(
+    planner: Planner, product: GroupedProduct, pair_weights: Layout | None = None
 ) -> Plan:
-    """Both products, with `silu(gate) * up * pair_weights` between them. Those are fp32.
+    """With fp32 `pair_weights`, `[rows, top_k]`, the result is `silu(gate) * up * pair_weights`."""
+    return _plan(planner, product, product.out.shape[0], pair_weights)
 
-    Sorted rows of the first product's input are kept in the second one's `out` until it runs.
-    """
-    pairs, room = math.prod(pair_weights.shape), second.out if sorting == Sorting.BOTH else None
+
+def plan_sorted_products(
+    planner: Planner, first: GroupedProduct, second: GroupedProduct, pair_weights: Layout
+) -> Plan:
+    """Each `out` has room for every slot. The second one's holds the sorted input until it runs."""
+    pairs = math.prod(pair_weights.shape)
     return (
-        *_plan(planner, first, pairs, pair_weights, sorted_in=room, sorts_output=bool(sorting)),
-        *_plan(planner, second, pairs, is_sorted=bool(sorting)),
+        *_plan(planner, first, pairs, pair_weights, sorted_in=second.out),
+        *_plan(planner, second, pairs, is_sorted=True),
     )
-
-
-def plan_hopper_gemm(planner: Planner, product: GroupedProduct) -> Plan:
-    return _plan(planner, product, product.out.shape[0])
 
 
 def _plan(
@@ -102,7 +65,6 @@ def _plan(
     *,
     is_sorted: bool = False,
     sorted_in: Layout | None = None,
-    sorts_output: bool = False,
 ) -> Plan:
     weights, input, types = product.weights, product.input, TYPE_NAMES[product.out.dtype]
     before: Plan = ()
@@ -133,7 +95,7 @@ def _plan(
             pair_weights_stride=pair_weights.strides[0] if pair_weights else 0,
             input_scales=input_scales,
             scales_expert_stride=scales.matrix_stride,
-            sorts_output=sorts_output,
+            sorts_output=sorted_in is not None,
             most_across=across,
             band=_BAND,
             streams_weight=pairs <= weights.shape[0] * tiling.columns,

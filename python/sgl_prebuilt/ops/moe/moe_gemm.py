@@ -7,6 +7,7 @@ from sgl_prebuilt.ops.common.rows import ceil_div, empty_beside, fits_vectors, h
 from sgl_prebuilt.ops.gemm.quant_groups import plan_groups_of_128
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
 from sgl_prebuilt.ops.moe.hopper_moe_gemm import plan_hopper_gemm, suits_hopper
+from sgl_prebuilt.ops.moe.hopper_moe_wide_gemm import plan_wide_gemm, suits_wide_gemm
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
 from sgl_prebuilt.runtime.op import declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
@@ -34,8 +35,8 @@ def moe_grouped_gemm(
     `block_size` is what the ids were aligned to, a multiple of 16. FP8 `weights` need
     `weight_scale`, which has for each expert what `fused_linear` takes.
 
-    Block sizes that are multiples of 64 and 128 use larger tiles. Hopper's kernel needs 16-bit
-    weights. It takes blocks of up to 256 whole, and skips their padding.
+    Block sizes that are multiples of 64 and 128 use larger tiles. Hopper's kernels need 16-bit
+    weights. With many pairs for each expert, they are fastest with blocks of 192.
     """
     if out is None:
         sized = has_rows(input) and has_rows(weights) and weights.dim() == 3 and is_count(top_k)
@@ -80,6 +81,8 @@ def plan_gemm(planner: Planner, product: GroupedProduct, fp8_inputs: bool = Fals
     weights, out = product.weights, product.out
     if 0 in out.shape:
         return ()
+    if suits_wide_gemm(planner, product):
+        return plan_wide_gemm(planner, product)
     if suits_hopper(planner, weights, product.weight_scale, fp8_inputs, product.input, out):
         return plan_hopper_gemm(planner, product)
     _, n, k = weights.shape

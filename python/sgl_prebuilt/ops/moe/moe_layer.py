@@ -8,14 +8,8 @@ from torch import Tensor
 from sgl_prebuilt.ops.common.fp8_scales import FP8, SCALES, check_weight, find_scales
 from sgl_prebuilt.ops.common.rows import empty_like
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
-from sgl_prebuilt.ops.moe.hopper_moe_gemm import (
-    MOST_ELEMENTS,
-    Sorting,
-    choose_sorting,
-    hopper_block_size,
-    plan_hopper_experts,
-    suits_hopper,
-)
+from sgl_prebuilt.ops.moe.hopper_experts import Way, choose_way, plan_hopper_experts
+from sgl_prebuilt.ops.moe.hopper_moe_gemm import MOST_ELEMENTS, suits_hopper
 from sgl_prebuilt.ops.moe.moe_alignment import MAX_EXPERTS, Alignment, moe_align, slots_needed
 from sgl_prebuilt.ops.moe.moe_gemm import moe_grouped_gemm, plan_gemm
 from sgl_prebuilt.ops.moe.moe_reduce import moe_sum, plan_sum
@@ -105,24 +99,22 @@ def _plan(planner: Planner, call: _Call) -> Plan:
         suits_hopper(planner, weights, scales, rounds, call.hidden)
         for weights, scales in ((call.w1, call.w1_scale), (call.w2, call.w2_scale))
     )
-    block_size = (
-        hopper_block_size(tokens, pairs, experts) if on_hopper else block_size_for(pairs, experts)
-    )
+    way, block_size = None, block_size_for(pairs, experts)
+    if on_hopper and call.weights.dtype is torch.float32:
+        way, block_size = choose_way(tokens, pairs, call.w1, call.w2)
     slots = slots_needed(pairs, experts, block_size)
     sorted_ids, expert_ids, total = (
         planner.scratch(torch.int32, n) for n in (slots, slots // block_size, 1)
     )
     alignment = Alignment(call.ids, block_size, experts, sorted_ids, expert_ids, total)
     alignment.check()
-    fuses = on_hopper and call.weights.dtype is torch.float32
-    sorting = choose_sorting(pairs, slots, call.w2) if fuses else Sorting.NEITHER
-    activated = planner.scratch(dtype, slots if sorting else pairs, intermediate)
-    down = planner.scratch(dtype, slots if sorting == Sorting.BOTH else pairs, width)
+    rows = slots if way is Way.SORTED else pairs
+    activated, down = (planner.scratch(dtype, rows, n) for n in (intermediate, width))
     blocks = sorted_ids, expert_ids, total, block_size
     first = GroupedProduct(call.hidden, call.w1, *blocks, top_k, activated, call.w1_scale)
     second = GroupedProduct(activated, call.w2, *blocks, 1, down, call.w2_scale)
-    if fuses:
-        products = plan_hopper_experts(planner, first, second, call.weights, sorting)
+    if way:
+        products = plan_hopper_experts(planner, way, first, second, call.weights)
     else:
         gate_up = planner.scratch(dtype, pairs, 2 * intermediate)
         products = (
