@@ -5,10 +5,12 @@ import inspect
 import json
 import re
 from pathlib import Path
+from statistics import geometric_mean
 
 import pytest
 
 import sgl_prebuilt as sp
+from benchmarks.drawn import report
 from benchmarks.engine.chart import chart
 from docs.generate_reference import pages
 from sgl_prebuilt import ops
@@ -138,3 +140,15 @@ def test_every_benchmark_command_finds_its_file():
 
 def test_the_chart_is_drawn_from_the_comparison():
     assert page("docs/speed.svg") == chart(comparison()) + "\n"
+
+
+def test_the_drawn_shapes_tables_and_chart_are_the_measured_ones():
+    rows = [report.Row(**row, limit=0, absent={}) for row in json.loads(page("docs/drawn.json"))]
+    assert page("docs/drawn.svg") == report.chart(rows)
+    for op in {row.op for row in rows}:
+        speeds = [row.speed() for row in rows if row.op == op]
+        figures = [f"{summary(speeds):.2f}" for summary in (geometric_mean, min, max)]
+        figures += [str(sum(speed < bound for speed in speeds)) for bound in (1, 0.95)]
+        for name in ("README.md", "docs/performance.md"):
+            (shown,) = re.findall(rf"^\| `{op}` \| [^|]+ \| (.*) \|$", page(name), re.M)
+            assert shown.split(" | ") == figures
