@@ -25,6 +25,7 @@ def test_each_frontend_builds_it(frontends, tmp_path, frontend, language, varian
     assert f"ok; {variants} compiled variants" in commands.cli("verify", wheel).stdout
 
 
+@pytest.mark.slow
 def test_its_tests_pass_in_an_editable_install_and_can_fail(frontends, tmp_path):
     project = new(tmp_path)
     command = frontends.install_editable(project), "-m", "pytest", "-q"

@@ -75,6 +75,7 @@ def test_code_for_other_threads_or_sizes_is_a_miss(program):
     assert "x is float32[3, 32] (recorded: [64, 32])" in size
 
 
+@pytest.mark.slow
 def test_recording_for_other_threads_too_keeps_the_shortcut(program, tmp_path):
     other = Program(tmp_path, SOURCE, env={"OMP_NUM_THREADS": "1"})
     other.lock.write_bytes(program.lock.read_bytes())

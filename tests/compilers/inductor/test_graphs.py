@@ -215,6 +215,7 @@ def test_a_program_can_still_save_a_graph_to_its_own_folder(fresh):
     assert "sum 512.0" in fresh.record("unpacked()").stdout
 
 
+@pytest.mark.slow
 def test_a_graph_and_a_native_module_are_served_from_one_rebuilt_wheel(fresh, tmp_path):
     steps = "native_module() go()"
     recorded = report(fresh.record(steps))
@@ -232,6 +233,7 @@ def test_max_autotune_is_served_with_only_its_winners(fresh, tmp_path):
     served_as_recorded(fresh, "tuned()", recorded, tmp_path)
 
 
+@pytest.mark.slow
 def test_each_template_of_a_graph_keeps_its_own_config(fresh, tmp_path):
     recorded = report(fresh.record("two_templates()"))
     assert [launch["threads"] for launch in recorded["launches"]] == [64, 128]
@@ -274,6 +276,7 @@ def test_a_programs_own_kernel_constants_threads_and_cache_folders(fresh, tmp_pa
     served_as_recorded(fresh, steps, recorded, tmp_path)
 
 
+@pytest.mark.slow
 def test_each_gpu_has_its_own_tuning_and_another_is_a_miss(fresh):
     first = report(fresh.record("on_gpu('H100') go()"))
     smallest = {"SMALLEST_WINS": "1", "TORCHINDUCTOR_CACHE_DIR": str(fresh.folder / "other")}
@@ -287,6 +290,7 @@ def test_each_gpu_has_its_own_tuning_and_another_is_a_miss(fresh):
     assert "the GPU is GH200, not H" in miss
 
 
+@pytest.mark.slow
 def test_a_product_is_not_timed_again_to_decide_on_padding(fresh, tmp_path):
     recorded = report(fresh.record("padded()"))
     assert any("decision.json" in found.files for found in fresh.artifacts("inductor"))
@@ -329,6 +333,7 @@ def test_an_allowed_graph_covers_its_workers_and_no_other_graph(machine, tmp_pat
     assert misses(run)[0].startswith("  torch.compile(guarded) is in no pack")
 
 
+@pytest.mark.slow
 def test_prune_removes_a_graph_whole_and_keeps_what_another_shares(fresh, tmp_path):
     def names():
         return {
@@ -372,6 +377,7 @@ def test_graphs_that_torchs_cache_does_not_hold_are_served(fresh, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_graph_in_the_programs_own_file_is_served(fresh, tmp_path):
     fresh.app(steps=f"save('{tmp_path}/function')")
     steps = f"load('{tmp_path}/function')"
