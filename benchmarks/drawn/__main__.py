@@ -37,11 +37,11 @@ def shapes_of(op: str, seed: int, count: int) -> list[Shape]:
 
 @cache
 def chip_rates() -> tuple[float, float]:
-    """Bytes and bf16 operations in a microsecond, from a large copy and a few large products."""
+    """Bytes and bf16 operations in a microsecond, from a large sum and a few large products."""
     source, square = randn(2**29), randn(8192, 8192)
-    copying = device_us([partial(torch.add, source, 1, out=torch.empty_like(source))])
+    adding = device_us([partial(torch.add, source, 1, out=torch.empty_like(source))])
     multiplying = microseconds(lambda _: square @ square.T, 1, 1000)
-    return 2 * source.nbytes / copying, 2 * 8192**3 / multiplying
+    return 2 * source.nbytes / adding, 2 * 8192**3 / multiplying
 
 
 def limit_of(contest: Contest) -> float:

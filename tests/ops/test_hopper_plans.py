@@ -1,7 +1,6 @@
 """Which calls get Hopper's own kernels."""
 
 import itertools
-import re
 from contextlib import nullcontext
 
 import pytest
@@ -9,13 +8,10 @@ import torch
 
 import sgl_prebuilt as sp
 from support.fake_tensors import on_gpu
+from support.launched import empty, kernels
 from support.targets import skip_unless_built_for
 
 pytestmark = pytest.mark.fake_driver
-
-
-def empty(*shape, dtype=torch.bfloat16):
-    return on_gpu(torch.empty(shape, dtype=dtype))
 
 
 def hopper_launches(driver):
@@ -33,15 +29,6 @@ def moe(tokens=512, intermediate=16, weights=torch.float32):
     x, ids = empty(tokens, 64), empty(tokens, 2, dtype=torch.int32)
     experts = empty(4, 2 * intermediate, 64), empty(4, 64, intermediate)
     sp.fused_moe(x, *experts, empty(tokens, 2, dtype=weights), ids, out=x)
-
-
-def kernels(driver):
-    """The names of those that were launched since the last call of this."""
-    names = [
-        re.match(r"(?:_ZN6sglang\d+)?([a-z0-9_]+)", each.symbol)[1] for each in driver.launches
-    ]
-    driver.launches.clear()
-    return [re.sub(r"_bf16.*", "", name) for name in names]
 
 
 def test_many_tokens_are_tiled_unless_the_weights_are_small(driver):

@@ -21,6 +21,8 @@ from sgl_prebuilt.runtime.signature import Parameter, parameters_of, schema
 from sgl_prebuilt.runtime.tensors import PLAIN_TYPES, layout_of
 
 _LIBRARY = torch.library.Library("sgl_prebuilt", "DEF")
+#: A tensor among an op's `arguments`: itself in the reference, and a Layout in a check or a plan.
+Operand = Any
 
 
 def declare(

@@ -1,13 +1,11 @@
 """Which kernels attention launches, for which shapes."""
 
-import re
-
 import pytest
 import torch
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.ops.attention.decode_step import rope_and_attend
-from support.fake_tensors import on_gpu
+from support.launched import empty, kernels
 from support.targets import skip_unless_built_for
 
 pytestmark = pytest.mark.fake_driver
@@ -16,24 +14,12 @@ HOPPER, SCHEDULE = "hopper_prefill_attention", "prefill_schedule"
 DECODE, MERGE = "decode_attention", "decode_attention_merge"
 
 
-def empty(*shape, dtype=torch.bfloat16):
-    return on_gpu(torch.empty(shape, dtype=dtype))
-
-
 def operands(tokens, batch, length, heads=8, kv_heads=1, head_dim=128, page_size=16, **cache):
     dtype, pages = cache.get("dtype", torch.bfloat16), cache.get("pages", 4)
     keys = empty(pages, page_size, kv_heads, head_dim, dtype=dtype)
     table = empty(batch, -(-length // page_size), dtype=torch.int32)
     query = empty(tokens, heads, head_dim, dtype=dtype)
     return query, keys, keys, table, empty(batch, dtype=torch.int32)
-
-
-def kernels(driver):
-    """Those that were launched since the last call."""
-    pattern = "|".join((HOPPER, SCHEDULE, MERGE, DECODE, "prefill_attention"))
-    names = [re.search(pattern, launch.symbol)[0] for launch in driver.launches]
-    driver.launches.clear()
-    return names
 
 
 def prefill(tokens=900, batch=1, length=900, scale=None, **shape):

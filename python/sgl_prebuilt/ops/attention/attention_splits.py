@@ -2,7 +2,7 @@
 
 import torch
 
-from sgl_prebuilt.ops.common.rows import ceil_div
+from sgl_prebuilt.ops.common.rows import ceil_div, round_up
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
@@ -34,7 +34,7 @@ class PartialResults:
         self.parts = self.log_masses = self.split_tokens = None
         if parts:
             _, heads, head_dim = out.shape
-            width = ceil_div(head_dim, _VECTOR) * _VECTOR
+            width = round_up(head_dim, _VECTOR)
             self.parts = planner.scratch(torch.float32, parts * heads, width)
             self.log_masses = planner.scratch(torch.float32, parts * heads)
             self.split_tokens = planner.scratch(torch.int32, tokens, 4)

@@ -7,15 +7,13 @@ from torch import Tensor
 from sgl_prebuilt.ops.attention.decode_launch import plan_rows_alone
 from sgl_prebuilt.ops.attention.paged_cache import (
     SEQUENCES_SPECS,
-    Operand,
-    PagedCache,
-    Sequences,
     cache_specs,
+    sequences_of,
 )
 from sgl_prebuilt.ops.attention.visible_keys import attend
 from sgl_prebuilt.ops.common.rows import empty_like
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
-from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.op import Operand, declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
 
 
@@ -53,24 +51,19 @@ class _Call(NamedTuple):
     scale: float | None
     out: Operand
 
-    @property
-    def sequences(self) -> Sequences:
-        return Sequences(
-            PagedCache(self.key_cache, self.value_cache), self.page_table, self.seq_lens
-        )
-
 
 def _check(call: _Call) -> None:
-    call.sequences.check(*call.query.shape[1:])
+    sequences_of(call).check(*call.query.shape[1:])
 
 
 def _plan(planner: Planner, call: _Call) -> Plan:
-    return plan_rows_alone(planner, call.query, call.sequences, call.scale, call.out)
+    return plan_rows_alone(planner, call.query, sequences_of(call), call.scale, call.out)
 
 
 def _reference(call: _Call) -> None:
+    sequences = sequences_of(call)
     for i in range(len(call.query)):
-        call.out[i : i + 1] = attend(call.query[i : i + 1], call.sequences, i, call.scale)
+        call.out[i : i + 1] = attend(call.query[i : i + 1], sequences, i, call.scale)
 
 
 _paged_decode_attention = declare(

@@ -9,14 +9,12 @@ from sgl_prebuilt.ops.attention.decode_attention import paged_decode_attention
 from sgl_prebuilt.ops.attention.decode_launch import NewToken, plan_rows_alone
 from sgl_prebuilt.ops.attention.paged_cache import (
     SEQUENCES_SPECS,
-    Operand,
-    PagedCache,
-    Sequences,
     cache_specs,
+    sequences_of,
 )
 from sgl_prebuilt.ops.attention.rope_store import check_qkv, rope_and_store_kv
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, Spec
-from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.op import Operand, declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
 
 
@@ -57,15 +55,9 @@ class _Call(NamedTuple):
     scale: float
     out: Operand
 
-    @property
-    def sequences(self) -> Sequences:
-        return Sequences(
-            PagedCache(self.key_cache, self.value_cache), self.page_table, self.seq_lens
-        )
-
 
 def _check(call: _Call) -> None:
-    sequences, (_, heads, head_dim) = call.sequences, call.out.shape
+    sequences, (_, heads, head_dim) = sequences_of(call), call.out.shape
     check_qkv(call.qkv, sequences.cache)
     sequences.check(heads, head_dim)
     if heads != (wanted := call.qkv.shape[1] - 2 * sequences.cache.kv_heads):
@@ -74,11 +66,11 @@ def _check(call: _Call) -> None:
 
 def _plan(planner: Planner, call: _Call) -> Plan:
     token = NewToken(call.cos_sin, call.query_gains, call.key_gains, call.eps)
-    return plan_rows_alone(planner, call.qkv, call.sequences, call.scale, call.out, token=token)
+    return plan_rows_alone(planner, call.qkv, sequences_of(call), call.scale, call.out, token=token)
 
 
 def _reference(call: _Call) -> None:
-    qkv, sequences, out = call.qkv.clone(), call.sequences, call.out
+    qkv, sequences, out = call.qkv.clone(), sequences_of(call), call.out
     slots = [sequences.slots_of(i) for i in range(len(qkv))]
     positions = torch.tensor([len(own) - 1 for own in slots], dtype=torch.int64)
     last_slots = positions.new_tensor([int(own[-1]) if len(own) else -1 for own in slots])

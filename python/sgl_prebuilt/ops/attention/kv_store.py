@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sgl_prebuilt.ops.attention.paged_cache import Operand, PagedCache, cache_specs
+from sgl_prebuilt.ops.attention.paged_cache import cache_of, cache_specs
 from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z
 from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
-from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.op import Operand, declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
 
 
@@ -33,18 +33,14 @@ class _Call(NamedTuple):
     value_cache: Operand
     slots: Operand
 
-    @property
-    def cache(self) -> PagedCache:
-        return PagedCache(self.key_cache, self.value_cache)
-
 
 def _plan(planner: Planner, call: _Call) -> Plan:
-    key, value, slots = call.key, call.value, call.slots
+    key, value, slots, cache = call.key, call.value, call.slots, cache_of(call)
     if 0 in key.shape:
         return ()
     tokens, heads, head_dim = key.shape
     itemsize = key.dtype.itemsize
-    aligned = all(operand.alignment == 16 for operand in (key, value, *call.cache))
+    aligned = all(operand.alignment == 16 for operand in (key, value, *cache))
     word = 16 if aligned and head_dim * itemsize % 16 == 0 else itemsize
     kernel = planner.variant("kv_store", f"bytes{word}")
     per_word = word // itemsize
@@ -54,7 +50,7 @@ def _plan(planner: Planner, call: _Call) -> Plan:
             (tokens, *blocks_in_y_and_z(heads * head_words, kernel.threads, "words in a key")),
             key=key,
             value=value,
-            **call.cache.launch_arguments(per_word),
+            **cache.launch_arguments(per_word),
             slots=slots,
             slots_are_int64=slots.dtype is torch.int64,
             key_token_stride=key.strides[0] // per_word,
@@ -76,7 +72,7 @@ _store_kv = declare(
         "slots": Spec(INDICES, "tokens"),
     },
     arguments=_Call,
-    check=lambda call: call.cache.check(),
+    check=lambda call: cache_of(call).check(),
     plan=_plan,
-    reference=lambda call: call.cache.store(call.key, call.value, call.slots),
+    reference=lambda call: cache_of(call).store(call.key, call.value, call.slots),
 )

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from sgl_prebuilt.ops.common.rows import ceil_div, fits_vectors
 from sgl_prebuilt.runtime.contract import INT32, Spec
+from sgl_prebuilt.runtime.op import Operand
 
 MAX_HEAD_DIM = 256
 _MAX_LENGTH = 2**30  # leaves room in the kernels' 32-bit token arithmetic
-#: A Tensor in a reference, and a Layout in a check or a plan.
-Operand = Any
 
 SEQUENCES_SPECS = {"page_table": Spec(INT32, "batch max_pages"), "seq_lens": Spec(INT32, "batch")}
 
@@ -134,3 +133,13 @@ class Sequences(NamedTuple):
         positions = torch.arange(min(max(int(self.lengths[sequence]), 0), self.max_length))
         pages: Tensor = self.page_table[sequence, positions // size]
         return pages.long() * size + positions % size
+
+
+def cache_of(call: Any) -> PagedCache:
+    """`call` is an op's arguments, with those of `cache_specs`."""
+    return PagedCache(call.key_cache, call.value_cache)
+
+
+def sequences_of(call: Any) -> Sequences:
+    """It also has those of `SEQUENCES_SPECS`."""
+    return Sequences(cache_of(call), call.page_table, call.seq_lens)

@@ -10,15 +10,13 @@ from sgl_prebuilt.ops.attention.hopper_prefill_attention import plan_hopper_pref
 from sgl_prebuilt.ops.attention.paged_cache import (
     MAX_HEAD_DIM,
     SEQUENCES_SPECS,
-    Operand,
-    PagedCache,
-    Sequences,
     cache_specs,
+    sequences_of,
 )
 from sgl_prebuilt.ops.attention.visible_keys import attend, log2_scale
 from sgl_prebuilt.ops.common.rows import empty_like, fits_vectors
 from sgl_prebuilt.runtime.contract import FLOATS, INT32, Spec
-from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.op import Operand, declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
@@ -63,21 +61,16 @@ class _Call(NamedTuple):
     scale: float | None
     out: Operand
 
-    @property
-    def sequences(self) -> Sequences:
-        return Sequences(
-            PagedCache(self.key_cache, self.value_cache), self.page_table, self.seq_lens
-        )
-
 
 def _check(call: _Call) -> None:
-    call.sequences.check(*call.query.shape[1:])
-    if (starts := call.query_starts.shape[0]) != (wanted := call.sequences.batch + 1):
+    sequences = sequences_of(call)
+    sequences.check(*call.query.shape[1:])
+    if (starts := call.query_starts.shape[0]) != (wanted := sequences.batch + 1):
         raise ValueError(f"query_starts must have {wanted} elements, got {starts}")
 
 
 def _plan(planner: Planner, call: _Call) -> Plan:
-    query, sequences, out = call.query, call.sequences, call.out
+    query, sequences, out = call.query, sequences_of(call), call.out
     (tokens, heads, head_dim), cache = query.shape, sequences.cache
     if not (tokens and heads and sequences.batch):
         return ()
@@ -114,9 +107,10 @@ def _plan(planner: Planner, call: _Call) -> Plan:
 
 
 def _reference(call: _Call) -> None:
+    sequences = sequences_of(call)
     runs = pairwise(call.query_starts.clamp(0, len(call.query)).tolist())
     for i, (start, end) in enumerate(runs):
-        call.out[start:end] = attend(call.query[start:end], call.sequences, i, call.scale)
+        call.out[start:end] = attend(call.query[start:end], sequences, i, call.scale)
 
 
 _paged_prefill_attention = declare(

@@ -5,12 +5,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sgl_prebuilt.ops.attention.paged_cache import MAX_HEAD_DIM, Operand, PagedCache, cache_specs
+from sgl_prebuilt.ops.attention.paged_cache import (
+    MAX_HEAD_DIM,
+    PagedCache,
+    cache_of,
+    cache_specs,
+)
 from sgl_prebuilt.ops.attention.rotary import rotary_reference
 from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z
 from sgl_prebuilt.ops.norm.norm import normalise
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INDICES, Spec
-from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.op import Operand, declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
@@ -55,14 +60,11 @@ class _Call(NamedTuple):
     key_gains: Operand | None
     eps: float
 
-    @property
-    def cache(self) -> PagedCache:
-        return PagedCache(self.key_cache, self.value_cache)
-
 
 def _check(call: _Call) -> None:
-    call.cache.check()
-    check_qkv(call.qkv, call.cache)
+    cache = cache_of(call)
+    cache.check()
+    check_qkv(call.qkv, cache)
 
 
 def check_qkv(qkv: Layout, cache: PagedCache) -> None:
@@ -79,7 +81,7 @@ def check_qkv(qkv: Layout, cache: PagedCache) -> None:
 
 
 def _plan(planner: Planner, call: _Call) -> Plan:
-    qkv, angles, cache = call.qkv, call.cos_sin, call.cache
+    qkv, angles, cache = call.qkv, call.cos_sin, cache_of(call)
     tokens, heads, head_dim = qkv.shape
     if not tokens:
         return ()
@@ -112,13 +114,14 @@ def _plan(planner: Planner, call: _Call) -> Plan:
 
 
 def _reference(call: _Call) -> None:
-    qkv, kv_heads = call.qkv, call.cache.kv_heads
+    qkv, cache = call.qkv, cache_of(call)
+    kv_heads = cache.kv_heads
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     for heads, gains in ((q, call.query_gains), (k, call.key_gains)):
         exact = heads.float() if gains is None else normalise(heads.float(), gains, 0.0, call.eps)
         rotary_reference(call.positions, exact, None, qkv.shape[2], call.cos_sin, True)
         heads.copy_(exact)
-    call.cache.store(k, v, call.slots)
+    cache.store(k, v, call.slots)
 
 
 _rope_and_store_kv = declare(

@@ -83,6 +83,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
 def blocks_in_y_and_z(count: int, per_block: int, what: str) -> tuple[int, int]:
     """A grid's y and z for a kernel that calls `block_in_y_and_z`; it may round up."""
     if count > _MAX_COUNT:

@@ -2,7 +2,7 @@
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, panel_columns
-from sgl_prebuilt.ops.common.rows import ceil_div
+from sgl_prebuilt.ops.common.rows import ceil_div, round_up
 from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
 from sgl_prebuilt.ops.gemm.tiles import COLUMN_STEP, Form
 from sgl_prebuilt.ops.gemm.tiling import Sizes, choose_tiling
@@ -32,7 +32,7 @@ def suits_hopper_gemm(planner: Planner, product: DenseProduct) -> bool:
 def _sizes_of(product: DenseProduct) -> Sizes:
     (tokens, width), weight = product.input.shape, product.weight
     return Sizes(
-        ceil_div(tokens, COLUMN_STEP) * COLUMN_STEP,  # so that nearby counts share a choice
+        round_up(tokens, COLUMN_STEP),  # so that nearby counts share a choice
         weight.shape[0],
         ceil_div(width, panel_columns(weight)),
         weight.dtype is FP8,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, in_panels, panel_columns
-from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z, ceil_div
+from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z, ceil_div, round_up
 from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
 from sgl_prebuilt.runtime.device import Device
 from sgl_prebuilt.runtime.planner import Plan, Planner
@@ -74,7 +74,7 @@ def _kernel(product: DenseProduct) -> tuple[str, int]:
     elif product.weight.dtype is FP8:
         types, most = f"{types}_w8a16", _MOST_WIDENED_TOKENS
     wanted = ceil_div(tokens, ceil_div(tokens, most))
-    return f"hopper_linear_{types}_{ceil_div(wanted, 16) * 16}", wanted
+    return f"hopper_linear_{types}_{round_up(wanted, 16)}", wanted
 
 
 @functools.lru_cache(256)

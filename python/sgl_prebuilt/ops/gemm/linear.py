@@ -1,6 +1,6 @@
 """A matrix product with the ops on either side of it fused in."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from sgl_prebuilt.ops.gemm.hopper_products import plan_on_hopper, with_separate_
 from sgl_prebuilt.ops.norm.norm import normalise
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
 from sgl_prebuilt.runtime.device import installed_device
-from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.op import Operand, declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
@@ -78,19 +78,17 @@ def tokens_per_pass(weight: Tensor) -> int:
 
 
 class _Call(NamedTuple):
-    """The tensors are Layouts, except in the reference."""
-
-    input: Any
-    weight: Any
-    bias: Any
-    gains: Any
+    input: Operand
+    weight: Operand
+    bias: Operand | None
+    gains: Operand | None
     eps: float
     gated: bool
-    residual: Any
+    residual: Operand | None
     scale: float
     constant_weight: bool
-    out: Any
-    weight_scale: Any
+    out: Operand
+    weight_scale: Operand | None
     fp8_inputs: bool
 
 

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from sgl_prebuilt.ops.common.hopper_panels import in_panels, panel_columns
-from sgl_prebuilt.ops.common.rows import ceil_div
+from sgl_prebuilt.ops.common.rows import ceil_div, round_up
 from sgl_prebuilt.runtime.tensor_map import TensorMapFields
 from sgl_prebuilt.runtime.tensors import Layout
 
@@ -79,7 +79,7 @@ class Tiling(NamedTuple):
         """Both operands' tensor maps, and most of the kernels' Tiling. `rows` may be a stack."""
         gated = self.form == Form.GATED_WEIGHTS
         (row_count, width), unit = rows.shape[-2:], 16 if gated else 8
-        loaded_rows = min(_round_up(row_count, unit * self.wide), ROWS)
+        loaded_rows = min(round_up(row_count, unit * self.wide), ROWS)
         stages, strips = self.memory()
         return (
             _operand_map(rows, loaded_rows // self.wide, gated=gated),
@@ -94,14 +94,10 @@ class Tiling(NamedTuple):
                 "down": self.down(row_count),
                 "steps": ceil_div(width, panel_columns(rows)),
                 "loaded_rows": loaded_rows,
-                "last_row_start": max(_round_up(row_count - loaded_rows, unit), 0),
-                "last_column_start": max(_round_up(columns.shape[0] - self.columns, 8), 0),
+                "last_row_start": max(round_up(row_count - loaded_rows, unit), 0),
+                "last_column_start": max(round_up(columns.shape[0] - self.columns, 8), 0),
             },
         )
-
-
-def _round_up(count: int, unit: int) -> int:
-    return ceil_div(count, unit) * unit
 
 
 def _operand_map(operand: Layout, box_rows: int, *, gated: bool) -> TensorMapFields:

@@ -60,7 +60,7 @@ def tilings(sizes: Sizes, multiprocessors: int) -> Iterator[Tiling]:
                 if columns % (8 * tall) or columns > tall * WIDE_COLUMNS:  # TMA's limits
                     continue
                 tiling = Tiling(form, columns, tall, wide, split)
-                tiles = ceil_div(down, tall) * ceil_div(across, wide)
+                tiles = tiling.down(rows) * tiling.across(total)
                 if (split == 1 and tall * wide <= 2) or tiles <= tiling.places(multiprocessors):
                     yield tiling
 

@@ -1,6 +1,6 @@
 """The experts of an MoE layer as one op: several launches from one plan."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from sgl_prebuilt.ops.moe.moe_gemm import moe_grouped_gemm, plan_gemm
 from sgl_prebuilt.ops.moe.moe_reduce import moe_sum, plan_sum
 from sgl_prebuilt.ops.norm.activation import moe_silu_and_mul, plan_activation
 from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
-from sgl_prebuilt.runtime.op import declare
+from sgl_prebuilt.runtime.op import Operand, declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
 
 #: Up to this many pairs for each expert, the time goes to reading the weights.
@@ -58,16 +58,14 @@ def block_size_for(pairs: int, experts: int) -> int:
 
 
 class _Call(NamedTuple):
-    """The tensors are Layouts, except in the reference."""
-
-    hidden: Any
-    w1: Any
-    w2: Any
-    weights: Any
-    ids: Any
-    out: Any
-    w1_scale: Any
-    w2_scale: Any
+    hidden: Operand
+    w1: Operand
+    w2: Operand
+    weights: Operand
+    ids: Operand
+    out: Operand
+    w1_scale: Operand | None
+    w2_scale: Operand | None
     fp8_inputs: bool
 
 
