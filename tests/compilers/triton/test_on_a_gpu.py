@@ -50,3 +50,30 @@ def test_unusual_launches_equal_the_jits(tmp_path):
     bare = {"PATH": "", "TRITON_CACHE_DIR": "/proc/unwritable"}
     served = commands.cli("run", "--strict", "--pack", wheel, *program, cwd=tmp_path, env=bare)
     assert served.stdout == recorded.stdout == commands.python("app.py", cwd=tmp_path).stdout
+
+
+SLOW_HOST = """
+import time, torch, triton, triton.language as tl
+
+def dawdle(given):
+    end = time.perf_counter() + 250e-6
+    while time.perf_counter() < end:
+        pass
+
+configs = [triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 2048}, pre_hook=dawdle)]
+
+@triton.autotune(configs, [])
+@triton.jit
+def clear(out, BLOCK: tl.constexpr):
+    tl.store(out + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 0)
+
+out = torch.empty(2**21, device="cuda")
+clear[lambda meta: (len(out) // meta["BLOCK"],)](out)
+print(clear.best_config.kwargs["BLOCK"])
+"""
+
+
+def test_the_hosts_time_does_not_choose_a_recorded_config(tmp_path):
+    (tmp_path / "app.py").write_text(SLOW_HOST)
+    recorded = commands.cli("record", "--", sys.executable, "app.py", cwd=tmp_path)
+    assert recorded.stdout.split() == ["2048"]

@@ -141,3 +141,33 @@ def test_a_winner_by_noise_serves_only_its_own_size(tmp_path, driver):
     machine.build()
     served = results(machine.serve("5 1 2 4096", "--strict"))
     assert served == ["RESULT 5 16 4", "RESULT 1 8 4", "RESULT 2 16 4", "RESULT 4096 16 4"]
+
+
+CLEARED = """
+from types import SimpleNamespace
+from triton.backends.nvidia.driver import CudaDriver
+
+def clear_cache():
+    fills = []
+    CudaDriver.clear_cache(None, SimpleNamespace(zero_=lambda: fills.append(0)))
+    return len(fills)
+
+def timing(call, quantiles):
+    print("RESULT", clear_cache() > 1)
+    return [1.0] * 3
+
+@triton.autotune([triton.Config({"BLOCK": n}) for n in (1, 2)], [], do_bench=timing)
+@triton.jit
+def fill(out, BLOCK: tl.constexpr):
+    tl.store(out, BLOCK)
+
+fill[(1,)](MockTensor("float32"))
+print("RESULT", clear_cache())
+"""
+
+
+@pytest.mark.parametrize("version", each_release())
+def test_only_an_autotuners_timer_gives_the_host_more_time(tmp_path, driver, version):
+    machine = Machine(tmp_path, driver, version)
+    machine.write(CLEARED)
+    assert results(machine.record()) == ["RESULT True", "RESULT True", "RESULT 1"]

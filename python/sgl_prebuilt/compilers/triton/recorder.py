@@ -27,6 +27,9 @@ from sgl_prebuilt.recording.kernels.section import RecordedFunction, TritonSecti
 from sgl_prebuilt.recording.lockfile import read_if_any
 from sgl_prebuilt.recording.sections import KERNELS
 
+#: Each fills 256 MB, so together they keep an H100 busy for most of a millisecond.
+_CLEARINGS = 8
+
 
 class _ThreadState(threading.local):
     #: While an autotuner tries configs, most of which the program will never launch.
@@ -96,6 +99,14 @@ class Recorder:
                 self._timings[tuner][id(config)] = float(f"{median:.3g}")
                 return [handicapped(time, config.num_warps) for time in times]
         return times
+
+    def clear_cache(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Triton's timer does this before each launch, and the host must queue that meanwhile.
+
+        A busy host is too slow for one clearing. The GPU's wait would then count as the config's.
+        """
+        for _ in range(_CLEARINGS if self._thread.timing else 1):
+            original(*args, **kwargs)
 
     def choose(self, tuning: Tuning) -> Any:
         """Keeps an earlier choice, since only that one is recorded for its launches."""
@@ -195,8 +206,10 @@ def _noting(step: Callable[..., Any]) -> Maker:
 
 #: Playback notes the launches, and passes tunings to `Recorder.choose`.
 PATCHES = [
-    Patch(AUTOTUNER, "Autotuner.run", _noting(Recorder.tune), when=lambda: broker.notes_launches),
-    Patch(
-        AUTOTUNER, "Autotuner._bench", _noting(Recorder.bench), when=lambda: broker.notes_launches
-    ),
+    Patch(module, name, _noting(step), when=lambda: broker.notes_launches)
+    for module, name, step in (
+        (AUTOTUNER, "Autotuner.run", Recorder.tune),
+        (AUTOTUNER, "Autotuner._bench", Recorder.bench),
+        ("triton.backends.nvidia.driver", "CudaDriver.clear_cache", Recorder.clear_cache),
+    )
 ]
