@@ -54,6 +54,7 @@ def start_sglang(setup: Setup, folder: Path, stack: ExitStack) -> Generate:
         grammar_backend="none",
         attention_backend="fa3",
         cuda_graph_max_bs_decode=_LARGEST_BATCH,
+        mem_fraction_static=0.97,  # or it finds no room beside the other engines
         host="127.0.0.1",
         nccl_port=setup.port,
         log_level="warning",
