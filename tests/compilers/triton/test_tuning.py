@@ -143,6 +143,34 @@ def test_a_winner_by_noise_serves_only_its_own_size(tmp_path, driver):
     assert served == ["RESULT 5 16 4", "RESULT 1 8 4", "RESULT 2 16 4", "RESULT 4096 16 4"]
 
 
+CROWDED = """
+def load_binary(name, cubin, shared, device):
+    return 1, "", registers.pop(0), 0, 1024
+
+def timing(call, quantiles):
+    call()
+    return [times.pop(0)] * 3
+
+registers, times = [int(sys.argv[1]), 150], [0.0130, 0.0127]
+triton.runtime.driver.active.utils.load_binary = load_binary
+
+@triton.autotune([triton.Config({}, num_warps=n) for n in (4, 8)], [], do_bench=timing)
+@triton.jit
+def fill(out):
+    tl.store(out, 1)
+
+fill[(1,)](MockTensor("float32"))
+print("RESULT", fill.best_config.num_warps)
+"""
+
+
+@pytest.mark.parametrize(("registers", "warps"), [("150", 4), ("250", 8)])
+def test_a_tie_goes_to_the_config_with_registers_to_spare(tmp_path, driver, registers, warps):
+    machine = Machine(tmp_path, driver)
+    machine.write(CROWDED)
+    assert results(machine.record(registers)) == [f"RESULT {warps}"]
+
+
 CLEARED = """
 from types import SimpleNamespace
 from triton.backends.nvidia.driver import CudaDriver

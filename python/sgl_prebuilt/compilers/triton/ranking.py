@@ -11,11 +11,14 @@ from sgl_prebuilt.pack.manifest import TunedChoice
 
 #: Triton's default. Fewer warps run short of registers, and more of them idle.
 _USUAL_WARPS = 4
+#: Of 255. With more, a general variant or a longer loop is likely to spill some.
+_SAFE_REGISTERS = 224
 
 
-def handicapped(milliseconds: float, warps: int) -> float:
-    """So that a tie goes to the config with the more usual number of warps."""
-    return milliseconds + _noise(milliseconds) * abs(math.log2(warps / _USUAL_WARPS)) / 3
+def handicapped(milliseconds: float, warps: int, registers: int) -> float:
+    """So that a tie goes to a config with registers to spare, and the usual number of warps."""
+    risk = (registers > _SAFE_REGISTERS) + abs(math.log2(warps / _USUAL_WARPS)) / 3
+    return milliseconds + _noise(milliseconds) * risk
 
 
 def safest_first(

@@ -34,6 +34,8 @@ _CLEARINGS = 8
 class _ThreadState(threading.local):
     #: While an autotuner tries configs, most of which the program will never launch.
     timing = False
+    #: Those of the kernel that is being timed.
+    registers = 0
     last_variant = ""
 
 
@@ -69,6 +71,7 @@ class Recorder:
     ) -> None:
         """Notes a launch, if it is of a new variant, or shows that an integer varies."""
         if self._thread.timing:
+            self._thread.registers = getattr(compiled, "n_regs", 0)
             return
         values = (*args, *(value for name, value in kwargs.items() if name != "grid"))
         # To Triton's cache 1, 1.0 and True are one constant; playback tells them apart.
@@ -89,6 +92,7 @@ class Recorder:
 
     def bench(self, original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         was_timing, self._thread.timing = self._thread.timing, True
+        self._thread.registers = 0
         try:
             times = original(tuner, *args, **kwargs)
         finally:
@@ -97,7 +101,7 @@ class Recorder:
             median, config = float(times[0]), kwargs["config"]
             if math.isfinite(median):
                 self._timings[tuner][id(config)] = float(f"{median:.3g}")
-                return [handicapped(time, config.num_warps) for time in times]
+                return [handicapped(t, config.num_warps, self._thread.registers) for t in times]
         return times
 
     def clear_cache(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
