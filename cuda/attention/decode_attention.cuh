@@ -65,7 +65,7 @@ __global__ void __maxnreg__(kRegisters)
                      int64_t out_head_stride, int64_t query_batch_stride, int64_t query_head_stride,
                      int64_t cos_sin_stride, int64_t cached_positions, int kv_heads, int group,
                      int head_dim, int even_splits, int runs, int long_share, int out_is_aligned,
-                     int takes_qkv, float eps, float scale) {
+                     int takes_qkv, int streams_cache, float eps, float scale) {
   using State = WarpSoftmax<kDim, kHeadsPerBlock>;
   constexpr int kWarps = kThreads / kWarp, kRound = kWarps * kTokenTile;
   constexpr int kWarpBytes = kTensorCores ? TileStages<kDim>::kBytes : sizeof(State);
@@ -116,7 +116,8 @@ __global__ void __maxnreg__(kRegisters)
         min(piece.end, piece.length - takes_qkv),
         piece.step,
         scale,
-        first_page};
+        first_page,
+        streams_cache != 0};
     // As for any other token, a missing page leaves it out.
     const int last_page = takes_qkv && piece.is_first() && last >= 0
                               ? cache.page_of(own_pages, last, max_length)

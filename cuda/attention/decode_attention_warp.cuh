@@ -20,6 +20,7 @@ struct AttentionTask {
   int begin, end, step;  // the warp takes kTokenTile tokens at begin, begin + step, ...
   float scale;           // for exp2
   int first_page;        // of this lane's first token; loaded early, before the length is known
+  bool streams_cache;    // whether it is too large to keep in the L2 cache
 
   __device__ int page_of(int token) const { return cache.page_of(pages, token, end); }
 };
@@ -58,6 +59,7 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
   constexpr uint32_t kAbsent = PagedCache<T>::kAbsent;
   const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
   const uint32_t stages = __cvta_generic_to_shared(&result);
+  const uint64_t policy = cache_policy(task.streams_cache);
 
   // Starts copying a tile into a stage. Returns a bit mask of its valid tokens.
   auto request = [&](int tile, int page, int stage) {
@@ -74,8 +76,8 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
       const uint32_t at = __shfl_sync(kAllLanes, vectors, token);
       const bool wanted = at != kAbsent && dim < task.head_dim;
       const uint32_t to = stages + stage * 2 * Stages::kTileBytes + Stages::place(token, dim / 8);
-      copy_async(to, keys + (wanted ? at : 0), wanted);
-      copy_async(to + Stages::kTileBytes, values + (wanted ? at : 0), wanted);
+      copy_async(to, keys + (wanted ? at : 0), wanted, policy);
+      copy_async(to + Stages::kTileBytes, values + (wanted ? at : 0), wanted, policy);
     }
     return __ballot_sync(kAllLanes, vectors != kAbsent);
   };

@@ -45,6 +45,15 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// The L2 cache drops data that is read once first, and so keeps the small things that every layer
+// reads, the kernels' code among them.
+__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
 // A grid has at most 65,535 blocks in y, so a longer axis is spread over y and z. The last few
 // blocks may be past its end.
 __device__ __forceinline__ unsigned block_in_y_and_z() {

@@ -73,6 +73,15 @@ __device__ __forceinline__ void copy_async(uint32_t shared_address, const void* 
                : "memory");
 }
 
+// `policy` is from cache_policy.
+__device__ __forceinline__ void copy_async(uint32_t shared_address, const void* from, bool wanted,
+                                           uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   shared_address),
+               "l"(from), "r"(wanted ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -37,15 +37,6 @@ __device__ __forceinline__ void load_box(void* to, Barrier& barrier, const CUten
 
 #undef SGLANG_LOAD_BOX
 
-// The L2 cache drops data that is read once first, and so keeps the small things that every layer
-// reads, the kernels' code among them.
-__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_once ? first : normal;
-}
-
 struct Box5 {
   int x, y, z, w, v;
 };

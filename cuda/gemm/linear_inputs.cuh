@@ -13,16 +13,17 @@ __global__ void __launch_bounds__(kThreads)
                   int width, float eps) {
   const int64_t token = blockIdx.x;
   input += token * input_stride, out += token * width;
-  // Calls visit(column, input, input times gains). Whole batches are loaded before they are used.
-  auto each_vector = [&](auto visit) {
-    constexpr int kBatch = 4, kStep = 8 * kThreads;
+  // Calls visit(column, input, input times gains). Whole batches are loaded before they are used,
+  // and a row that is only one batch stays in registers.
+  constexpr int kBatch = 4, kStep = 8 * kThreads;
+  Vec<T, 8> values[kBatch], factors[kBatch] = {};
+  auto each_vector = [&](bool loads, auto visit) {
 #pragma unroll 1
     for (int first = 8 * threadIdx.x; first < width; first += kBatch * kStep) {
-      Vec<T, 8> values[kBatch], factors[kBatch] = {};
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        values[b] = load<8>(input + min(first + b * kStep, width - 8));
-        if (gains) factors[b] = load<8>(gains + min(first + b * kStep, width - 8));
+        if (loads) values[b] = load<8>(input + min(first + b * kStep, width - 8));
+        if (loads && gains) factors[b] = load<8>(gains + min(first + b * kStep, width - 8));
       }
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
@@ -37,16 +38,16 @@ __global__ void __launch_bounds__(kThreads)
   if (gains && 64 * threadIdx.x < width) prefetch_line(gains + 64 * threadIdx.x);
   await_predecessor();
   float largest = 0, squares = 0;
-  each_vector([&](int, const Vec<T, 8>& values, auto gained) {
+  each_vector(true, [&](int, const Vec<T, 8>& own, auto gained) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       largest = fmaxf(largest, fabsf(gained(i)));
-      squares += values[i] * values[i];
+      squares += own[i] * own[i];
     }
   });
   const float scale = group_reduce<kThreads, kThreads>(largest, Max{}) / kLargestFp8;
   const float inverse = fminf(1 / scale, FLT_MAX);  // finite, so that zeros stay zeros
-  each_vector([&](int column, const Vec<T, 8>&, auto gained) {
+  each_vector(width > kBatch * kStep, [&](int column, const Vec<T, 8>&, auto gained) {
     store(out + column, round_to_fp8<8>([&](int i) { return gained(i) * inverse; }));
   });
   const float rstd =

@@ -5,7 +5,7 @@ from sgl_prebuilt.build import CudaKernel, Excluded, Target, Variant
 
 
 def variants(target: Target) -> Iterator[Variant | Excluded]:
-    for dtype, threads in product(("bf16", "fp16"), (32, 256)):
+    for dtype, threads in product(("bf16", "fp16"), (32, 128, 256, 512)):
         name = f"{dtype}_threads{threads}"
         if target.capability != 90:
             yield Excluded(name, "only Hopper's products take such inputs")

@@ -75,18 +75,18 @@ class TileMultiplier {
       constexpr int kColumns = decltype(size)::value * kColumnStep;
       if constexpr (!std::is_same_v<X, Fp8>) {
         multiply_16_bits<X, kColumns>(totals, steps);
-      } else if constexpr (kColumns <= kWideColumns / 2) {
+      } else if constexpr (kColumns <= kMostOverlapped) {
         multiply_fp8_steps<kColumns>(totals, steps, scales);
       } else {
-        multiply_fp8_halves<kColumns>(totals, steps, scales);
+        multiply_fp8_parts<kColumns, kColumns <= kMostWhole ? 1 : 2>(totals, steps, scales);
       }
     });
   }
 
  private:
-  // An FP8 step's sums are added to the totals in fp32, for at most 128 columns at a time. Up to so
-  // many columns there are registers for two sets of sums.
-  static constexpr int kMostOverlapped = 192;
+  // An FP8 step's sums are added to the totals in fp32. Up to so many columns there are registers
+  // for two sets of sums, and for one.
+  static constexpr int kMostOverlapped = 128, kMostWhole = 192;
 
   template <int kSums>
   struct Fp8Part {
@@ -161,23 +161,22 @@ class TileMultiplier {
     end_fp8_step(first, totals, 0, false, scales);
   }
 
-  // A step in two halves. Without registers for both, the other consumer has the tensor cores
-  // while this one adds.
-  template <int kColumns>
-  __device__ __forceinline__ void multiply_fp8_halves(float* totals, int steps, StepScales scales) {
-    constexpr bool kOverlaps = kColumns <= kMostOverlapped;
-    Fp8Part<kColumns / 4> parts[1 + kOverlaps];
-    auto &first = parts[0], &second = parts[kOverlaps];
+  // A step at a time, whole or in halves. The other consumer has the tensor cores while this one
+  // adds.
+  template <int kColumns, int kParts>
+  __device__ __forceinline__ void multiply_fp8_parts(float* totals, int steps, StepScales scales) {
+    Fp8Part<kColumns / kParts / 2> part;
     fence_gathered();
 #pragma unroll 1
     do {
       const Operand rows = in_stage(rows_), columns = in_stage(columns_);
-      first.start(rows, columns, 0, scales);
-      if (kOverlaps) second.start(rows, columns, 1, scales);
-      await_products<kOverlaps>();
-      first.add_to(totals, 0);
-      if (!kOverlaps) second.start(rows, columns, 1, scales);
-      end_fp8_step(second, totals, 1, steps > 1, scales);
+      part.start(rows, columns, 0, scales);
+      if constexpr (kParts == 2) {
+        await_products<0>();
+        part.add_to(totals, 0);
+        part.start(rows, columns, 1, scales);
+      }
+      end_fp8_step(part, totals, kParts - 1, steps > 1, scales);
     } while (--steps);
   }
 

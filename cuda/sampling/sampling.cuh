@@ -59,6 +59,26 @@ __device__ __forceinline__ void draw(const BlockRow<T, kVec, kThreads>& row, flo
   }
 }
 
+// It passes over a NaN, and notes that there was one.
+template <typename T, int kVec>
+__device__ __forceinline__ float largest_in(const Vec<T, kVec>& values, bool& saw_nan) {
+  if constexpr (sizeof(T) == 2 && kVec > 1) {
+    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    const Pair* pairs = reinterpret_cast<const Pair*>(values.pairs);
+    Pair most = pairs[0], or_nan = most;
+#pragma unroll
+    for (int i = 1; i < kVec / 2; ++i)
+      most = __hmax2(most, pairs[i]), or_nan = __hmax2_nan(or_nan, pairs[i]);
+    saw_nan |= __hisnan(__hmax_nan(or_nan.x, or_nan.y));
+    return static_cast<float>(__hmax(most.x, most.y));
+  } else {
+    float most = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < kVec; ++i) most = fmaxf(most, values[i]), saw_nan |= isnan(values[i]);
+    return most;
+  }
+}
+
 // A block for each row. A NaN counts as masked, and a row with nothing left gives token 0.
 // `invalid` may be null. It marks the rows that have a NaN, or whose largest logit is infinite.
 template <typename T, int kVec, int kThreads, int kMassBits, int kGreedyBelowMillionths>
@@ -78,15 +98,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   float own_largest = -INFINITY;
   uint32_t own_index = 0;
   bool saw_nan = false;
+  Vec<T, kVec> own_best{};
   row.template each_vector<kThreads>(0, vocabulary, [&](const Vec<T, kVec>& values, int first) {
-#pragma unroll
-    for (int i = 0; i < kVec; ++i) {
-      const float value = values[i];
-      saw_nan |= isnan(value);
-      own_index = value > own_largest ? first + i : own_index;
-      own_largest = fmaxf(own_largest, value);
-    }
+    const float most = largest_in(values, saw_nan);
+    if (most > own_largest) own_largest = most, own_index = first, own_best = values;
   });
+  int place = 0;
+#pragma unroll
+  for (int i = kVec - 1; i >= 0; --i) place = own_best[i] == own_largest ? i : place;
+  own_index += place;
   const bool has_nan = __syncthreads_or(saw_nan);
   // The index is inverted so that the lowest wins a tie.
   const uint64_t best =

@@ -1,5 +1,6 @@
-"""A projection with the ops around it: one kernel for a few tokens, and a GEMM for more."""
+"""A projection with the ops around it: `fused_linear`, or a GEMM where that is faster."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from sgl_prebuilt import ops
 from sgl_prebuilt.inference.checkpoint.matrix import Matrix
 from sgl_prebuilt.ops.common.fp8_scales import BLOCK, FP8, dequantise
-from sgl_prebuilt.ops.gemm.linear import tokens_per_pass
+from sgl_prebuilt.ops.gemm.linear import has_tiles, tokens_per_pass
 from sgl_prebuilt.ops.gemm.quant_groups import FOR_PRODUCTS
 
 _ACTIVATIONS = {
@@ -17,6 +18,8 @@ _ACTIVATIONS = {
     "gelu": ops.gelu_and_mul,
     "gelu_tanh": ops.gelu_tanh_and_mul,
 }
+#: Up to so many tokens, a product with so many bytes of weights mostly waits for them.
+_STREAMING_TOKENS, _STREAMING_BYTES = 256, 24e6
 
 
 @dataclass
@@ -55,10 +58,17 @@ class Linear:
             self.add_to(x, first(x))
 
     @cached_property
-    def _most_fused(self) -> int:
-        """`fused_linear` beats a GEMM for as long as it reads the weights once."""
-        suits = self.weight.values.itemsize <= 2 and self.activation in (None, "silu")
-        return tokens_per_pass(self.weight.values) if suits else 0
+    def _most_fused(self) -> float:
+        """`fused_linear` beats a GEMM while it reads the weights once, or saves another launch."""
+        weight = self.weight
+        if weight.values.itemsize > 2 or self.activation not in (None, "silu"):
+            return 0
+        if has_tiles(weight.values) and (weight.scales is None or weight.quantises_inputs):
+            if self.activation or weight.quantises_inputs:
+                return math.inf
+            if weight.values.nbytes >= _STREAMING_BYTES:
+                return _STREAMING_TOKENS
+        return tokens_per_pass(weight.values)
 
     def _fuses(self, x: Tensor) -> bool:
         return len(x) <= self._most_fused

@@ -20,6 +20,8 @@ _SHORT, _VERY_SHORT = 512, 128
 _RUNS_ROUNDS, _WAVE_ROUNDS, _MERGE_ROUNDS = 7, 10, 9
 #: A prefill is this small if it needs so many blocks for each SM, and they read so many bytes.
 _FEW_BLOCKS, _FEW_BYTES = 6, 12 * 2**20
+#: More keys and values than this would push the other kernels' code out of the L2 cache.
+_KEPT_BYTES = 2 * 2**20
 
 
 class NewToken(NamedTuple):
@@ -79,6 +81,7 @@ def plan_rows_alone(
     head_tiles = _head_tiles(heads, sequences, kernel.constants["kHeadsPerBlock"])
     shares = _share(planner, kernel, rows, head_tiles, sequences.max_length, token is not None)
     partial = PartialResults(planner, out, shares.parts(rows), rows)
+    token_bytes = 2 * cache.kv_heads * head_dim * out.dtype.itemsize
     attention = kernel.launch(
         (shares.blocks * head_tiles,),
         out=out,
@@ -107,6 +110,7 @@ def plan_rows_alone(
         long_share=shares.long_share,
         out_is_aligned=takes_vectors(out),
         takes_qkv=token is not None,
+        streams_cache=starts is None and rows * sequences.max_length * token_bytes > _KEPT_BYTES,
         eps=eps,
         scale=log2_scale(scale, head_dim),
     )
@@ -142,16 +146,17 @@ def _choose_kernel(
     usual = variant("_heads16" if dim == 128 and heads > _HEADS * cache.kv_heads else "")
     blocks = query.shape[0] * _head_tiles(heads, sequences, _HEADS)
     multiprocessors = planner.device.gpu.multiprocessors
-    if is_step:  # its table has room for the longest context, and so says nothing
-        return variant("_wide") if blocks <= multiprocessors // 4 else usual
+    if is_step and blocks <= multiprocessors // 4:
+        return variant("_wide")
     if length > _SHORT:
         return usual
-    if blocks <= multiprocessors and 2 * length > usual.constants["kMinChunk"] and not is_prefill:
+    has_work = 2 * length > usual.constants["kMinChunk"]
+    if blocks <= multiprocessors and has_work and not (is_prefill or is_step):
         return variant("_wide")
     if blocks > _resident(planner, usual) and dim < 256:
         # Too few small blocks to fill the GPU would crowd on some SMs, and leave others idle.
         small = variant("_small")
-        if length <= _VERY_SHORT or blocks > _resident(planner, small):
+        if length <= _VERY_SHORT or blocks > 0.9 * _resident(planner, small):
             return small
     return usual
 

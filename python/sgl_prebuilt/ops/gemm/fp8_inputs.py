@@ -6,8 +6,8 @@ from sgl_prebuilt.ops.common.fp8_scales import FP8, Scales
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
-#: The columns that one warp loads at once.
-_MOST_FOR_A_WARP = 1024
+#: The columns that one thread loads at once, and the sizes of a block.
+_THREAD_COLUMNS, _THREADS = 32, (32, 128, 256, 512)
 
 
 def plan_rounding(
@@ -16,7 +16,7 @@ def plan_rounding(
     """With `gains`, an RMSNorm comes first."""
     tokens, width = input.shape
     rounded, scales = planner.scratch(FP8, tokens, width), planner.scratch(torch.float32, tokens)
-    threads = 32 if width <= _MOST_FOR_A_WARP else 256
+    threads = next((n for n in _THREADS if width <= n * _THREAD_COLUMNS), _THREADS[-1])
     rounding = planner.variant(
         "linear_inputs", f"{TYPE_NAMES[input.dtype]}_threads{threads}"
     ).launch(

@@ -23,6 +23,7 @@ _USABLE_BY_CLUSTERS = 0.8
 
 class _Variant(NamedTuple):
     name: str
+    tokens: int
     split: int
     stages: int
     #: Its blocks that an SM holds at once.
@@ -87,7 +88,7 @@ def _variants(device: Device, kernel: str, tokens: int) -> tuple[_Variant, ...]:
         )
         by_memory = (device.gpu.max_shared + _RESERVED) // (entry.shared + _RESERVED)
         if own_tokens == tokens:
-            variants.append(_Variant(name, split, stages, min(by_memory, by_registers)))
+            variants.append(_Variant(name, tokens, split, stages, min(by_memory, by_registers)))
     return tuple(variants)
 
 
@@ -96,19 +97,25 @@ def _for_constant_weights(
     variants: tuple[_Variant, ...], tiles: int, panels: int, multiprocessors: int
 ) -> _Variant:
     """Speed comes from having many weights on their way at once, in a single wave of blocks."""
-    # With a few waves of long blocks, much of the GPU idles during the last. Halves end it sooner.
-    halved, ranks = 2 < tiles / multiprocessors <= 8 and panels >= 64, {}
+    wanted, ranks = _split_for_a_short_end(tiles, panels, variants[0].tokens, multiprocessors), {}
     for variant in variants:
-        _, split, stages, resident = variant
+        _, _, split, stages, resident = variant
         places, blocks = resident * multiprocessors, tiles * split
-        fits = split == 1 or (blocks <= _USABLE_BY_CLUSTERS * places and panels >= 4 * split)
-        if not (split == 2 if halved else fits):
+        fits = split == 1 or (blocks <= _USABLE_BY_CLUSTERS * places and panels >= 3 * split)
+        if not (split == wanted if wanted else fits):
             continue
         # With several waves, the last is the one that is short of loads.
         running = min(blocks, 2 * multiprocessors if split == 1 else places)
         in_flight = running * min(stages, ceil_div(panels, split))
-        ranks[variant] = in_flight, blocks >= multiprocessors, stages
+        ranks[variant] = in_flight, min(blocks, multiprocessors), stages
     return max(ranks, key=ranks.__getitem__)
+
+
+def _split_for_a_short_end(tiles: int, panels: int, tokens: int, multiprocessors: int) -> int:
+    """Much of the GPU idles while the last long blocks run. It gives 0 if that matters little."""
+    if 2 < tiles / multiprocessors <= 8 and panels >= 16:
+        return 2
+    return 8 if tiles < multiprocessors and panels >= 160 and tokens <= 16 else 0
 
 
 def _for_other_weights(

@@ -77,6 +77,11 @@ def tokens_per_pass(weight: Tensor) -> int:
     return MOST_TOKENS if has_kernel else _PORTABLE_TOKENS
 
 
+def has_tiles(weight: Tensor) -> bool:
+    """Whether Hopper's kernel for many tokens takes such a weight, gated or not."""
+    return tokens_per_pass(weight) == MOST_TOKENS and len(weight) % 32 == 0
+
+
 class _Call(NamedTuple):
     input: Operand
     weight: Operand

@@ -80,11 +80,22 @@ def _nanoseconds(sizes: Sizes, tiling: Tiling, multiprocessors: int) -> float:
     form, columns, tall, wide, split = tiling
     rows, total = sizes.extents(form)
     tiles, steps = tiling.down(rows) * tiling.across(total), ceil_div(sizes.steps, split)
-    waves = ceil_div(tiles, tiling.places(multiprocessors))
-    multiplying = max(2.45 * columns + 60 * sizes.is_fp8 + 115 * (columns > WIDE_COLUMNS), 150)
-    loaded = 128 * (min(rows, ROWS) / wide + columns / tall) * tiles * tiling.cluster / waves
-    streamed = 128 * sizes.rows * sizes.steps / (waves * steps)
-    # A step takes a little longer than the slowest of the three.
-    step = (multiplying**6 + (loaded / _L2_RATE) ** 6 + (streamed / _WEIGHT_RATE) ** 6) ** (1 / 6)
+    places = tiling.places(multiprocessors)
+    multiplying = _multiplying_nanoseconds(columns, sizes.is_fp8)
+    loading = 128 * (min(rows, ROWS) / wide + columns / tall) * tiling.cluster / _L2_RATE
+    streaming = 128 * sizes.rows * sizes.steps / (tiles * steps) / _WEIGHT_RATE
     finishing = 9.5 * columns + (split > 1) * (60 * split + 17 * columns)
-    return float(waves * (steps * step + finishing))
+
+    def wave(clusters: int) -> float:
+        """A step takes a little longer than the slowest of the three."""
+        step = (multiplying**6 + (clusters * loading) ** 6 + (clusters * streaming) ** 6) ** (1 / 6)
+        return float(steps * step + finishing)
+
+    full_waves = (tiles - 1) // places
+    return full_waves * wave(places) + wave(tiles - full_waves * places)
+
+
+def _multiplying_nanoseconds(columns: int, is_fp8: bool) -> float:
+    if is_fp8 and columns in (144, 176):  # as slow as the next width
+        columns += COLUMN_STEP
+    return max(2.45 * columns + 80 * is_fp8 + 115 * (columns > WIDE_COLUMNS), 150)

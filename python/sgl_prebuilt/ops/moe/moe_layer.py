@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8, SCALES, check_weight, find_scales
+from sgl_prebuilt.ops.common.hopper_panels import fits_panels
 from sgl_prebuilt.ops.common.rows import empty_like
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
 from sgl_prebuilt.ops.moe.hopper_experts import Way, choose_way, plan_hopper_experts
@@ -107,7 +108,9 @@ def _plan(planner: Planner, call: _Call) -> Plan:
     alignment = Alignment(call.ids, block_size, experts, sorted_ids, expert_ids, total)
     alignment.check()
     rows = slots if way is Way.SORTED else pairs
-    activated, down = (planner.scratch(dtype, rows, n) for n in (intermediate, width))
+    activated = planner.scratch(dtype, rows, intermediate)
+    is_direct = top_k == 1 and way in (Way.GATHERED, Way.WIDE) and fits_panels(call.out)
+    down = call.out if is_direct else planner.scratch(dtype, rows, width)
     blocks = sorted_ids, expert_ids, total, block_size
     first = GroupedProduct(call.hidden, call.w1, *blocks, top_k, activated, call.w1_scale)
     second = GroupedProduct(activated, call.w2, *blocks, 1, down, call.w2_scale)
@@ -121,7 +124,8 @@ def _plan(planner: Planner, call: _Call) -> Plan:
             *plan_gemm(planner, second, rounds),
         )
     by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
-    return (*alignment.plan(planner), *products, *plan_sum(planner, by_token, call.out))
+    adding = () if is_direct else plan_sum(planner, by_token, call.out)
+    return (*alignment.plan(planner), *products, *adding)
 
 
 def _reference(call: _Call) -> None:
