@@ -5,10 +5,12 @@ from sgl_prebuilt.build import CudaKernel, Excluded, Target, Variant
 
 #: How many columns of the result a tile has.
 FORMS = {"plain": 256, "gated": 128}
+#: Only `fused_moe` gates, and it chooses its own block size.
+SHAPES = ("plain", 128), ("plain", 192), ("gated", 192)
 
 
 def variants(target: Target) -> Iterator[Variant | Excluded]:
-    for dtype, form, pairs in product(("bf16", "fp16"), FORMS, (128, 192)):
+    for dtype, (form, pairs) in product(("bf16", "fp16"), SHAPES):
         name = f"{dtype}_{form}_pairs{pairs}"
         if target.capability != 90:
             yield Excluded(

@@ -105,7 +105,7 @@ def test_fp8_weights(form, fused, offset, dtype, device):
 )
 def test_fp8_inputs(form, fused, half, device):
     """Each token is FP8 values times a power of two, so it is the same whether rounded or not."""
-    for tokens, rows, width in [*FP8_SHAPES, (12, 64, 9216), (130, 64, 256)]:
+    for tokens, rows, width in [*FP8_SHAPES, (12, 64, 9216), (9, 64, 17408), (130, 64, 256)]:
         x = random_fp8(tokens, width, form="row", device=device)[0].float()
         x[:, 3] = 448
         x = (x * 2.0 ** torch.randint(-9, -4, (tokens, 1), device=device)).to(half)

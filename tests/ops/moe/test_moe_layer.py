@@ -41,6 +41,7 @@ def check(tokens, experts, top_k, hidden, intermediate, dtype, device, skew=Fals
         (1, 8, 2, 128, 64),
         (9, 200, 1, 72, 40),
         (60, 8, 4, 256, 96),
+        (900, 2, 1, 136, 392),
         (300, 4, 2, 128, 128),
         (400, 3, 3, 328, 200),
         (260, 4, 2, 72, 136),
