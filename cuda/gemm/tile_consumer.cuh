@@ -93,14 +93,14 @@ __device__ __forceinline__ void consume_tiles(GemmMemory& memory, const Tiling& 
                                               const Split& split, int consumer, Job job) {
   TileStages stages(memory, tiling);
   const StageReleaser releaser(memory, tiling);
-  Tile tile;
+  Tile tile{};
   uint32_t read_parity = 0;
   do {
     float totals[Job::kColumns / 2] = {};
     stages.await();
-    tile = stages.tile();
-    for (int* field :
-         {&tile.columns, &tile.expert, &tile.row_skip, &tile.column_skip, &tile.is_last}) {
+    if (threadIdx.x % kWarp == 0) tile = stages.tile();  // the lane that releases the stage
+    for (int* field : {&tile.first_row, &tile.first_column, &tile.columns, &tile.expert,
+                       &tile.row_skip, &tile.column_skip, &tile.is_last}) {
       *field = uniform(*field);
     }
     const StepScales scales = job.start(tile);

@@ -180,13 +180,12 @@ class TileStages {
 // Blocks that share an operand write to each other's stages, so each releases those of all.
 class StageReleaser {
  public:
-  // A warp may release for several.
+  // A warp may release for several. Its first lane takes its own block.
   __device__ __forceinline__ StageReleaser(GemmMemory& memory, const Tiling& tiling,
                                            int warps = 1) {
     const int block = threadIdx.x % kWarp / warps, blocks = tiling.sharing_blocks();
     takes_part_ = block < blocks;
-    barriers_ =
-        address_in_block(takes_part_ && blocks > 1 ? block : cluster_rank(), memory.ring.emptied);
+    barriers_ = address_in_block(cluster_rank() ^ (takes_part_ ? block : 0), memory.ring.emptied);
   }
 
   __device__ __forceinline__ void release(int stage, bool wanted = true) const {

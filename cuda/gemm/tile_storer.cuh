@@ -34,6 +34,7 @@ struct TileStorer {
       await_stores_read<1>();
     }
     __syncwarp();
+    handover.staged.wait(parity);  // every lane writes factors, and racecheck wants each to wait
     StageReleaser(memory, tiling, 4).release(stage, places.borrowed);
     read_parity ^= places.borrowed > 0;
     await_stores_read<0>();

@@ -113,7 +113,7 @@ def _for_constant_weights(
 
 def _split_for_a_short_end(tiles: int, panels: int, tokens: int, multiprocessors: int) -> int:
     """Much of the GPU idles while the last long blocks run. It gives 0 if that matters little."""
-    if 2 < tiles / multiprocessors <= 8 and panels >= 16:
+    if 2 < tiles / multiprocessors <= 8 and panels >= (16 if tokens <= 32 else 64):
         return 2
     return 8 if tiles < multiprocessors and panels >= 160 and tokens <= 16 else 0
 

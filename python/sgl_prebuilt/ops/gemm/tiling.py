@@ -98,4 +98,4 @@ def _nanoseconds(sizes: Sizes, tiling: Tiling, multiprocessors: int) -> float:
 def _multiplying_nanoseconds(columns: int, is_fp8: bool) -> float:
     if is_fp8 and columns in (144, 176):  # as slow as the next width
         columns += COLUMN_STEP
-    return max(2.45 * columns + 80 * is_fp8 + 115 * (columns > WIDE_COLUMNS), 150)
+    return max(2.45 * columns + 80 * is_fp8 + 150 * (columns > WIDE_COLUMNS), 150)
