@@ -50,6 +50,7 @@ MODELS = {
     "Llama-3.1-8B-FP8": (SHAPES["llama-3.1-8b"], [*_SHORT, (1, 8192)]),
 }
 NEW_TOKENS, REPEATS = 128, 3
+_WARM_UPS = 2  # the second captures our graph for a short prefill
 _WORKER = "import benchmarks.engine.versus_engines as own; own.serve_cases({})"
 
 
@@ -74,7 +75,8 @@ def serve_cases(descriptor: int) -> None:
         pipe.send(sp.__version__ if side == OURS else importlib.metadata.version(side))
         while case := pipe.recv():
             batch, prompt = case
-            milliseconds(generate, batch, prompt, NEW_TOKENS)
+            for _ in range(_WARM_UPS):
+                milliseconds(generate, batch, prompt, 4)
             first, whole = (
                 statistics.median(milliseconds(generate, batch, prompt, n) for _ in range(REPEATS))
                 for n in (1, NEW_TOKENS)
@@ -89,7 +91,7 @@ def start_process(side: str, python: str, model: str, stack: ExitStack) -> Conne
         command = [python, "-c", _WORKER.format(theirs.fileno())]
         stack.enter_context(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
     stack.callback(pipe.close)
-    tokens = max(batch * (prompt + 2 * NEW_TOKENS) for batch, prompt in cases)
+    tokens = max(batch * (prompt + NEW_TOKENS + 32) for batch, prompt in cases)
     with socket.create_server(("127.0.0.1", 0)) as free:
         pipe.send((side, Setup(fields, model.endswith("-FP8"), tokens, free.getsockname()[1])))
     return pipe
