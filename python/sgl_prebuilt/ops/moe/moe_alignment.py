@@ -72,8 +72,8 @@ def uses_pair_kernel(pairs: int, slots_written: int) -> bool:
     The Triton kernel compares every pair with every other, so the number of experts costs it
     nothing. But its work is quadratic in the pairs, and its one block writes all the padding.
 
-    On an H100 (`python -m benchmarks.moe`, 0.2.0) it took 2.60 us against 2.96 at 64 pairs, and
-    2.84 against 3.05 at 4,096 slots. It was no faster at 8,192 slots.
+    On an H100 (`python -m benchmarks.moe`) it takes 2.60 us against 2.95 at 64 pairs, and
+    2.82 against 2.94 at 4,096 slots. It is no faster at 8,192 slots.
     """
     return pairs <= 64 and slots_written <= 4096
 
