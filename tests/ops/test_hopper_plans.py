@@ -25,10 +25,10 @@ def linear(tokens=32, rows=64, row_stride=64):
     sp.fused_linear(x, empty(rows, 64), out=empty(tokens, rows))
 
 
-def moe(tokens=512, intermediate=16, weights=torch.float32):
-    x, ids = empty(tokens, 64), empty(tokens, 2, dtype=torch.int32)
+def moe(tokens=512, intermediate=16, weights=torch.float32, top_k=2):
+    x, ids = empty(tokens, 64), empty(tokens, top_k, dtype=torch.int32)
     experts = empty(4, 2 * intermediate, 64), empty(4, 64, intermediate)
-    sp.fused_moe(x, *experts, empty(tokens, 2, dtype=weights), ids, out=x)
+    sp.fused_moe(x, *experts, empty(tokens, top_k, dtype=weights), ids, out=x)
 
 
 def test_many_tokens_are_tiled_unless_the_weights_are_small(driver):
@@ -48,6 +48,12 @@ def test_many_pairs_are_loaded_in_a_way_that_suits_the_experts_width(driver):
     ):
         moe(tokens, intermediate)
         assert kernels(driver)[1:-1] == products
+
+
+def test_one_expert_for_each_token_needs_no_sum_unless_the_rows_are_sorted(driver):
+    for intermediate, last in ((16, "hopper_moe_gemm"), (2048, "moe_sum")):
+        moe(4096, intermediate, top_k=1)
+        assert kernels(driver)[-1] == last
 
 
 def test_calls_that_do_not_fit_get_the_portable_kernels(driver):
