@@ -71,6 +71,8 @@ class Linear:
         return tokens_per_pass(weight.values)
 
     def _fuses(self, x: Tensor) -> bool:
+        if x.itemsize > 2 and len(x) > tokens_per_pass(self.weight.values):
+            return False  # the kernel for many tokens takes no fp32
         return len(x) <= self._most_fused
 
     def _fused(self, x: Tensor, residual: Tensor | None, out: Tensor | None) -> Tensor:
