@@ -58,22 +58,25 @@ class Linear:
             self.add_to(x, first(x))
 
     @cached_property
-    def _most_fused(self) -> float:
-        """`fused_linear` beats a GEMM while it reads the weights once, or saves another launch."""
+    def _most_in_one_pass(self) -> int:
+        """`fused_linear` beats a GEMM for as long as it reads the weights once."""
+        suits = self.weight.values.itemsize <= 2 and self.activation in (None, "silu")
+        return tokens_per_pass(self.weight.values) if suits else 0
+
+    @cached_property
+    def _most_in_tiles(self) -> float:
+        """Its kernel for many tokens wins where it saves a launch, or streams large weights."""
         weight = self.weight
-        if weight.values.itemsize > 2 or self.activation not in (None, "silu"):
+        is_widened = weight.scales is not None and not weight.quantises_inputs
+        if not self._most_in_one_pass or is_widened or not has_tiles(weight.values):
             return 0
-        if has_tiles(weight.values) and (weight.scales is None or weight.quantises_inputs):
-            if self.activation or weight.quantises_inputs:
-                return math.inf
-            if weight.values.nbytes >= _STREAMING_BYTES:
-                return _STREAMING_TOKENS
-        return tokens_per_pass(weight.values)
+        if self.activation or weight.quantises_inputs:
+            return math.inf
+        return _STREAMING_TOKENS if weight.values.nbytes >= _STREAMING_BYTES else 0
 
     def _fuses(self, x: Tensor) -> bool:
-        if x.itemsize > 2 and len(x) > tokens_per_pass(self.weight.values):
-            return False  # the kernel for many tokens takes no fp32
-        return len(x) <= self._most_fused
+        """The tiles take only 16-bit inputs."""
+        return len(x) <= max(self._most_in_one_pass, self._most_in_tiles if x.itemsize == 2 else 0)
 
     def _fused(self, x: Tensor, residual: Tensor | None, out: Tensor | None) -> Tensor:
         gated = self.activation is not None

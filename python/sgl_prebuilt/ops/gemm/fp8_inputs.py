@@ -3,11 +3,12 @@
 import torch
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8, Scales
+from sgl_prebuilt.ops.common.rows import ceil_div
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
-#: The columns that one thread loads at once, and the sizes of a block.
-_THREAD_COLUMNS, _THREADS = 32, (32, 128, 256, 512)
+#: The columns that one thread loads at once.
+_THREAD_COLUMNS = 32
 
 
 def plan_rounding(
@@ -16,7 +17,7 @@ def plan_rounding(
     """With `gains`, an RMSNorm comes first."""
     tokens, width = input.shape
     rounded, scales = planner.scratch(FP8, tokens, width), planner.scratch(torch.float32, tokens)
-    threads = next((n for n in _THREADS if width <= n * _THREAD_COLUMNS), _THREADS[-1])
+    threads = planner.smallest("linear_inputs", "kThreads", ceil_div(width, _THREAD_COLUMNS))
     rounding = planner.variant(
         "linear_inputs", f"{TYPE_NAMES[input.dtype]}_threads{threads}"
     ).launch(

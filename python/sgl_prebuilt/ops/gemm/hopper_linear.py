@@ -23,7 +23,6 @@ _USABLE_BY_CLUSTERS = 0.8
 
 class _Variant(NamedTuple):
     name: str
-    tokens: int
     split: int
     stages: int
     #: Its blocks that an SM holds at once.
@@ -49,12 +48,12 @@ def plan_hopper_linear(planner: Planner, product: DenseProduct) -> Plan:
     (tokens, width), weight, (name, wanted) = product.input.shape, product.weight, _kernel(product)
     block_tokens = planner.smallest(name, "kTokens", wanted)
     tiles, panels = ceil_div(weight.shape[0], _TILE_ROWS), ceil_div(width, panel_columns(weight))
-    choose = _for_constant_weights if product.constant_weight else _for_other_weights
-    variant = choose(
-        _variants(planner.device, name, block_tokens),
-        tiles * ceil_div(tokens, block_tokens),
-        panels,
-        planner.device.gpu.multiprocessors,
+    variants = _variants(planner.device, name, block_tokens)
+    sizes = tiles * ceil_div(tokens, block_tokens), panels, planner.device.gpu.multiprocessors
+    variant = (
+        _for_constant_weights(variants, block_tokens, *sizes)
+        if product.constant_weight
+        else _for_other_weights(variants, *sizes)
     )
     return (
         planner.variant(name, variant.name).launch(
@@ -88,18 +87,18 @@ def _variants(device: Device, kernel: str, tokens: int) -> tuple[_Variant, ...]:
         )
         by_memory = (device.gpu.max_shared + _RESERVED) // (entry.shared + _RESERVED)
         if own_tokens == tokens:
-            variants.append(_Variant(name, tokens, split, stages, min(by_memory, by_registers)))
+            variants.append(_Variant(name, split, stages, min(by_memory, by_registers)))
     return tuple(variants)
 
 
 @functools.lru_cache(1024)
 def _for_constant_weights(
-    variants: tuple[_Variant, ...], tiles: int, panels: int, multiprocessors: int
+    variants: tuple[_Variant, ...], tokens: int, tiles: int, panels: int, multiprocessors: int
 ) -> _Variant:
     """Speed comes from having many weights on their way at once, in a single wave of blocks."""
-    wanted, ranks = _split_for_a_short_end(tiles, panels, variants[0].tokens, multiprocessors), {}
+    wanted, ranks = _split_for_a_short_end(tiles, panels, tokens, multiprocessors), {}
     for variant in variants:
-        _, _, split, stages, resident = variant
+        _, split, stages, resident = variant
         places, blocks = resident * multiprocessors, tiles * split
         fits = split == 1 or (blocks <= _USABLE_BY_CLUSTERS * places and panels >= 3 * split)
         if not (split == wanted if wanted else fits):

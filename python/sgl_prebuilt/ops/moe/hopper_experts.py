@@ -7,6 +7,7 @@ There are two ways to load less, which suit experts of different widths.
 import math
 from enum import Enum, auto
 
+from sgl_prebuilt.ops.common.rows import round_up
 from sgl_prebuilt.ops.gemm.tiles import COLUMN_STEP, WIDE_COLUMNS
 from sgl_prebuilt.ops.moe.grouped_product import GroupedProduct
 from sgl_prebuilt.ops.moe.hopper_moe_gemm import plan_hopper_gemm, plan_sorted_products
@@ -38,7 +39,7 @@ def choose_way(tokens: int, pairs: int, w1: Layout, w2: Layout) -> tuple[Way, in
     mean = pairs / experts
     # Padding is not multiplied, so this only divides an expert's pairs evenly among few blocks.
     likely = (mean + 3 * math.sqrt(mean) + COLUMN_STEP) / math.ceil(mean / WIDE_COLUMNS)
-    block_size = math.ceil(min(likely, tokens, WIDE_COLUMNS) / COLUMN_STEP) * COLUMN_STEP
+    block_size = round_up(math.ceil(min(likely, tokens, WIDE_COLUMNS)), COLUMN_STEP)
     if mean >= _MANY_PAIRS and intermediate >= _LEAST_SORTED:
         # The scratch memory must stay within what `fused_moe` states.
         slots = slots_needed(pairs, experts, block_size)
