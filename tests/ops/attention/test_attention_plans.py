@@ -70,8 +70,21 @@ def test_prefill_launches_only_what_the_table_leaves_room_for(driver):
 def test_a_prefill_of_few_tokens_decodes_each_of_them(driver):
     prefill(8, 1, 8)
     assert kernels(driver) == [DECODE]
-    prefill(20, 20, 16_384)
-    assert kernels(driver) == [DECODE, MERGE]
+    for tokens, batch in ((20, 20), (3, 1)):
+        prefill(tokens, batch, 16_384)
+        assert kernels(driver) == [DECODE, MERGE]
+
+
+def test_large_heads_leave_fewer_tokens_to_the_decoding_kernel(driver):
+    for head_dim, expected in ((128, DECODE), (256, HOPPER)):
+        prefill(600, 40, 16, head_dim=head_dim)
+        assert kernels(driver) == [expected]
+
+
+def test_decoding_does_not_split_middling_sequences_that_fill_half_the_gpu(driver):
+    for length, expected in ((1024, [DECODE]), (8192, [DECODE, MERGE])):
+        decode(60, length)
+        assert kernels(driver) == expected
 
 
 def test_decoding_merges_only_if_a_sequence_may_be_long(driver):
@@ -84,7 +97,7 @@ def test_decoding_merges_only_if_a_sequence_may_be_long(driver):
 
 def test_decoding_fills_the_gpu_once_if_the_batch_does_not(driver):
     grids = set()
-    for batch, heads in ((48, 28), (64, 64), (5, 4), (67, 16)):
+    for batch, heads in ((48, 28), (64, 64), (10, 4), (67, 16)):
         decode(batch, 3000, heads=heads, kv_heads=4)
         grids.add(tuple(driver.launches[-2].grid))
     assert len(grids) == 1

@@ -15,11 +15,15 @@ _KERNEL = "decode_attention"
 _HEADS = 8
 #: Sequences of up to so many tokens take little more than a launch's latency.
 _SHORT, _VERY_SHORT = 512, 128
+#: Wide blocks have too few splits to even out longer sequences: with one each, and with four.
+_MOST_UNSPLIT, _MOST_WIDE = 1280, 4096
 #: In the time of a block's round: the latency of runs; how much longer a row may be for each wave
 #: of blocks that hides it; and what the longest row must save to pay for a merge.
 _RUNS_ROUNDS, _WAVE_ROUNDS, _MERGE_ROUNDS = 7, 10, 9
 #: A prefill is this small if it needs so many blocks for each SM, and they read so many bytes.
 _FEW_BLOCKS, _FEW_BYTES = 6, 12 * 2**20
+#: With so few tokens for each sequence, it may read three times as much.
+_FEW_TOKENS = 3
 #: More keys and values than this would push the other kernels' code out of the L2 cache.
 _KEPT_BYTES = 2 * 2**20
 
@@ -57,8 +61,10 @@ def suits_rows_alone(planner: Planner, query: Layout, sequences: Sequences) -> b
     tokens, heads, head_dim = query.shape
     blocks = tokens * _head_tiles(heads, sequences, _HEADS)
     size = blocks * sequences.max_length * 2 * head_dim * query.dtype.itemsize
+    per_multiprocessor = _FEW_BLOCKS if head_dim <= 128 else 2  # an SM holds fewer large blocks
+    most_size = _FEW_BYTES * (3 if tokens <= _FEW_TOKENS * sequences.batch else 1)
     return tokens <= sequences.batch or (
-        blocks <= _FEW_BLOCKS * planner.device.gpu.multiprocessors and size <= _FEW_BYTES
+        blocks <= per_multiprocessor * planner.device.gpu.multiprocessors and size <= most_size
     )
 
 
@@ -149,7 +155,10 @@ def _choose_kernel(
     if is_step and blocks <= multiprocessors // 4:
         return variant("_wide")
     if length > _SHORT:
-        return usual
+        fills_unsplit = 0.4 * multiprocessors <= blocks <= multiprocessors
+        most = _MOST_WIDE if blocks <= multiprocessors // 4 else _MOST_UNSPLIT * fills_unsplit
+        is_wide = length <= most and heads <= _HEADS * cache.kv_heads
+        return variant("_wide") if is_wide and not (is_prefill or is_step) else usual
     has_work = 2 * length > usual.constants["kMinChunk"]
     if blocks <= multiprocessors and has_work and not (is_prefill or is_step):
         return variant("_wide")
@@ -175,7 +184,8 @@ def _share(
         kernel.constants["kMinChunk"],
     )
     chunks = ceil_div(max_length, min_chunk)
-    if chunks <= 2 or (max_length <= _SHORT and rows > wave // 4):
+    is_wide = kernel.constants["kIsWide"]
+    if chunks <= 2 or (max_length <= (_MOST_UNSPLIT if is_wide else _SHORT) and rows > wave // 4):
         chunks = 1  # a merge would take longer than it saves
     blocks = max(min(wave, rows * min(chunks, max_splits(planner))), rows)
     splits, waves = blocks // rows, rows / wave
@@ -184,7 +194,7 @@ def _share(
 
     # The engine's steps would pay for a merge in every layer, so they get none for runs alone.
     gains = splits > 1 or (not is_step and rounds > long_share + _MERGE_ROUNDS)
-    can_run = not kernel.constants["kIsWide"] and rows * rounds < 2**30  # counted in 32 bits
+    can_run = not is_wide and rows * rounds < 2**30  # counted in 32 bits
     if not (rows > 1 and max_length > _SHORT and gains and can_run):
         return _Shares(rows * splits, splits)
     if 1 < waves < 3 and 0 < waves % 1 < 0.15:

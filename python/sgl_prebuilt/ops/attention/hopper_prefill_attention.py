@@ -26,7 +26,7 @@ _SPLIT_ITEMS = 3
 #: In the time of a block of 128 keys: what it takes to write a whole tile's parts and merge them.
 _PARTS_COST = 4
 #: The most blocks of an item that is never split, and of one that is not if prompts are equal.
-_SHORT, _SHORT_PROMPT = 4, 24
+_SHORT, _SHORT_PROMPT = 6, 24
 #: Dealt items come in an order that needs the L2 cache to hold most of these bytes, unless there
 #: are only so many rounds of them.
 _DEALT_BYTES, _FEW_ROUNDS = 2**26, 4
