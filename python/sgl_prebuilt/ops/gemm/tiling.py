@@ -84,7 +84,7 @@ def _nanoseconds(sizes: Sizes, tiling: Tiling, multiprocessors: int) -> float:
     multiplying = _multiplying_nanoseconds(columns, sizes.is_fp8)
     loading = 128 * (min(rows, ROWS) / wide + columns / tall) * tiling.cluster / _L2_RATE
     streaming = 128 * sizes.rows * sizes.steps / (tiles * steps) / _WEIGHT_RATE
-    finishing = 9.5 * columns + (split > 1) * (60 * split + 17 * columns)
+    finishing = 9.5 * columns + (split > 1) * (300 + 60 * split + 17 * columns)
 
     def wave(clusters: int) -> float:
         """A step takes a little longer than the slowest of the three."""
@@ -92,7 +92,8 @@ def _nanoseconds(sizes: Sizes, tiling: Tiling, multiprocessors: int) -> float:
         return float(steps * step + finishing)
 
     full_waves = (tiles - 1) // places
-    return full_waves * wave(places) + wave(tiles - full_waves * places)
+    starting = 300 * (tall * wide - 1) + 600 * (columns == _LEAST_COLUMNS)
+    return starting + full_waves * wave(places) + wave(tiles - full_waves * places)
 
 
 def _multiplying_nanoseconds(columns: int, is_fp8: bool) -> float:
