@@ -38,7 +38,7 @@ class _Cache(dict[Any, Any]):
         self.is_new = False
 
     def __getitem__(self, key: Any) -> Any:
-        winner = super().__getitem__(key)
+        winner = dict.__getitem__(self, key)
         if not self.launch:
             return winner
         (args, kwargs), choose = self.launch
@@ -48,9 +48,9 @@ class _Cache(dict[Any, Any]):
         known, configs = self.sized.get(key, (None, {}))
         if known is not winner:  # the program has put it there
             return winner
-        if sizes not in configs:
-            configs[sizes] = choose() or winner
-        return configs[sizes]
+        if (config := configs.get(sizes)) is None:
+            config = configs[sizes] = choose() or winner
+        return config
 
 
 def replaying(chooser: Chooser) -> list[Patch]:

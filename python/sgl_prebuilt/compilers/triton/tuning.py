@@ -27,9 +27,14 @@ _STEPS_FOR_ONES = 2
 
 
 def sizes_of(values: Sequence[Any]) -> Sizes:
-    tensors = (value for value in values if hasattr(value, "numel"))
-    ones = sum(type(value) is int and value == 1 for value in values)
-    return tuple((tensor.numel().bit_length() + 1) // 2 for tensor in tensors), ones
+    """In one plain loop, because it runs at every launch."""
+    powers, ones = [], 0
+    for value in values:
+        if type(value) is int:
+            ones += value == 1
+        elif numel := getattr(value, "numel", None):
+            powers.append((numel().bit_length() + 1) // 2)
+    return tuple(powers), ones
 
 
 class Tuning:
