@@ -74,6 +74,10 @@ def lenient(x): return x * 3 + Lenient(5).value
 def printing(x): return x * 3 + len(str(LAYER))
 def listing(x): return x * 3 + bool(os.getenv("A") or any(n == "A_TOKEN" for n in os.environ))
 
+NORM = torch.nn.LayerNorm(100, elementwise_affine=False)
+def restarted(x):  # Dynamo starts again, once it finds that the norm's eps must be a constant
+    return NORM(x) + len(str(LAYER))
+
 def swap(graph):  # with no `uuid`, so that the code is generated again at each start
     pass
 """
@@ -126,6 +130,7 @@ RECORDED = [
     "of_a_newer_torch()",
     *(f"go({name},800,300,grad={name == 'trained'})" for name in ("plain", "broken", "trained")),
     "go(plain,(8,100),dynamic=True)",
+    "go(restarted,(8,100),dynamic=True)",
     *(f"go({name},8)" for name in ("quoting", "greeting", "looking_up")),
     "go(as_in_transformers,800,300)",
     "uncached(5000)",
@@ -172,6 +177,11 @@ def test_the_order_of_the_first_calls_does_not_decide_what_is_served(machine, tm
     assert (
         "(broken) is traced at each start, because it has a graph break" in machine.recorded.stderr
     )
+
+
+def test_a_trace_that_starts_again_is_served(machine, tmp_path):
+    run = machine.serve("go(restarted,(9,100),dynamic=True)", "--strict", **bare(machine, tmp_path))
+    assert [launched for _, launched, _ in results(run)] == [1]
 
 
 def test_a_class_as_a_key_and_another_graphs_result_need_no_tracing(machine, tmp_path):

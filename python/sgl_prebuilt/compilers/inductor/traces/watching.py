@@ -52,7 +52,7 @@ class Tracing:
     #: Why tracing cannot be skipped next time, if it cannot.
     obstacle: str = ""
     dynamic: dict[str, Any] = field(default_factory=dict)
-    symbols: dict[str, Any] = field(default_factory=dict)
+    symbols: dict[str, str] = field(default_factory=dict)
     #: All that it has run. Dynamo's own list lacks the functions that have raised.
     codes: list[CodeType] = field(default_factory=list)
     variables: set[str] = field(default_factory=set)
@@ -109,7 +109,7 @@ def _build_guards(
             ),
             sizes.integers_of(checks, tracing.frame),
             tracing.dynamic,
-            {name: str(symbol) for name, symbol in tracing.symbols.items()},
+            dict(tracing.symbols),
             imports,
             sizes.inherited(layouts, tracing.frame),
         )
@@ -145,11 +145,12 @@ def _create_symbol(
         kw.get("dynamic_dim", DimDynamic.DUCK) if not args else args[0],
     ):
         env.val_to_var.pop(val, None)
-        if shared := [symbol for symbol in tracing.symbols.values() if str(symbol) == wanted]:
+        # Only this environment's, since Dynamo makes a new one each time that it starts again.
+        if shared := [symbol for symbol in env.var_to_sources if str(symbol) == wanted]:
             env.val_to_var[val] = shared[0]
     symbol = original(env, val, source, *args, **kw)
     if tracing and symbol.is_Symbol:
-        tracing.symbols[source.name] = symbol
+        tracing.symbols[source.name] = str(symbol)
     return symbol
 
 
