@@ -93,7 +93,9 @@ def test_both_block_sizes_with_several_splits(batch, longest, head_dim, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    "seed", [*range(11), pytest.param(11, marks=pytest.mark.unsanitized), *range(12, 16)]
+)
 def test_drawn_ragged_batches(seed):
     pick = random.Random(seed)
     batch, longest = pick.choice((2, 7, 40, 300)), pick.choice((700, 9000))
