@@ -1,6 +1,6 @@
 """Paged decode attention beside both of FlashInfer's kernels.
 
-FlashInfer (`flashinfer-python==0.6.15.post1`, with `apache-tvm-ffi`) compiles for minutes at first use.
+It needs `flashinfer-python==0.6.15.post1` and `apache-tvm-ffi`, and compiles for minutes at first.
 """
 
 from functools import partial
