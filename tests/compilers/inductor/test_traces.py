@@ -78,6 +78,9 @@ NORM = torch.nn.LayerNorm(100, elementwise_affine=False)
 def restarted(x):  # Dynamo starts again, once it finds that the norm's eps must be a constant
     return NORM(x) + len(str(LAYER))
 
+def colliding(mask, x):  # the sizes of x and of a base of mask hash to one name of a symbol
+    return mask.sum() + x + len(str(LAYER))
+
 def swap(graph):  # with no `uuid`, so that the code is generated again at each start
     pass
 """
@@ -108,6 +111,11 @@ def fed_back():
     again(torch.compile(model.plain)(torch.ones(500)))
     print("RESULT", counters["stats"]["unique_graphs"], 0, 0)
 
+def masked(mask):
+    torch._dynamo.reset()
+    torch.compile(model.colliding, dynamic=True)(mask, torch.ones(4, 5))
+    print("RESULT 0 0 0")
+
 def uncached(*shapes):
     options = {"post_grad_custom_post_pass": model.swap}
     go(lambda x: x.tanh(), *shapes, dynamic=True, options=options)
@@ -131,6 +139,7 @@ RECORDED = [
     *(f"go({name},800,300,grad={name == 'trained'})" for name in ("plain", "broken", "trained")),
     "go(plain,(8,100),dynamic=True)",
     "go(restarted,(8,100),dynamic=True)",
+    "masked(torch.ones(3))",
     *(f"go({name},8)" for name in ("quoting", "greeting", "looking_up")),
     "go(as_in_transformers,800,300)",
     "uncached(5000)",
@@ -182,6 +191,10 @@ def test_the_order_of_the_first_calls_does_not_decide_what_is_served(machine, tm
 def test_a_trace_that_starts_again_is_served(machine, tmp_path):
     run = machine.serve("go(restarted,(9,100),dynamic=True)", "--strict", **bare(machine, tmp_path))
     assert [launched for _, launched, _ in results(run)] == [1]
+
+
+def test_a_size_that_takes_a_recorded_symbols_name_is_not_mistaken_for_it(machine):
+    assert len(results(machine.serve("masked(torch.ones(9)[:3])"))) == 1
 
 
 def test_a_class_as_a_key_and_another_graphs_result_need_no_tracing(machine, tmp_path):

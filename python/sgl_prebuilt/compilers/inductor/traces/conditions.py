@@ -74,6 +74,8 @@ class Sizes(NamedTuple):
     imports: dict[str, str]
     #: For each layout, what `sizes.inherited` gave.
     inherited: list[list[int]]
+    #: Dynamo's setting, which `dynamic=True` turns off.
+    assumes_static: bool
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Sizes":

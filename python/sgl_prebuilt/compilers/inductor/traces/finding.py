@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
-from torch._dynamo import convert_frame
+from torch._dynamo import config, convert_frame
 from torch._dynamo.eval_frame import dynamo_tls
 from torch._dynamo.types import ConvertFrameReturn
 
@@ -73,6 +73,7 @@ def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             compared.append((trace, found))
     fitting = [trace for trace, found in compared if not found]
     fitting.sort(key=lambda t: t.sizes.inherited != sizes.inherited(t.sizes.layouts, frame))
+    fitting.sort(key=lambda t: t.sizes.assumes_static != config.assume_static_by_default)
     same = next((trace for trace in fitting if trace.is_of(frame)), None)
     if same and (result := _skip_tracing(same, call)):
         return result

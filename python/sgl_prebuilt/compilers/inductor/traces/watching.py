@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
+from torch._dynamo import config
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from sgl_prebuilt.capture import shortcuts
@@ -53,6 +54,9 @@ class Tracing:
     obstacle: str = ""
     dynamic: dict[str, Any] = field(default_factory=dict)
     symbols: dict[str, str] = field(default_factory=dict)
+    #: Its symbols, by their environment, their recorded name and their value. Dynamo makes a new
+    #: environment each time that it starts again, and may give a symbol another name.
+    as_recorded: dict[tuple[Any, str, Any], Any] = field(default_factory=dict)
     #: All that it has run. Dynamo's own list lacks the functions that have raised.
     codes: list[CodeType] = field(default_factory=list)
     variables: set[str] = field(default_factory=set)
@@ -87,7 +91,7 @@ def keep(
 
 def _outline(found: Sizes) -> str:
     layouts = [(source.name, *rest) for source, *rest in found.layouts]
-    return repr([layouts, found.guards, found.integers])
+    return repr([layouts, found.guards, found.integers, found.assumes_static])
 
 
 def _build_guards(
@@ -112,6 +116,7 @@ def _build_guards(
             dict(tracing.symbols),
             imports,
             sizes.inherited(layouts, tracing.frame),
+            config.assume_static_by_default,
         )
         (read := Reads()).add_traced(tracing.codes)
         for name in tracing.variables:
@@ -139,18 +144,19 @@ def _create_symbol(
     original: Callable[..., Any], env: Any, val: Any, source: Any, *args: Any, **kw: Any
 ) -> Any:
     """Sizes that happen to be equal get one symbol. Here those do that had one when recorded."""
-    tracing = state.tracing
-    wanted = tracing.model.symbols.get(source.name) if tracing and tracing.model else None
-    if wanted and DimDynamic.DUCK in (
-        kw.get("dynamic_dim", DimDynamic.DUCK) if not args else args[0],
-    ):
+    if not (tracing := state.tracing):
+        return original(env, val, source, *args, **kw)
+    wanted = tracing.model and tracing.model.symbols.get(source.name)
+    is_duck = (args[0] if args else kw.get("dynamic_dim", DimDynamic.DUCK)) is DimDynamic.DUCK
+    if wanted and is_duck:
         env.val_to_var.pop(val, None)
-        # Only this environment's, since Dynamo makes a new one each time that it starts again.
-        if shared := [symbol for symbol in env.var_to_sources if str(symbol) == wanted]:
-            env.val_to_var[val] = shared[0]
+        if (env, wanted, val) in tracing.as_recorded:
+            env.val_to_var[val] = tracing.as_recorded[env, wanted, val]
     symbol = original(env, val, source, *args, **kw)
-    if tracing and symbol.is_Symbol:
+    if symbol.is_Symbol:
         tracing.symbols[source.name] = str(symbol)
+        if wanted:
+            tracing.as_recorded[env, wanted, val] = symbol
     return symbol
 
 
