@@ -134,7 +134,8 @@ def test_zero_rows_and_wrong_arguments_launch_nothing(driver):
 
 
 def test_split_attention_shares_its_scratch_between_two_launches(driver):
-    sp.paged_decode_attention(*map_tensors(on_gpu, op_samples()["paged_decode_attention"]))
+    *others, table, lengths = op_samples()["paged_decode_attention"]
+    sp.paged_decode_attention(*map_tensors(on_gpu, (*others, table.repeat(1, 8), lengths)))
     attention, merge = driver.launches
     out, parts, log_masses = attention.params[:3]
     assert merge.params[:3] == [out, parts, log_masses]
