@@ -38,6 +38,7 @@ def prefill_attention(
     page_table: tl.tensor,
     seq_lens: tl.tensor,
     query_starts: tl.tensor,
+    sinks: tl.tensor,
     out_token_stride: tl.tensor,
     out_head_stride: tl.tensor,
     query_token_stride: tl.tensor,
@@ -54,6 +55,8 @@ def prefill_attention(
     max_length: tl.tensor,
     tokens: tl.tensor,
     batch: tl.tensor,
+    window: tl.tensor,
+    has_sinks: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
     scale: tl.tensor,
@@ -85,11 +88,13 @@ def prefill_attention(
     page_table += sequence * table_stride
     head_offset = head // group * head_stride + dims
 
-    peak = tl.full((TILE_Q,), float("-inf"), tl.float32)
-    mass = tl.zeros((TILE_Q,), tl.float32)
+    sink = tl.load(sinks + head, has_sinks != 0, other=float("-inf")) * 1.44269504
+    peak = tl.zeros((TILE_Q,), tl.float32) + sink
+    mass = tl.where(peak == float("-inf"), 0.0, 1.0)
     total = tl.zeros((TILE_Q, DIM), tl.float32)
     visible = keys_seen(length, tl.maximum(end - first_row - TILE_Q, 0))
-    for first in range(0, visible, TILE_KV):
+    first_seen = tl.maximum(keys_seen(length, end - 1 - first_row), window) - window
+    for first in range(first_seen, visible, TILE_KV):
         keys = first + tl.arange(0, TILE_KV)
         index = (keys.to(tl.int64) * page_inverse >> 31).to(tl.int32) >> page_bits
         page = tl.load(page_table + index, keys < visible, other=-1)
@@ -103,6 +108,7 @@ def prefill_attention(
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         seen = tl.where(present, keys, 2147483647)[None, :] < limits
+        seen &= keys[None, :] >= tl.maximum(limits, window) - window
         scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         base = tl.where(new_peak == float("-inf"), 0.0, new_peak)

@@ -22,13 +22,13 @@ def variants(target: Target) -> Iterator[Variant]:
             yield Variant(
                 f"{dtype}_{shape}",
                 f"""out: {data}, query: {data}, key_cache: {data}, value_cache: {data},
-                    page_table: *i32, seq_lens: *i32, query_starts: *i32,
+                    page_table: *i32, seq_lens: *i32, query_starts: *i32, sinks: *fp32,
                     out_token_stride: i64 {size}, out_head_stride: i64 {size},
                     query_token_stride: i64 {size}, query_head_stride: i64 {size},
                     page_stride: i64 {size}, token_stride: i64 {size}, head_stride: i64 {size},
                     table_stride: i64, head_dim: i32 {size}, pages: i32, page_size: i32,
                     page_inverse: u32, page_bits: i32, max_length: i32, tokens: i32, batch: i32,
-                    heads: i32, group: i32, scale: fp32""",
+                    window: i32, has_sinks: i32, heads: i32, group: i32, scale: fp32""",
                 {
                     "DIM": dim,
                     "TILE_Q": tile_q,

@@ -12,6 +12,11 @@ __device__ __forceinline__ float relative_weight(float score, float peak) {
   return score == -INFINITY ? 0.f : fast_exp2(score - peak);
 }
 
+// A head's sink as a power of two, like a scaled score. `sinks` may be null.
+__device__ __forceinline__ float sink_score(const float* sinks, int head) {
+  return sinks ? sinks[head] * 1.44269504f : -INFINITY;
+}
+
 // A row of the output whose keys were split. A part has one split's result for all of its heads,
 // and a token's parts are adjacent. With one split there are none, and nothing to merge.
 struct alignas(16) SplitToken {

@@ -7,17 +7,17 @@
 
 namespace sglang {
 
-// Merges the warps' results for one head, and the new token's if it has a score. kLanes adjacent
+// Merges the warps' results for one head, its sink, and the new token's if it has a score. kLanes adjacent
 // threads share the head. Gives `write` four dimensions at a time, and returns the mass's
 // logarithm.
 template <int kWarps, int kLanes, int kDim, typename T, typename StateOf, typename Write>
 __device__ __forceinline__ float merge_warps(StateOf state_of, int head, int head_dim,
-                                             float own_score, const T* own_value, Write write) {
-  float weights[kWarps], peak = own_score;
+                                             float sink, float own_score, const T* own_value, Write write) {
+  float weights[kWarps], peak = fmaxf(own_score, sink);
 #pragma unroll
   for (int w = 0; w < kWarps; ++w) peak = fmaxf(peak, weights[w] = state_of(w).peak[head]);
   const float own_weight = relative_weight(own_score, peak);
-  float mass = own_weight;
+  float mass = own_weight + relative_weight(sink, peak);
 #pragma unroll
   for (int w = 0; w < kWarps; ++w) {
     weights[w] = relative_weight(weights[w], peak);
@@ -60,7 +60,7 @@ template <typename T, int kDim, bool kTensorCores, int kHeadsPerBlock, int kMinC
 __global__ void __maxnreg__(kRegisters)
     decode_attention(T* out, float* parts, float* log_masses, int* split_tokens, const T* query,
                      SGLANG_CACHE_PARAMETERS(T), SGLANG_SEQUENCES_PARAMETERS,
-                     const int* query_starts, int tokens, const float* cos_sin,
+                     const int* query_starts, int tokens, const float* sinks, const float* cos_sin,
                      const T* query_gains, const T* key_gains, int64_t out_batch_stride,
                      int64_t out_head_stride, int64_t query_batch_stride, int64_t query_head_stride,
                      int64_t cos_sin_stride, int64_t cached_positions, int kv_heads, int group,
@@ -99,12 +99,12 @@ __global__ void __maxnreg__(kRegisters)
   int first_page = first_page_of(guess, share.even_begin());
   Piece piece;
   if (!share.first(piece, kIsWide ? 0 : runs, long_share)) return;
-  bool is_guessed = kIsWide || (piece.sequence == guess && piece.begin == share.even_begin());
+  bool is_guessed = !piece.first && (kIsWide || (piece.sequence == guess && piece.begin == share.even_begin()));
   while (true) {
-    if (!is_guessed) first_page = first_page_of(max(piece.sequence, 0), piece.begin);
+    if (!is_guessed) first_page = first_page_of(max(piece.sequence, 0), piece.first + piece.begin);
     const int* own_pages = rows.sequences.pages_of(piece.sequence);
     const T* queries = query + piece.row * query_batch_stride;
-    const int last = piece.length - 1;
+    const int last = piece.first + piece.length - 1;
     const AttentionTask<T> task{
         takes_qkv ? token.rows[token.kQueries] : queries + first_head * query_head_stride,
         takes_qkv ? token.kStride : query_head_stride,
@@ -112,8 +112,8 @@ __global__ void __maxnreg__(kRegisters)
         own_pages,
         heads,
         head_dim,
-        piece.begin + warp * kTokenTile,
-        min(piece.end, piece.length - takes_qkv),
+        piece.first + piece.begin + warp * kTokenTile,
+        piece.first + min(piece.end, piece.length - takes_qkv),
         piece.step,
         scale,
         first_page,
@@ -158,7 +158,7 @@ __global__ void __maxnreg__(kRegisters)
                          : store(part + dim, values);
       };
       const float log_mass = merge_warps<kWarps, kLanes, kDim>(
-          state_of, head, head_dim,
+          state_of, head, head_dim, sink_score(piece.is_first() ? sinks : nullptr, first_head + head),
           adds_token ? token.template own_score<kLanes>(head, head_dim) * scale : -INFINITY,
           adds_token ? token.rows[token.kValue] : nullptr, write);
       if (!piece.is_whole() && threadIdx.x == head * kLanes) {

@@ -53,7 +53,7 @@ def variants(target: Target) -> Iterator[Variant]:
                     head_stride: i64, pages: i64, page_size: i32,
                     page_inverse: u32, page_bits: i32, page_table: *const i32,
                     seq_lens: *const i32, table_stride: i64, max_length: i32, batch: i32,
-                    query_starts: *const i32, tokens: i32,
+                    window: i32, query_starts: *const i32, tokens: i32, sinks: *const fp32,
                     cos_sin: *const fp32, query_gains: *const {dtype}, key_gains: *const {dtype},
                     out_batch_stride: i64, out_head_stride: i64, query_batch_stride: i64,
                     query_head_stride: i64, cos_sin_stride: i64, cached_positions: i64,

@@ -9,8 +9,9 @@ namespace sglang {
 
 // What a block does for one row of the query: it takes kRound keys at begin, begin + step, ...
 struct Piece {
-  // The sequence is negative for a row that none has. The row sees `length` keys.
-  int row, sequence, length, begin, end, step;
+  // The sequence is negative for a row that none has. The row sees `length` keys from its
+  // sequence's key `first` on, and `begin` and `end` count from there.
+  int row, sequence, first, length, begin, end, step;
   // The pieces of a row have adjacent parts. Only the first one knows how many there are.
   int part, splits;
 
@@ -60,8 +61,8 @@ class Share {
  private:
   __device__ __forceinline__ Piece whole(int row) const {
     const Run run = queries_.run_with(row);
-    const int length = run.rows() ? max(run.seen_by(row), 0) : 0;
-    return {row, run.rows() ? run.sequence : -1, length, 0, length, kRound};
+    const int seen = run.rows() ? max(run.seen_by(row), 0) : 0, first = queries_.first_seen(seen);
+    return {row, run.rows() ? run.sequence : -1, first, seen - first, 0, seen - first, kRound};
   }
 
   // A row that sees nothing has one too, in which its zeros are written.
@@ -88,7 +89,8 @@ class Share {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           const int row = first + i * kWarp;
-          add(row < rows ? rounds_in(queries_.sequences.length_of(row)) : 0);
+          const Sequences& all = queries_.sequences;
+add(row < rows ? rounds_in(min(all.length_of(row), all.window)) : 0);
         }
       }
     }

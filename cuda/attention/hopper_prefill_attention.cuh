@@ -16,7 +16,7 @@ namespace sglang {
 template <typename T, typename Stages>
 __device__ __forceinline__ void attend_to_tiles(Stages& stages, int consumer,
                                                 const PrefillOutput<T>& output, int pack_heads,
-                                                int consumer_tokens, float scale) {
+                                                int consumer_tokens, int window, float scale, const float* sinks) {
   constexpr int kDim = Stages::kDim, kKeys = Stages::kKeys, kConsumers = Stages::kConsumers;
   constexpr int kWholePanels = kDim / kPanelColumns;
   constexpr bool kRunsOn = Stages::kQueryStages > 1;
@@ -75,8 +75,8 @@ __device__ __forceinline__ void attend_to_tiles(Stages& stages, int consumer,
   // Called while the tensor cores work, so that its loads cost no time.
   auto read_mask = [&] {
     const BlockInfo& info = stages.blocks[key_at.stage];
-    keys = {info.present[threadIdx.x % 4], info.seen};
-    all_visible = __all_sync(kAllLanes, keys.all_visible_from(first_token));
+    keys = {info.present[threadIdx.x % 4], info.seen, window};
+    all_visible = __all_sync(kAllLanes, keys.all_visible_to(first_token, consumer_tokens));
   };
   auto finish_scores = [&] {
     pin(scores);
@@ -128,12 +128,17 @@ __device__ __forceinline__ void attend_to_tiles(Stages& stages, int consumer,
       const int token = first_token + token_of(row);
       const bool wanted = token_of(row) < consumer_tokens && token < tile.rows;
       if (!__any_sync(kAllLanes, wanted)) break;
-      const float mass = warp_reduce<4>(ended.mass[row], Sum{});
-      const float inverse = mass == 0 ? 0 : __fdividef(1, mass);
       const int head = tile.first_head + own_row(row) - token_of(row) * pack_heads;
+      float mass = warp_reduce<4>(ended.mass[row], Sum{}), peak = ended.peak[row], decay = 1;
+      if (sinks && tile.split == 0) {
+        const float sink = sink_score(sinks, head), raised = fmaxf(peak, sink);
+        decay = fast_exp2(peak - raised), peak = raised;
+        mass = mass * decay + fast_exp2(sink - raised);
+      }
+      const float inverse = mass == 0 ? 0 : __fdividef(decay, mass);
       if (tile.splits > 1) {
         output.write_part(wanted, tile.part + token * tile.splits, head, total, row, inverse,
-                          ended.peak[row] + __log2f(mass));
+                          peak + __log2f(mass));
       } else {
         output.write_whole(wanted, tile.first_row + token, head, total, row, inverse);
       }
@@ -224,7 +229,7 @@ __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
                              SGLANG_CACHE_PARAMETERS(const T), SGLANG_SEQUENCES_PARAMETERS,
                              SGLANG_TILING_PARAMETERS, int64_t out_token_stride,
                              int64_t out_head_stride, int group, int consumer_tokens, int head_dim,
-                             int pack_heads, int box_keys, float scale) {
+                             int pack_heads, int box_keys, float scale, const float* sinks) {
   using Stages =
       PrefillStages<kDim, kKeys, kConsumers, kQueryStages, kKeyStages, kValueStages, kMaxDealt>;
   constexpr int kConsumerRegisters = kConsumers > 2 ? 160 : 232;
@@ -253,7 +258,7 @@ __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
     attend_to_tiles<T>(
         stages, warpgroup - 1,
         {out, out_token_stride, out_head_stride, {parts, log_masses, packs * pack_heads, head_dim}},
-        pack_heads, consumer_tokens, scale);
+        pack_heads, consumer_tokens, window, scale, sinks);
   }
 }
 

@@ -14,7 +14,7 @@ SHAPES = {
 }
 SCHEDULE_THREADS = 256
 TILING = """page_table: *const i32, seq_lens: *const i32, table_stride: i64, max_length: i32,
-    batch: i32, query_starts: *const i32, tokens: i32, tile_tokens: i32, packs: i32"""
+    batch: i32, window: i32, query_starts: *const i32, tokens: i32, tile_tokens: i32, packs: i32"""
 
 
 def attention(target: Target) -> Iterator[Variant | Excluded]:
@@ -32,7 +32,8 @@ def attention(target: Target) -> Iterator[Variant | Excluded]:
                 token_stride: i64, head_stride: i64, pages: i64, page_size: i32,
                 page_inverse: u32, page_bits: i32, {TILING},
                 out_token_stride: i64, out_head_stride: i64, group: i32, consumer_tokens: i32,
-                head_dim: i32, pack_heads: i32, box_keys: i32, scale: fp32""",
+                head_dim: i32, pack_heads: i32, box_keys: i32, scale: fp32,
+                sinks: *const fp32""",
             {
                 "T": dtype,
                 "kDim": dim,

@@ -14,9 +14,9 @@
         token_stride, head_stride, pages, page_size, page_inverse, page_bits           \
   }
 #define SGLANG_SEQUENCES_PARAMETERS \
-  const int *page_table, const int *seq_lens, int64_t table_stride, int max_length, int batch
+  const int *page_table, const int *seq_lens, int64_t table_stride, int max_length, int batch, int window
 #define SGLANG_SEQUENCES \
-  Sequences { page_table, seq_lens, table_stride, max_length, batch }
+  Sequences { page_table, seq_lens, table_stride, max_length, batch, window }
 
 namespace sglang {
 
@@ -82,7 +82,8 @@ struct PagedCache {
 struct Sequences {
   const int *page_table, *lengths;
   int64_t table_stride;
-  int max_length, batch;
+  // A query sees at most `window` keys, which is never more than `max_length`.
+  int max_length, batch, window;
 
   __device__ __forceinline__ const int* pages_of(int sequence) const {
     return page_table + sequence * table_stride;

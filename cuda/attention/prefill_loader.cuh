@@ -35,7 +35,7 @@ struct BlockInfo {
 };
 
 struct alignas(16) TileInfo {
-  int first_row, rows, first_head, splits, part;
+  int first_row, rows, first_head, split, splits, part;
 };
 
 template <int kHeadSize, int kBlockKeys, int kConsumerCount, int kQueryStageCount,
@@ -123,8 +123,8 @@ __device__ __forceinline__ void prefetch_queries(const CUtensorMap& map, int x, 
 // All four warps run this loop. Warp w looks up the keys that a consumer thread has if its number
 // is w modulo 4, so that one vote gives that thread's mask.
 //
-// TMA copies a block if its pages hold whole boxes. It cannot take a sequence's last keys:
-// the slots after them may hold NaN, which a weight of zero would not remove.
+// TMA copies a block if its pages hold whole boxes. It cannot take a sequence's last keys, or a window's first:
+// the slots beside them may hold NaN, which a weight of zero would not remove.
 template <typename Stages, typename T>
 __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<T>& p) {
   constexpr int kKeys = Stages::kKeys, kPanels = Stages::kPanels;
@@ -140,17 +140,19 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
     const int rows = uniform(min(item.run.rows(), p.tiling.tile_tokens));
     if (!rows) break;
     const int seen = uniform(max(item.run.seen_by(item.run.first_row), -p.tiling.tile_tokens));
-    const unsigned blocks = ceil_div<unsigned>(max(seen + rows - 1, 0), kKeys);
-    int first_block = 0, end_block = blocks * kKeys;
+    const int first_seen = p.tiling.queries.first_seen(seen);
+    const unsigned skipped = unsigned(first_seen) / kKeys;
+    const unsigned blocks = ceil_div<unsigned>(max(seen + rows - 1, 0), kKeys) - skipped;
+    int first_block = skipped * kKeys, end_block = first_block + blocks * kKeys;
     if (item.splits > 1) {
-      first_block = blocks * item.split / item.splits * kKeys;
-      end_block = blocks * (item.split + 1) / item.splits * kKeys;
+      end_block = first_block + blocks * (item.split + 1) / item.splits * kKeys;
+      first_block += blocks * item.split / item.splits * kKeys;
     }
     first_block = uniform(first_block), end_block = uniform(end_block);
-    const int end = uniform(min(end_block, item.run.length));
+    const int begin = max(first_block, first_seen), end = uniform(min(end_block, item.run.length));
     const int* pages = p.tiling.queries.sequences.pages_of(uniform(item.run.sequence));
     auto page_in = [&](int block) {
-      return own_key < kKeys && block >= first_block ? p.cache.page_of(pages, block + own_key, end)
+      return own_key < kKeys && block + own_key >= begin ? p.cache.page_of(pages, block + own_key, end)
                                                      : -1;
     };
     // From the diagonal backwards. An item that sees nothing still gets one block, all masked.
@@ -161,7 +163,7 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
         uniform(p.pack_heads == p.group ? item.pack : unsigned(first_head) / p.group);
     const int consumers = 1 + (rows > p.consumer_tokens) + (rows > 2 * p.consumer_tokens);
     TileInfo& tile = stages.tiles[taken % Stages::kTiles];
-    if (leads) tile = {item.run.first_row, rows, first_head, item.splits, item.part};
+    if (leads) tile = {item.run.first_row, rows, first_head, item.split, item.splits, item.part};
     if (warp == 3 && lane < consumers * kPanels && Stages::kQueryStages == 1 && taken) {
       prefetch_queries(p.query, lane % kPanels * kPanelColumns, first_head,
                        item.run.first_row + lane / kPanels * p.consumer_tokens);
@@ -189,7 +191,7 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
 
     for (int starts_for = consumers; block >= first_block; block -= kKeys, starts_for = 0) {
       if (p.schedule && leads && block == first_block) number = gridDim.x + atomicAdd(p.claimed, 1);
-      const bool in_boxes = p.box_keys && block + kKeys <= end;
+      const bool in_boxes = p.box_keys && block >= begin && block + kKeys <= end;
       const uint32_t present = __ballot_sync(kAllLanes, p.cache.has_page(page));
       // The key's page for TMA, and otherwise its offset.
       const uint32_t place = in_boxes ? page : p.cache.vectors_to(page, block + own_key);

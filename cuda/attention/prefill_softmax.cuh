@@ -14,22 +14,27 @@ struct BlockKeys {
 
   // Clear for a key whose page is missing.
   uint32_t present;
-  // How many keys the tile's first token sees, from this block on. Each later token sees one more.
-  int seen;
+  // How many keys the tile's first token sees, from this block on. Each later token sees one more,
+  // but only the last `window` of them.
+  int seen, window;
 
   // The key that a bit stands for, in the threads whose number is `quarter` modulo 4.
   __device__ __forceinline__ static int key_of(int bit, int quarter) {
     return bit / 2 * 8 + quarter * 2 + bit % 2;
   }
 
-  __device__ __forceinline__ bool all_visible_from(int token) const {
-    return present == kAll && seen + token >= kKeys;
+  __device__ __forceinline__ bool all_visible_to(int first_token, int tokens) const {
+    return present == kAll && seen + first_token >= kKeys && seen + first_token + tokens - 1 <= window;
   }
 
   __device__ __forceinline__ uint32_t visible_to(int token) const {
-    const int end = min(max(seen + token, 0), kKeys);
+    return before(seen + token) & ~before(seen + token - window) & present;
+  }
+
+  __device__ __forceinline__ static uint32_t before(int key) {
+    const int end = min(max(key, 0), kKeys);
     const int own = end / 8 * 2 + min(max(end % 8 - int(threadIdx.x % 4) * 2, 0), 2);
-    return __funnelshift_lc(~0u, 0, own) & present;
+    return __funnelshift_lc(~0u, 0, own);
   }
 };
 

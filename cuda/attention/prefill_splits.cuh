@@ -30,7 +30,8 @@ struct SplitRule {
 
   __device__ __forceinline__ Load load_of(const Run& run, float chunk) const {
     auto blocks_for = [&](int row) {
-      return fmaxf(ceilf(__fdividef(run.seen_by(row) - 0.5f, block_keys)), 1);
+      const int keys = min(run.seen_by(row), tiling.queries.sequences.window + tiling.tile_tokens);
+      return fmaxf(ceilf(__fdividef(keys - 0.5f, block_keys)), 1);
     };
     const int first_rows = min(run.rows(), tiling.tile_tokens);
     const float first = blocks_for(run.first_row + first_rows - 1),

@@ -11,8 +11,8 @@ struct alignas(16) Run {
 
   __device__ __forceinline__ int rows() const { return end_row - first_row; }
 
-  // A query sees so many of its sequence's first keys, less those whose page is missing. With more
-  // queries than keys, the result may be negative.
+  // A query sees so many of its sequence's first keys, less those before its window and those whose
+  // page is missing. With more queries than keys, the result may be negative.
   __device__ __forceinline__ int seen_by(int row) const { return length - (end_row - 1 - row); }
 };
 
@@ -28,6 +28,11 @@ struct Queries {
     const int start = min(max(starts[sequence], 0), tokens);
     return {sequence, start, min(max(starts[sequence + 1], start), tokens),
             sequences.length_of(sequence)};
+  }
+
+  // Where the window starts, for a query whose Run::seen_by is `seen`.
+  __device__ __forceinline__ int first_seen(int seen) const {
+    return max(seen, sequences.window) - sequences.window;
   }
 
   // Likeliest for a row, and known without a load.

@@ -7,6 +7,7 @@ from torch import Tensor
 from sgl_prebuilt.ops.attention.decode_launch import plan_rows_alone
 from sgl_prebuilt.ops.attention.paged_cache import (
     SEQUENCES_SPECS,
+    SINKS,
     cache_specs,
     sequences_of,
 )
@@ -25,6 +26,9 @@ def paged_decode_attention(
     seq_lens: Tensor,
     scale: float | None = None,
     out: Tensor | None = None,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`softmax(scale * q . K) V` over the first `seq_lens[i]` tokens on the pages `page_table[i]`.
 
@@ -32,13 +36,19 @@ def paged_decode_attention(
     `head_dim ** -0.5`. Tokens on a page that the cache does not have are left out, and a sequence
     with no tokens gives zeros.
 
+    With a `window`, a query sees only the last so many tokens, its own among them, and no page
+    before those is read. `sinks` is fp32 `[heads]`. Each is one more score in its head's softmax,
+    which is not scaled and has no value.
+
     `page_table` `[batch, max_pages]` and `seq_lens` `[batch]` are int32. Aligned bf16 and fp16
     heads whose size is a multiple of 8 use tensor cores. The kernel itself shares the keys among
     the SMs, so a launch that is captured in a CUDA graph suits every set of lengths.
     """
     if out is None:
         out = empty_like(query)
-    _paged_decode_attention(query, key_cache, value_cache, page_table, seq_lens, scale, out)
+    _paged_decode_attention(
+        query, key_cache, value_cache, page_table, seq_lens, scale, out, window, sinks
+    )
     return out
 
 
@@ -50,6 +60,8 @@ class _Call(NamedTuple):
     seq_lens: Operand
     scale: float | None
     out: Operand
+    window: int | None
+    sinks: Operand | None
 
 
 def _check(call: _Call) -> None:
@@ -57,13 +69,15 @@ def _check(call: _Call) -> None:
 
 
 def _plan(planner: Planner, call: _Call) -> Plan:
-    return plan_rows_alone(planner, call.query, sequences_of(call), call.scale, call.out)
+    return plan_rows_alone(
+        planner, call.query, sequences_of(call), call.scale, call.sinks, call.out
+    )
 
 
 def _reference(call: _Call) -> None:
     sequences = sequences_of(call)
     for i in range(len(call.query)):
-        call.out[i : i + 1] = attend(call.query[i : i + 1], sequences, i, call.scale)
+        call.out[i : i + 1] = attend(call.query[i : i + 1], sequences, i, call.scale, call.sinks)
 
 
 _paged_decode_attention = declare(
@@ -73,6 +87,7 @@ _paged_decode_attention = declare(
         **cache_specs("query"),
         **SEQUENCES_SPECS,
         "out": Spec("query", "batch heads head_dim", written=True),
+        "sinks": SINKS,
     },
     arguments=_Call,
     check=_check,

@@ -60,7 +60,7 @@ def suits_rows_alone(planner: Planner, query: Layout, sequences: Sequences) -> b
     """
     tokens, heads, head_dim = query.shape
     blocks = tokens * _head_tiles(heads, sequences, _HEADS)
-    size = blocks * sequences.max_length * 2 * head_dim * query.dtype.itemsize
+    size = blocks * sequences.most_seen * 2 * head_dim * query.dtype.itemsize
     per_multiprocessor = _FEW_BLOCKS if head_dim <= 128 else 2  # an SM holds fewer large blocks
     most_size = _FEW_BYTES * (3 if tokens <= _FEW_TOKENS * sequences.batch else 1)
     return tokens <= sequences.batch or (
@@ -73,6 +73,7 @@ def plan_rows_alone(
     query: Layout,
     sequences: Sequences,
     scale: float | None,
+    sinks: Layout | None,
     out: Layout,
     *,
     token: NewToken | None = None,
@@ -85,7 +86,7 @@ def plan_rows_alone(
     angles, query_gains, key_gains, eps = token or NewToken()
     kernel = _choose_kernel(planner, query, sequences, heads, token is not None, starts is not None)
     head_tiles = _head_tiles(heads, sequences, kernel.constants["kHeadsPerBlock"])
-    shares = _share(planner, kernel, rows, head_tiles, sequences.max_length, token is not None)
+    shares = _share(planner, kernel, rows, head_tiles, sequences.most_seen, token is not None)
     partial = PartialResults(planner, out, shares.parts(rows), rows)
     token_bytes = 2 * cache.kv_heads * head_dim * out.dtype.itemsize
     attention = kernel.launch(
@@ -99,6 +100,7 @@ def plan_rows_alone(
         **sequences.launch_arguments(),
         query_starts=starts,
         tokens=rows,
+        sinks=sinks,
         cos_sin=angles,
         query_gains=query_gains,
         key_gains=key_gains,
@@ -116,11 +118,11 @@ def plan_rows_alone(
         long_share=shares.long_share,
         out_is_aligned=takes_vectors(out),
         takes_qkv=token is not None,
-        streams_cache=starts is None and rows * sequences.max_length * token_bytes > _KEPT_BYTES,
+        streams_cache=starts is None and rows * sequences.most_seen * token_bytes > _KEPT_BYTES,
         eps=eps,
         scale=log2_scale(scale, head_dim),
     )
-    chunks = ceil_div(sequences.max_length, kernel.constants["kMinChunk"])
+    chunks = ceil_div(sequences.most_seen, kernel.constants["kMinChunk"])
     return attention, *partial.plan_merge(min(shares.blocks, chunks))
 
 
@@ -141,7 +143,7 @@ def _choose_kernel(
     is_step: bool,
     is_prefill: bool,
 ) -> LoadedVariant:
-    dtype, cache, length = TYPE_NAMES[query.dtype], sequences.cache, sequences.max_length
+    dtype, cache, length = TYPE_NAMES[query.dtype], sequences.cache, sequences.most_seen
     if not (query.alignment == 16 and query.dtype.itemsize == 2 and cache.fits_vectors()):
         return planner.variant(_KERNEL, f"{dtype}_general")
     dim = planner.smallest(_KERNEL, "kDim", query.shape[2])
@@ -175,7 +177,7 @@ def _share(
     kernel: LoadedVariant,
     rows: int,
     head_tiles: int,
-    max_length: int,
+    most_seen: int,
     is_step: bool,
 ) -> _Shares:
     """Rows are split only until one wave of blocks fills the GPU."""
@@ -183,9 +185,9 @@ def _share(
         max(_resident(planner, kernel) // head_tiles, 1),
         kernel.constants["kMinChunk"],
     )
-    chunks = ceil_div(max_length, min_chunk)
+    chunks = ceil_div(most_seen, min_chunk)
     is_wide = kernel.constants["kIsWide"]
-    if chunks <= 2 or (max_length <= (_MOST_UNSPLIT if is_wide else _SHORT) and rows > wave // 4):
+    if chunks <= 2 or (most_seen <= (_MOST_UNSPLIT if is_wide else _SHORT) and rows > wave // 4):
         chunks = 1  # a merge would take longer than it saves
     blocks = max(min(wave, rows * min(chunks, max_splits(planner))), rows)
     splits, waves = blocks // rows, rows / wave
@@ -195,7 +197,7 @@ def _share(
     # The engine's steps would pay for a merge in every layer, so they get none for runs alone.
     gains = splits > 1 or (not is_step and rounds > long_share + _MERGE_ROUNDS)
     can_run = not is_wide and rows * rounds < 2**30  # counted in 32 bits
-    if not (rows > 1 and max_length > _SHORT and gains and can_run):
+    if not (rows > 1 and most_seen > _SHORT and gains and can_run):
         return _Shares(rows * splits, splits)
     if 1 < waves < 3 and 0 < waves % 1 < 0.15:
         return _Shares(wave, 0, wave)  # a few last blocks could not use the whole bandwidth

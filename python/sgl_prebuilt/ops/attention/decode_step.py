@@ -9,6 +9,7 @@ from sgl_prebuilt.ops.attention.decode_attention import paged_decode_attention
 from sgl_prebuilt.ops.attention.decode_launch import NewToken, plan_rows_alone
 from sgl_prebuilt.ops.attention.paged_cache import (
     SEQUENCES_SPECS,
+    SINKS,
     cache_specs,
     sequences_of,
 )
@@ -30,6 +31,9 @@ def rope_and_attend(
     eps: float,
     scale: float,
     out: Tensor,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """`rope_and_store_kv` for each sequence's last token, then `paged_decode_attention`.
 
@@ -38,7 +42,7 @@ def rope_and_attend(
     """
     _rope_and_attend(
         *(qkv, cos_sin_cache, key_cache, value_cache, page_table, seq_lens),
-        *(q_norm_weight, k_norm_weight, eps, scale, out),
+        *(q_norm_weight, k_norm_weight, eps, scale, out, window, sinks),
     )
 
 
@@ -54,6 +58,8 @@ class _Call(NamedTuple):
     eps: float
     scale: float
     out: Operand
+    window: int | None
+    sinks: Operand | None
 
 
 def _check(call: _Call) -> None:
@@ -66,7 +72,9 @@ def _check(call: _Call) -> None:
 
 def _plan(planner: Planner, call: _Call) -> Plan:
     token = NewToken(call.cos_sin, call.query_gains, call.key_gains, call.eps)
-    return plan_rows_alone(planner, call.qkv, sequences_of(call), call.scale, call.out, token=token)
+    return plan_rows_alone(
+        planner, call.qkv, sequences_of(call), call.scale, call.sinks, call.out, token=token
+    )
 
 
 def _reference(call: _Call) -> None:
@@ -77,7 +85,9 @@ def _reference(call: _Call) -> None:
     given = qkv, positions, call.cos_sin, call.key_cache, call.value_cache, last_slots
     rope_and_store_kv(*given, call.query_gains, call.key_gains, call.eps)
     paged = call.key_cache, call.value_cache, call.page_table, call.seq_lens
-    paged_decode_attention(qkv[:, : out.shape[1]], *paged, call.scale, out)
+    paged_decode_attention(
+        qkv[:, : out.shape[1]], *paged, call.scale, out, window=call.window, sinks=call.sinks
+    )
 
 
 _rope_and_attend = declare(
@@ -90,6 +100,7 @@ _rope_and_attend = declare(
         "q_norm_weight": Spec("qkv", "head_dim"),
         "k_norm_weight": Spec("qkv", "head_dim"),
         "out": Spec("qkv", "batch heads head_dim", written=True),
+        "sinks": SINKS,
     },
     arguments=_Call,
     check=_check,

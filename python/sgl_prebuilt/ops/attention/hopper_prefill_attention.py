@@ -61,12 +61,14 @@ class Tiling(NamedTuple):
         return min(tiles, self.tokens) * self.packs
 
     def longest_item(self) -> int:
-        """In blocks."""
-        return ceil_div(self.sequences.max_length, self.block_keys)
+        """In blocks. A tile's windows may start inside one."""
+        in_windows = self.sequences.most_seen + self.tile_tokens + self.block_keys - 2
+        return ceil_div(min(self.sequences.max_length, in_windows), self.block_keys)
 
     def may_split(self, multiprocessors: int) -> bool:
         """Whether an item can outlast an SM's share of the least work: equal prompts, no prefix."""
         mean_blocks = (self.tokens / self.sequences.batch / self.block_keys + 1) / 2
+        mean_blocks = min(mean_blocks, self.longest_item() / 2 + 1)
         least_work = self.tokens / self.tile_tokens * self.packs * mean_blocks
         return self.longest_item() > max(_SHORT, least_work / multiprocessors)
 
@@ -102,6 +104,7 @@ def plan_hopper_prefill(
     sequences: Sequences,
     starts: Layout,
     log2_scale: float,
+    sinks: Layout | None,
     out: Layout,
 ) -> Plan | None:
     (tokens, heads, head_dim), cache = query.shape, sequences.cache
@@ -153,6 +156,7 @@ def plan_hopper_prefill(
         pack_heads=tiling.pack_heads,
         box_keys=box_keys if box_keys >= _LEAST_BOX_KEYS else 0,
         scale=log2_scale,
+        sinks=sinks,
     )
     return *schedule.before, attention, *schedule.after
 

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from sgl_prebuilt.ops.common.rows import ceil_div, fits_vectors
-from sgl_prebuilt.runtime.contract import INT32, Spec
+from sgl_prebuilt.runtime.contract import FLOAT32, INT32, Spec
 from sgl_prebuilt.runtime.op import Operand
 
 MAX_HEAD_DIM = 256
 _MAX_LENGTH = 2**30  # leaves room in the kernels' 32-bit token arithmetic
 
 SEQUENCES_SPECS = {"page_table": Spec(INT32, "batch max_pages"), "seq_lens": Spec(INT32, "batch")}
+SINKS = Spec(FLOAT32, "heads")
 
 
 def cache_specs(like: str, written: bool = False) -> dict[str, Spec]:
@@ -91,6 +92,8 @@ class Sequences(NamedTuple):
     cache: PagedCache
     page_table: Operand
     lengths: Operand
+    #: A query sees at most so many keys, of which its own is the last.
+    window: int | None = None
 
     @property
     def batch(self) -> int:
@@ -101,9 +104,16 @@ class Sequences(NamedTuple):
         """All that a plan knows of the lengths. A longer one counts as this."""
         return self.page_table.shape[1] * self.cache.page_size  # type: ignore[no-any-return]
 
+    @property
+    def most_seen(self) -> int:
+        """The most keys that one query can see."""
+        return min(self.max_length, self.window or self.max_length)
+
     def check(self, heads: int, head_dim: int) -> None:
         """That queries with these heads can attend to them."""
         self.cache.check()
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"window must be at least 1, or None for no limit, got {self.window}")
         if (kv_heads := self.cache.kv_heads) == 0 or heads % kv_heads:
             raise ValueError(
                 f"the heads of query must be a multiple of {kv_heads} KV heads, got {heads}"
@@ -125,6 +135,7 @@ class Sequences(NamedTuple):
             "table_stride": self.page_table.strides[0],
             "max_length": self.max_length,
             "batch": self.batch,
+            "window": self.most_seen,
         }
 
     def slots_of(self, sequence: int) -> Tensor:
@@ -141,5 +152,5 @@ def cache_of(call: Any) -> PagedCache:
 
 
 def sequences_of(call: Any) -> Sequences:
-    """It also has those of `SEQUENCES_SPECS`."""
-    return Sequences(cache_of(call), call.page_table, call.seq_lens)
+    """It also has those of `SEQUENCES_SPECS`, and a window."""
+    return Sequences(cache_of(call), call.page_table, call.seq_lens, call.window)

@@ -10,6 +10,7 @@ from sgl_prebuilt.ops.attention.hopper_prefill_attention import plan_hopper_pref
 from sgl_prebuilt.ops.attention.paged_cache import (
     MAX_HEAD_DIM,
     SEQUENCES_SPECS,
+    SINKS,
     cache_specs,
     sequences_of,
 )
@@ -30,6 +31,9 @@ def paged_prefill_attention(
     query_starts: Tensor,
     scale: float | None = None,
     out: Tensor | None = None,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """As `paged_decode_attention`, for any number of new tokens in each sequence.
 
@@ -46,7 +50,7 @@ def paged_prefill_attention(
     if out is None:
         out = empty_like(query)
     _paged_prefill_attention(
-        query, key_cache, value_cache, page_table, seq_lens, query_starts, scale, out
+        query, key_cache, value_cache, page_table, seq_lens, query_starts, scale, out, window, sinks
     )
     return out
 
@@ -60,6 +64,8 @@ class _Call(NamedTuple):
     query_starts: Operand
     scale: float | None
     out: Operand
+    window: int | None
+    sinks: Operand | None
 
 
 def _check(call: _Call) -> None:
@@ -75,9 +81,13 @@ def _plan(planner: Planner, call: _Call) -> Plan:
     if not (tokens and heads and sequences.batch):
         return ()
     if suits_rows_alone(planner, query, sequences):
-        return plan_rows_alone(planner, query, sequences, call.scale, out, starts=call.query_starts)
+        return plan_rows_alone(
+            planner, query, sequences, call.scale, call.sinks, out, starts=call.query_starts
+        )
     scale = log2_scale(call.scale, head_dim)
-    if plan := plan_hopper_prefill(planner, query, sequences, call.query_starts, scale, out):
+    if plan := plan_hopper_prefill(
+        planner, query, sequences, call.query_starts, scale, call.sinks, out
+    ):
         return plan
     shape = "general"
     if query.dtype.itemsize == 2 and fits_vectors(head_dim, query, *cache, out):
@@ -102,6 +112,8 @@ def _plan(planner: Planner, call: _Call) -> Plan:
             heads=heads,
             group=heads // cache.kv_heads,
             scale=scale,
+            sinks=call.sinks,
+            has_sinks=call.sinks is not None,
         ),
     )
 
@@ -110,7 +122,7 @@ def _reference(call: _Call) -> None:
     sequences = sequences_of(call)
     runs = pairwise(call.query_starts.clamp(0, len(call.query)).tolist())
     for i, (start, end) in enumerate(runs):
-        call.out[start:end] = attend(call.query[start:end], sequences, i, call.scale)
+        call.out[start:end] = attend(call.query[start:end], sequences, i, call.scale, call.sinks)
 
 
 _paged_prefill_attention = declare(
@@ -121,6 +133,7 @@ _paged_prefill_attention = declare(
         **SEQUENCES_SPECS,
         "query_starts": Spec(INT32, "starts"),
         "out": Spec("query", "tokens heads head_dim", written=True),
+        "sinks": SINKS,
     },
     arguments=_Call,
     check=_check,

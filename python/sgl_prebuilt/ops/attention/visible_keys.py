@@ -9,7 +9,7 @@ from sgl_prebuilt.ops.attention.paged_cache import Sequences
 
 
 def keys_seen(length: int, later_queries: Tensor) -> Tensor:
-    """A query sees so many of its sequence's first keys, as in Run::seen_by."""
+    """A query sees no more of its sequence's first keys, as in Run::seen_by."""
     return length - later_queries
 
 
@@ -22,14 +22,23 @@ def log2_scale(scale: float | None, head_dim: int) -> float:
     return attention_scale(scale, head_dim) * math.log2(math.e)
 
 
-def attend(query: Tensor, sequences: Sequences, sequence: int, scale: float | None) -> Tensor:
+def attend(
+    query: Tensor, sequences: Sequences, sequence: int, scale: float | None, sinks: Tensor | None
+) -> Tensor:
     """The reference for one sequence, whose last tokens are `query`."""
-    present, keys, values = sequences.cache.gather(sequences.slots_of(sequence))
-    length, later_queries = len(present), torch.arange(len(query)).flip(0)
-    unseen = torch.arange(length)[present] >= keys_seen(length, later_queries)[:, None]
+    slots, window = sequences.slots_of(sequence), sequences.most_seen
+    ends = keys_seen(len(slots), torch.arange(len(query)).flip(0))[:, None]
+    first = max(len(slots) - len(query) + 1 - window, 0)
+    present, keys, values = sequences.cache.gather(slots[first:])
+    positions = torch.arange(first, max(len(slots), first))[present]
+    unseen = (positions >= ends) | (positions < ends - window)
     grouped = query.float().unflatten(1, (sequences.cache.kv_heads, -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * attention_scale(scale, query.shape[2])
-    weights = scores.masked_fill_(unseen, -math.inf).softmax(-1)
+    scores = scores.masked_fill_(unseen, -math.inf)
+    if sinks is not None:
+        own = sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, own], -1)
+    weights = scores.softmax(-1)
     # softmax's own sum drifts over a long context, by more on a CPU with narrower vectors.
-    weights = weights.div_(weights.sum(-1, keepdim=True)).masked_fill_(unseen, 0)
+    weights = weights.div_(weights.sum(-1, keepdim=True))[..., : len(keys)].masked_fill_(unseen, 0)
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
