@@ -44,6 +44,11 @@ if TYPE_CHECKING:
         unpatch_sana as unpatch_sana,
     )
     from sgl_prebuilt.ops import *  # noqa: F403
+    from sgl_prebuilt.ops.common.packed_weights import (
+        PackedWeight as PackedWeight,
+        pack_int4 as pack_int4,
+        pack_mxfp4 as pack_mxfp4,
+    )
     from sgl_prebuilt.runtime.kernels import load_kernels as load_kernels
     from sgl_prebuilt.runtime.tensor_map import tensor_map as tensor_map
 
@@ -58,6 +63,9 @@ _HOMES = {
     "patch_sana": "integrations.sana.patch",
     "unpatch_sana": "integrations.sana.patch",
     "BitExactGuard": "integrations.sana.guard",
+    "PackedWeight": "ops.common.packed_weights",
+    "pack_int4": "ops.common.packed_weights",
+    "pack_mxfp4": "ops.common.packed_weights",
     "load_kernels": "runtime.kernels",
     "tensor_map": "runtime.tensor_map",
     "use_recorded_kernels": "capture.activation",

@@ -13,10 +13,12 @@ from sgl_prebuilt.ops.attention.rope_store import rope_and_store_kv as rope_and_
 from sgl_prebuilt.ops.attention.rotary import rotary_embedding as rotary_embedding
 from sgl_prebuilt.ops.gemm.fp8_gemm import fp8_scaled_mm as fp8_scaled_mm
 from sgl_prebuilt.ops.gemm.linear import fused_linear as fused_linear
+from sgl_prebuilt.ops.gemm.linear_4bit import fused_linear_4bit as fused_linear_4bit
 from sgl_prebuilt.ops.gemm.quant_fp8 import sgl_per_token_quant_fp8 as sgl_per_token_quant_fp8
 from sgl_prebuilt.ops.gemm.quant_groups import (
     sgl_per_token_group_quant_8bit as sgl_per_token_group_quant_8bit,
 )
+from sgl_prebuilt.ops.moe.moe_4bit import fused_moe_4bit as fused_moe_4bit
 from sgl_prebuilt.ops.moe.moe_alignment import (
     moe_align as moe_align,
     moe_align_block_size as moe_align_block_size,

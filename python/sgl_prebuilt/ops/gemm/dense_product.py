@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from sgl_prebuilt.ops.common.fp8_scales import Scales
+from sgl_prebuilt.ops.common.packed_weights import PackedWeight
 from sgl_prebuilt.runtime.tensors import Layout
 
 
@@ -21,6 +22,8 @@ class DenseProduct(NamedTuple):
     residual: Layout | None = None
     scale: float = 1.0
     constant_weight: bool = False
+    #: If the weights have four bits. `weight` is then its values.
+    packed: PackedWeight | None = None
 
     def linear_arguments(self) -> dict[str, Any]:
         """Those that the kernels for a few tokens have in common."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sgl_prebuilt.ops.common.fp8_scales import FP8
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels, in_panels, panel_columns
+from sgl_prebuilt.ops.common.packed_weights import group_arguments
 from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z, ceil_div, round_up
 from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
 from sgl_prebuilt.runtime.device import Device
@@ -12,7 +13,7 @@ from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 MOST_TOKENS = 64
-#: For FP8 weights that are widened to the input's type.
+#: For FP8 or packed weights that are widened to the input's type.
 _MOST_WIDENED_TOKENS = 32
 _TILE_ROWS = 64
 #: Bytes of shared memory that the hardware reserves for a block.
@@ -45,9 +46,10 @@ def suits_hopper_linear(planner: Planner, product: DenseProduct) -> bool:
 
 
 def plan_hopper_linear(planner: Planner, product: DenseProduct) -> Plan:
-    (tokens, width), weight, (name, wanted) = product.input.shape, product.weight, _kernel(product)
+    tokens, weight, (name, wanted) = product.out.shape[0], product.weight, _kernel(product)
     block_tokens = planner.smallest(name, "kTokens", wanted)
-    tiles, panels = ceil_div(weight.shape[0], _TILE_ROWS), ceil_div(width, panel_columns(weight))
+    tiles = ceil_div(weight.shape[0], _TILE_ROWS)
+    panels = ceil_div(weight.shape[1], panel_columns(weight))
     variants = _variants(planner.device, name, block_tokens)
     sizes = tiles * ceil_div(tokens, block_tokens), panels, planner.device.gpu.multiprocessors
     variant = (
@@ -62,6 +64,7 @@ def plan_hopper_linear(planner: Planner, product: DenseProduct) -> Plan:
             input_scales=product.input_scales.layout,
             input_scales_stride=product.input_scales.row_stride,
             **product.linear_arguments(),
+            **group_arguments(product.packed),
         ),
     )
 
@@ -73,6 +76,8 @@ def _kernel(product: DenseProduct) -> tuple[str, int]:
         types += "_w8a8"
     elif product.weight.dtype is FP8:
         types, most = f"{types}_w8a16", _MOST_WIDENED_TOKENS
+    elif product.packed:
+        types, most = f"{types}_w4a16", _MOST_WIDENED_TOKENS
     wanted = ceil_div(tokens, ceil_div(tokens, most))
     return f"hopper_linear_{types}_{round_up(wanted, 16)}", wanted
 

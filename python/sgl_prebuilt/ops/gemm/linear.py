@@ -106,8 +106,12 @@ def _check(call: _Call) -> None:
             f"weight must have from 1 to {_MAX_SIZE} columns and at most that many rows, "
             f"got {[rows, width]}"
         )
-    if rows != outputs * (2 if call.gated else 1):
-        each = "a gate and an up row" if call.gated else "a row"
+    check_rows(rows, outputs, call.gated)
+
+
+def check_rows(rows: int, outputs: int, gated: bool) -> None:
+    if rows != outputs * (2 if gated else 1):
+        each = "a gate and an up row" if gated else "a row"
         raise ValueError(
             f"weight must have {each} for each of the {outputs} columns of out, got {rows}"
         )
@@ -126,17 +130,20 @@ def _plan(planner: Planner, call: _Call) -> Plan:
         scale=call.scale,
         constant_weight=call.constant_weight,
     )
-    (tokens, width), dtype = call.input.shape, call.input.dtype
-    aligned = call.input.alignment == call.weight.alignment == 16 and width % 8 == 0
+    return plan_product(planner, product, call.fp8_inputs and call.weight_scale is not None)
+
+
+def plan_product(planner: Planner, product: DenseProduct, fp8_inputs: bool = False) -> Plan:
+    (tokens, width), dtype, gains = product.input.shape, product.input.dtype, product.gains
+    aligned = product.input.alignment == product.weight.alignment == 16 and width % 8 == 0
     shape = "vector" if aligned and dtype.itemsize == 2 else "general"
     before: Plan = ()
-    if call.gains and shape == "vector" and dtype is torch.bfloat16 and call.gains.alignment == 16:
+    if gains and shape == "vector" and dtype is torch.bfloat16 and gains.alignment == 16:
         shape = "norm"
     else:
         before, product = with_separate_norm(planner, product)
-    wants_fp8 = call.fp8_inputs and call.weight_scale and tokens > _MOST_WIDENED
-    if wants_fp8 and suits_hopper_linear(planner, product):
-        rounding, input, scales = plan_rounding(planner, product.input, product.gains, call.eps)
+    if fp8_inputs and tokens > _MOST_WIDENED and suits_hopper_linear(planner, product):
+        rounding, input, scales = plan_rounding(planner, product.input, product.gains, product.eps)
         before += rounding
         product = product._replace(input=input, input_scales=scales, gains=None)
     return before + (plan_on_hopper(planner, product) or _plan_portable(planner, product, shape))

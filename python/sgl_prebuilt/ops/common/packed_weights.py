@@ -1,0 +1,159 @@
+"""Weights of four bits, in the layout that the kernels read. packed_weights.cuh describes it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sgl_prebuilt.ops.common.rows import ceil_div, round_up
+from sgl_prebuilt.runtime.contract import Spec
+from sgl_prebuilt.runtime.op import Operand
+
+#: A row is padded to whole blocks of columns, and a group has whole words of them.
+BLOCK_COLUMNS, WORD_COLUMNS = 128, 32
+_MAX_SIZE = 2**20  # the kernels divide by the group size in 32 bits
+_MXFP4_GROUP = 32
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+class PackedWeight(NamedTuple):
+    """A matrix, or a stack of them, from `pack_int4` or `pack_mxfp4`. Give an op `*weight`.
+
+    The layout may change in any release, so pack weights when you load them, and do not store this.
+    """
+
+    #: uint8 `[..., rows, padded width / 2]`.
+    values: Operand
+    #: `[..., groups, rows]`, of the inputs' type.
+    scales: Operand
+    zeros: Operand | None
+    group_size: int
+    is_mxfp4: bool
+
+    def dequantise(self, width: int) -> Tensor:
+        """`[..., rows, width]`, rounded to the scales' type just as the kernels round it."""
+        nibbles = torch.stack([self.values & 15, self.values >> 4], -1).flatten(-2)
+        blocks = nibbles.unflatten(-1, (-1, 4, 4, 2, 4))  # lane, word, half, pair
+        codes = blocks.movedim((-3, -1, -4, -2), (-4, -3, -2, -1)).flatten(-5)[..., :width]
+
+        def by_column(by_group: Tensor) -> Tensor:
+            return by_group.mT.float().repeat_interleave(self.group_size, -1)[..., :width]
+
+        if self.is_mxfp4:
+            table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)
+            numbers = table[codes.int()]
+        else:
+            numbers = codes.float() - (8 if self.zeros is None else by_column(self.zeros))
+        return (numbers * by_column(self.scales)).to(self.scales.dtype)
+
+
+def pack_int4(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *, group_size: int
+) -> PackedWeight:
+    """For the matrix `(codes - zeros) * scales`, where each `group_size` columns share a scale.
+
+    `codes` is `[..., rows, width]`, with integers from 0 to 15. `scales` and `zeros` are `[...,
+    rows, groups]`; the last group may be shorter. The scales have the type of the inputs to come.
+    Zero points are integers from 0 to 16, and are all 8 if there are none. `group_size` must be a
+    multiple of 32.
+    """
+    _check_group_size("group_size", group_size)
+    _check_integers("codes", codes, 15)
+    wanted = [*codes.shape[:-1], ceil_div(codes.shape[-1], group_size)]
+    for name, given in (("scales", scales), ("zeros", zeros)):
+        if given is not None and list(given.shape) != wanted:
+            raise ValueError(f"{name} must have shape {wanted}, got {list(given.shape)}")
+    if not scales.is_floating_point():
+        raise TypeError(f"scales must hold floats, got {scales.dtype}")
+    if zeros is not None:
+        _check_integers("zeros", zeros, 16)
+        zeros = zeros.to(scales.dtype).mT.contiguous()
+    return PackedWeight(_packed(codes), scales.mT.contiguous(), zeros, group_size, False)
+
+
+def pack_mxfp4(blocks: Tensor, exponents: Tensor, dtype: torch.dtype) -> PackedWeight:
+    """For an MXFP4 matrix, and inputs of the type `dtype`.
+
+    `blocks` is uint8 `[..., rows, width / 2]`, with the even column in a byte's lower half.
+    `exponents` is uint8 `[..., rows, width / 32]`, and each scales 32 columns by `2 ** (it - 127)`.
+    """
+    _check_integers("blocks", blocks, 255)
+    _check_integers("exponents", exponents, 254)  # 255 stands for NaN
+    if [*exponents.shape[:-1], exponents.shape[-1] * _MXFP4_GROUP // 2] != list(blocks.shape):
+        raise ValueError(
+            f"exponents must have one for each 16 bytes of blocks, {list(blocks.shape)}, "
+            f"got {list(exponents.shape)}"
+        )
+    scales = torch.exp2(exponents.float() - 127).to(dtype)
+    if not (scales * _E2M1[-1]).isfinite().all():
+        raise ValueError(f"exponents of up to {int(exponents.max())} are too large for {dtype}")
+    codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)
+    return PackedWeight(_packed(codes), scales.mT.contiguous(), None, _MXFP4_GROUP, True)
+
+
+def _packed(codes: Tensor) -> Tensor:
+    padded = functional.pad(codes.to(torch.uint8), (0, -codes.shape[-1] % BLOCK_COLUMNS))
+    blocks = padded.unflatten(-1, (-1, 4, 4, 4, 2))  # word, pair, lane, half
+    nibbles = blocks.movedim((-2, -4, -1, -3), (-4, -3, -2, -1)).flatten(-5)
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
+def _check_integers(name: str, values: Tensor, most: int) -> None:
+    if values.is_floating_point() or values.dim() < 2:
+        raise TypeError(
+            f"{name} must be a matrix of integers, got {values.dtype} {list(values.shape)}"
+        )
+    if values.numel() and not 0 <= int(values.min()) <= int(values.max()) <= most:
+        raise ValueError(
+            f"{name} must be from 0 to {most}, got {int(values.min())} to {int(values.max())}"
+        )
+
+
+def _check_group_size(name: str, size: int) -> None:
+    if not 0 < size <= _MAX_SIZE or size % WORD_COLUMNS:
+        raise ValueError(
+            f"{name} must be a multiple of {WORD_COLUMNS}, at most {_MAX_SIZE}, got {size}"
+        )
+
+
+def packed_specs(name: str, like: str, rows: str, stack: str = "") -> dict[str, Spec]:
+    """The contract of a weight's tensors. The scales have the type of the argument `like`."""
+    by_group = Spec(like, f"{stack} {name}_groups {rows}")
+    values = Spec((torch.uint8,), f"{stack} {rows} {name}_bytes")
+    return {name: values, f"{name}_scales": by_group, f"{name}_zeros": by_group}
+
+
+def check_packed(name: str, weight: PackedWeight, width: int) -> None:
+    """`weight` has layouts, and must have been packed from `width` columns."""
+    values, scales, zeros, group_size, is_mxfp4 = weight
+    _check_group_size(f"the group size of {name}", group_size)
+    if not 0 < width <= _MAX_SIZE or values.shape[-2] > _MAX_SIZE:
+        raise ValueError(
+            f"{name} must have from 1 to {_MAX_SIZE} columns and at most that many rows, "
+            f"got {[values.shape[-2], width]}"
+        )
+    wanted = round_up(width, BLOCK_COLUMNS) // 2, ceil_div(width, group_size)
+    if (given := (values.shape[-1], scales.shape[-2])) != wanted:
+        raise ValueError(
+            f"for {width} columns, a row of {name} must have {wanted[0]} bytes and {wanted[1]} "
+            f"scales, got {given[0]} and {given[1]}"
+        )
+    if zeros and (is_mxfp4 or zeros.strides != scales.strides):
+        raise ValueError(f"the zero points of {name} must be for int4, and laid out as its scales")
+
+
+def group_arguments(weight: PackedWeight | None) -> dict[str, Any]:
+    """What a kernel makes its Groups of. None is for a kernel whose weights are not packed."""
+    if weight and weight.values.alignment != 16:
+        raise ValueError("the rows of packed weights must be aligned to 16 bytes")
+    words = weight.group_size // WORD_COLUMNS if weight else 1
+    return {
+        "group_scales": weight and weight.scales,
+        "group_zeros": weight and weight.zeros,
+        "group_stride": weight.scales.strides[-2] if weight else 0,
+        # 2 * word * group_inverse >> 32 is word // words.
+        "group_inverse": ceil_div(2**31, words),
+        "is_by_word": words % (BLOCK_COLUMNS // WORD_COLUMNS) != 0,
+        "is_mxfp4": bool(weight and weight.is_mxfp4),
+    }
