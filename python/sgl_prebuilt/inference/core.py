@@ -11,7 +11,11 @@ from sgl_prebuilt.inference.checkpoint.config import read_config, read_generatio
 from sgl_prebuilt.inference.checkpoint.files import locate
 from sgl_prebuilt.inference.checkpoint.generation_config import check_generation_settings
 from sgl_prebuilt.inference.execution.loading import Loader
-from sgl_prebuilt.inference.execution.placement import choose_device, choose_dtype, choose_fp8
+from sgl_prebuilt.inference.execution.placement import (
+    choose_device,
+    choose_dtype,
+    choose_quantization,
+)
 from sgl_prebuilt.inference.execution.prefill_policy import resolve_prefill
 from sgl_prebuilt.inference.execution.runner import Runner, StepResults
 from sgl_prebuilt.inference.memory import allocating
@@ -76,8 +80,8 @@ class Core:
         config = read_config(folder)
         check_generation_settings(read_generation_settings(folder))
         self.dtype = choose_dtype(options.dtype, config.saved_dtype, self.device)
-        fp8 = choose_fp8(options.quantization, config.fp8, self.device)
-        self.quantization = "fp8" if fp8 else None
+        scheme = choose_quantization(options.quantization, config.quantization, self.device)
+        self.quantization = scheme.name if scheme else None
         self.prefill_policy = resolve_prefill(
             prefill_graph=options.prefill_graph,
             attention_backend=options.attention_backend,
@@ -91,7 +95,7 @@ class Core:
         self.intake = Intake(folder, config, options.context_length, self.dtype, self.device)
         context_length, page_size = self.intake.context_length, options.page_size
 
-        loader = Loader(config, self.dtype, self.device, engine_count, fp8)
+        loader = Loader(config, self.dtype, self.device, engine_count, scheme)
         model = loader.model(folder if has_weights else None, context_length)
         if (tokens := options.max_total_tokens) is None:
             usable = options.max_running_requests * (context_length + page_size)

@@ -104,7 +104,9 @@ class Server:
             "has_image_understanding": intake.takes_images,
             "context_length": intake.context_length,
             "dtype": str(dtype).removeprefix("torch."),
-            "quantization": "fp8" if config.fp8 else settings.engine["quantization"],
+            "quantization": (
+                config.quantization.name if config.quantization else settings.engine["quantization"]
+            ),
         }
         self._http = _Uvicorn(
             uvicorn.Config(

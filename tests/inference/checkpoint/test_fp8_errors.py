@@ -6,7 +6,7 @@ import torch
 import sgl_prebuilt as sp
 from sgl_prebuilt.inference.checkpoint.config import read_config
 from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config
-from sgl_prebuilt.inference.execution.placement import choose_fp8
+from sgl_prebuilt.inference.execution.placement import choose_quantization
 from support import fp8_checkpoints as saved
 from support.checkpoints import edit_json
 from support.targets import skip_unless_built_for
@@ -114,12 +114,12 @@ def test_another_scheme_in_modelopts_own_file(settings, message, folder):
 )
 def test_modelopts_settings_in_config_json(config, folder):
     edit_json(folder / "config.json", quantization_config=config)
-    assert read_config(folder).fp8 == Fp8Config()
+    assert read_config(folder).quantization == Fp8Config()
 
 
 def test_modelopts_file_may_say_that_nothing_is_quantised(folder):
     saved.state_modelopt(folder, quant_algo=None, kv_cache_quant_algo=None)
-    assert read_config(folder).fp8 is None
+    assert read_config(folder).quantization is None
 
 
 def test_another_quantization_argument(original):
@@ -133,4 +133,4 @@ def test_a_gpu_without_fp8_instructions_is_refused_by_name(driver):
     driver.capabilities = [80]
     for asked in (("fp8", None), (None, Fp8Config())):
         with pytest.raises(sp.UnsupportedError, match="sm_80 code, which has no FP8 instructions"):
-            choose_fp8(*asked, torch.device("cuda", 0))
+            choose_quantization(*asked, torch.device("cuda", 0))

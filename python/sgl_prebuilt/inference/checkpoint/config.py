@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields, read_settings
-from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config, read_quantization
+from sgl_prebuilt.inference.checkpoint.quantization import Quantization, read_quantization
 from sgl_prebuilt.inference.checkpoint.rope import Rope, read_rope
 from sgl_prebuilt.ops.attention.paged_cache import MAX_HEAD_DIM
 from sgl_prebuilt.ops.moe.moe_alignment import MAX_EXPERTS
@@ -77,7 +77,7 @@ class ModelConfig:
     saved_dtype: str
     #: The token that stands for an image feature, in a model that takes images.
     image_token: int | None
-    fp8: Fp8Config | None
+    quantization: Quantization | None
 
     @property
     def attention_weights(self) -> int:
@@ -157,7 +157,7 @@ def read_config(folder: Path) -> ModelConfig:
         eos_ids=frozenset(i for s in (whole, config, generation) for i in s.ids("eos_token_id")),
         saved_dtype=str(config.fields.get("dtype", config.fields.get("torch_dtype", ""))),
         image_token=image_token,
-        fp8=read_quantization(folder, whole, config),
+        quantization=read_quantization(folder, whole, config),
     )
 
 

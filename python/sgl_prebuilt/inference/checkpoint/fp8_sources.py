@@ -25,6 +25,7 @@ Parts = dict[str, tuple[int, ...]]
 _SCALE = re.compile(r"(.*(?:\.weight|experts\.(?:gate_up|down)_proj))_scale(?:_inv)?")
 #: Inputs get scales of their own as they come, and the KV cache is not quantised.
 _UNUSED = re.compile(r".*[._](?:input|activation|output|q|k|v|kv|prob)_scale")
+_WRAPPERS = re.compile(r"^((text_|language_)?model\.)+")
 
 
 class Fp8Source:
@@ -125,7 +126,8 @@ class Fp8Checkpoint(Fp8Source):
 
 
 def own_name(saved_name: str) -> str:
-    return saved_name.removeprefix("model.").removeprefix("text_model.")
+    """Without the prefixes of the classes that wrap the decoder."""
+    return _WRAPPERS.sub("", saved_name)
 
 
 def _with_dimensions(scales: Tensor, count: int) -> Tensor:

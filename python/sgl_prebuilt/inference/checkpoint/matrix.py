@@ -1,14 +1,16 @@
 """A weight matrix, or a stack of them, that owns its format and its scales."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from sgl_prebuilt.ops import sgl_per_token_quant_fp8
 from sgl_prebuilt.ops.common.fp8_scales import BLOCK, dequantise
+from sgl_prebuilt.ops.common.packed_weights import PackedWeight
 from sgl_prebuilt.ops.common.rows import ceil_div
 
 #: What each scale of an FP8 matrix is for. A whole matrix's scale is repeated for its rows.
@@ -19,30 +21,54 @@ def scales_shape(form: Form, rows: int, width: int) -> tuple[int, int]:
     return (rows, 1) if form == "row" else (ceil_div(rows, BLOCK), ceil_div(width, BLOCK))
 
 
+def gates_first(rows: Tensor, dim: int) -> Tensor:
+    """For gate and up rows that alternate along `dim`, which is not negative."""
+    return rows.unflatten(dim, (-1, 2)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+
+
 @dataclass(frozen=True)
 class Matrix:
+    #: For a matrix of four bits, these are the bytes of `packed`.
     values: Tensor
     #: Only an FP8 matrix has them.
     scales: Tensor | None = None
     #: Whether a product with many tokens may round them to FP8 too.
     quantises_inputs: bool = False
+    #: Only a matrix of four bits has these: its tensors, and its width without their padding.
+    packed: PackedWeight | None = None
+    packed_width: int = 0
+    #: For each column of `packed`, the input that it multiplies, if the columns were sorted.
+    order: Tensor | None = None
+    #: Whether the checkpoint's gate and up rows alternate, in this stack of experts.
+    is_saved_interleaved: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *others, width = self.values.shape
+        return (*others, self.packed_width or width)
 
     def expert(self, index: int) -> "Matrix":
+        if self.packed:
+            return self._packed_part(index, index)
         scales = None if self.scales is None else self.scales[index]
         return replace(self, values=self.values[index], scales=scales)
 
     def split(self, rows: list[int]) -> list["Matrix"]:
         """A block that two parts share is among the scales of both."""
+        spans = list(pairwise([0, *accumulate(rows)]))
+        if self.packed:
+            return [self._packed_part(slice(*span), (..., slice(*span))) for span in spans]
         parts = self.values.split(rows)
         if self.scales is None:
             return [Matrix(part) for part in parts]
         height = BLOCK if len(self.scales) < len(self.values) else 1
-        spans = pairwise([0, *accumulate(rows)])
         scales = [self.scales[start // height : ceil_div(end, height)] for start, end in spans]
         return [Matrix(*pair) for pair in zip(parts, scales, strict=True)]
 
     def fill(self, values: Tensor, scales: Tensor | None = None) -> None:
         """Converts, whichever of the two is FP8. `scales` has as many dimensions as `values`."""
+        if self.is_saved_interleaved:
+            values = gates_first(values, 1)
         if self.scales is None:
             self.values.copy_(values if scales is None else dequantise(values, scales))
         elif scales is None:
@@ -53,10 +79,32 @@ class Matrix:
             self.values.copy_(values)
             self.scales.copy_(scales)
 
+    def fill_packed(self, source: PackedWeight) -> None:
+        """A source without zero points has them all at 8."""
+        assert self.packed
+        self.packed.values.copy_(source.values)
+        self.packed.scales.copy_(source.scales)
+        if self.packed.zeros is not None:
+            self.packed.zeros[...] = 8 if source.zeros is None else source.zeros
+
     def randomise(self, mean: float, deviation: float, generator: torch.Generator) -> None:
-        if self.scales is None:
+        if self.packed:
+            self.values.random_(256, generator=generator)
+            # Random codes have a deviation of about 3 in MXFP4, and of 4.6 as integers.
+            self.packed.scales.fill_(2.0 ** round(math.log2(deviation / 4)))
+            if self.packed.zeros is not None:
+                self.packed.zeros.random_(7, 9, generator=generator)
+        elif self.scales is None:
             self.values.normal_(mean, deviation, generator=generator)
         else:
             values = torch.empty_like(self.values, dtype=torch.bfloat16)
             self.values.copy_(values.normal_(0, 64, generator=generator).clamp_(-448, 448))
             self.scales.fill_(deviation / 64)
+
+    def _packed_part(self, of_values: Any, of_groups: Any) -> "Matrix":
+        """Takes two indices, since the scales and zero points have their rows last."""
+        assert self.packed
+        values, scales, zeros, *form = self.packed
+        zeros = None if zeros is None else zeros[of_groups]
+        part = PackedWeight._make([values[of_values], scales[of_groups], zeros, *form])
+        return replace(self, values=part.values, packed=part)

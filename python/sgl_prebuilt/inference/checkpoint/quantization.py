@@ -1,11 +1,13 @@
-"""Reads how a checkpoint is quantised, and refuses every scheme but FP8 e4m3."""
+"""Reads how a checkpoint is quantised, and refuses by name every scheme that cannot run."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields, read_settings
 from sgl_prebuilt.ops.common.fp8_scales import BLOCK
 
+_METHODS = ["fp8", "compressed-tensors", "modelopt", "mxfp4"]
 _PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"]
 
 
@@ -13,10 +15,20 @@ _PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"]
 class Fp8Config:
     """Which matrices are FP8 is not here: the checkpoint's tensors say that."""
 
+    name: ClassVar[str] = "fp8"
     by_block: bool = False
     #: False for a scheme that quantises only the weights.
     quantises_inputs: bool = True
 
+
+@dataclass(frozen=True)
+class Mxfp4Config:
+    """gpt-oss's scheme, which is for its experts alone."""
+
+    name: ClassVar[str] = "mxfp4"
+
+
+Quantization = Fp8Config | Mxfp4Config
 
 #: By `quant_algo`, which some releases of ModelOpt write in lower case.
 _MODELOPT = {
@@ -26,7 +38,7 @@ _MODELOPT = {
 }
 
 
-def read_quantization(folder: Path, *configs: JsonFields) -> Fp8Config | None:
+def read_quantization(folder: Path, *configs: JsonFields) -> Quantization | None:
     """From the first of `configs` that has a scheme, or else from ModelOpt's own file."""
     for config in configs:
         # Early releases of compressed-tensors wrote the second key.
@@ -37,9 +49,11 @@ def read_quantization(folder: Path, *configs: JsonFields) -> Fp8Config | None:
     return _modelopt(own) if own.fields.keys() & {"quant_algo", "kv_cache_quant_algo"} else None
 
 
-def _any_method(settings: JsonFields) -> Fp8Config:
+def _any_method(settings: JsonFields) -> Quantization:
     implied = "modelopt" if settings.fields.keys() & {"quant_algo", "quantization"} else None
-    method = settings.choice("quant_method", ["fp8", "compressed-tensors", "modelopt"], implied)
+    method = settings.choice("quant_method", _METHODS, implied)
+    if method == "mxfp4":
+        return Mxfp4Config()
     if method == "modelopt":
         return _modelopt(_unwrap(settings))
     if method == "compressed-tensors":

@@ -1,5 +1,6 @@
 """Fills a model's tensors from a checkpoint, which must supply each of them and nothing else."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -7,22 +8,30 @@ from torch import Tensor
 
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.files import read_tensors
+from sgl_prebuilt.inference.checkpoint.four_bit_sources import Filler, FourBitSource
 from sgl_prebuilt.inference.checkpoint.fp8_sources import Fp8Source, Parts, own_name
 from sgl_prebuilt.inference.checkpoint.matrix import Matrix, scales_shape
 from sgl_prebuilt.ops.common.fp8_scales import FP8
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+#: SmolVLM's, which transformers loads; and Gemma 3's, which nothing runs.
 _VISION = ("vision_model.", "connector.")
+_UNUSED_VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 class Weights:
     """Allocates the model's tensors, and maps the checkpoint's tensor names to them."""
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, fp8: Fp8Source | None = None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        source: Fp8Source | FourBitSource | None = None,
     ) -> None:
-        self._dtype, self._device, self._fp8 = dtype, device, fp8
+        self._dtype, self._device = dtype, device
+        self._fp8 = source if isinstance(source, Fp8Source) else None
+        self._four_bit = source if isinstance(source, FourBitSource) else None
         #: Where each of the checkpoint's tensors goes. Vectors are here too.
         self.matrices: dict[str, Matrix] = {}
         self._aliases: dict[str, tuple[Matrix, list[str]]] = {}
@@ -31,13 +40,25 @@ class Weights:
         """Accepts the one tensor `name` in place of the tensors `instead_of`."""
         self._aliases[name] = destination, instead_of
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        """One that is never kept in FP8."""
-        self.matrices[name] = Matrix(self._empty(shape))
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """One that is never kept quantised. It has the model's dtype, unless it is given one."""
+        self.matrices[name] = Matrix(self._empty(shape, dtype))
         return self.matrices[name].values
 
-    def matrix(self, shape: tuple[int, ...], parts: Parts, stacked: Parts | None = None) -> Matrix:
-        """Allocates a matrix in the format that suits the tensors that will fill it."""
+    def matrix(
+        self,
+        shape: tuple[int, ...],
+        parts: Parts,
+        stacked: Parts | None = None,
+        partner: Parts | None = None,
+    ) -> Matrix:
+        """Allocates a matrix in the format that suits the tensors that will fill it.
+
+        Any one of `stacked` may be saved in place of `parts`. `partner` has the parts of the other
+        matrix of a layer's experts: either both have four bits, or neither has.
+        """
+        if self._four_bit and (packing := self._four_bit.packing_of(parts, partner)):
+            return packing.allocate(shape, self._dtype, self._device)
         form = self._fp8.form_of(parts, stacked) if self._fp8 else None
         if not (self._fp8 and form):
             return Matrix(self._empty(shape))
@@ -71,14 +92,8 @@ class Weights:
         """Returns the output projection, which may be the embedding itself."""
         missing, fp8 = dict(self.matrices), self._fp8
         embedding, head = missing[_EMBEDDING].values, None
-        for saved_name, tensor in read_tensors(folder):
+        for saved_name, saved in self._read(folder, has_vision):
             name = own_name(saved_name)
-            if name.endswith("rotary_emb.inv_freq") or (fp8 and fp8.is_extra(name, tensor)):
-                continue
-            if has_vision and name.startswith(_VISION):
-                if tensor.dtype is FP8:
-                    raise CheckpointError(f"{folder}: the vision tower ({name}) cannot be FP8")
-                continue
             if name == _HEAD:
                 head = torch.empty_like(embedding)
                 destination = Matrix(head)
@@ -93,17 +108,10 @@ class Weights:
                     f"{folder}: the tensor {saved_name} is repeated, or has no place in the model "
                     "that config.json describes"
                 )
-            shape, scales = destination.values.shape, fp8.take_scales(name, tensor) if fp8 else None
-            if scales is None and tensor.dtype is FP8:
-                raise CheckpointError(
-                    f"{folder}: {saved_name} is FP8, but config.json has no quantization_config"
-                )
-            if tensor.shape != shape or (scales is None and tensor.dtype not in _FLOATS):
-                raise CheckpointError(
-                    f"{folder}: {saved_name} is {tensor.dtype} {list(tensor.shape)}, but "
-                    f"config.json calls for floats of shape {list(shape)}"
-                )
-            destination.fill(tensor, scales)
+            if isinstance(saved, Tensor):
+                self._fill(destination, saved, folder, saved_name)
+            else:
+                saved(destination)
 
         # A tied checkpoint may hold either name, or both; if they differ, it was not really tied.
         if tied and head is not None and missing.pop(_EMBEDDING, None) is not None:
@@ -117,6 +125,39 @@ class Weights:
         if fp8:
             fp8.check_all_taken()
         return head
+
+    def _read(self, folder: Path, has_vision: bool) -> Iterator[tuple[str, Tensor | Filler]]:
+        """The decoder's weights, by their saved names."""
+        tensors = self._decoder_tensors(folder, has_vision)
+        return self._four_bit.gather(tensors, self.matrices) if self._four_bit else tensors
+
+    def _decoder_tensors(self, folder: Path, has_vision: bool) -> Iterator[tuple[str, Tensor]]:
+        for saved_name, tensor in read_tensors(folder):
+            name, fp8 = own_name(saved_name), self._fp8
+            if name.endswith("rotary_emb.inv_freq") or (fp8 and fp8.is_extra(name, tensor)):
+                continue
+            if not (has_vision and name.startswith(_UNUSED_VISION + _VISION)):
+                yield saved_name, tensor
+            elif name.startswith(_VISION) and tensor.dtype in (FP8, torch.int32):
+                kind = "FP8" if tensor.dtype is FP8 else "quantised"
+                raise CheckpointError(f"{folder}: the vision tower ({name}) cannot be {kind}")
+
+    def _fill(self, destination: Matrix, tensor: Tensor, folder: Path, saved_name: str) -> None:
+        scales = self._fp8.take_scales(own_name(saved_name), tensor) if self._fp8 else None
+        if scales is None and tensor.dtype is FP8:
+            raise CheckpointError(
+                f"{folder}: {saved_name} is FP8, but config.json has no quantization_config for FP8"
+            )
+        if destination.packed:
+            raise CheckpointError(
+                f"{folder}: {saved_name} is not quantised, but this matrix must have four bits"
+            )
+        if tensor.shape != destination.shape or (scales is None and tensor.dtype not in _FLOATS):
+            raise CheckpointError(
+                f"{folder}: {saved_name} is {tensor.dtype} {list(tensor.shape)}, but "
+                f"config.json calls for floats of shape {list(destination.shape)}"
+            )
+        destination.fill(tensor, scales)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self._dtype, device=self._device)

@@ -5,8 +5,11 @@ from pathlib import Path
 import torch
 
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig
+from sgl_prebuilt.inference.checkpoint.experts import check_expert_format
+from sgl_prebuilt.inference.checkpoint.four_bit_sources import FourBitSource
 from sgl_prebuilt.inference.checkpoint.fp8_sources import Fp8Checkpoint, Fp8Source
-from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config
+from sgl_prebuilt.inference.checkpoint.mxfp4_sources import GROUP_SIZE, Mxfp4Source
+from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config, Mxfp4Config, Quantization
 from sgl_prebuilt.inference.checkpoint.weights import Weights
 from sgl_prebuilt.inference.memory import allocating, cache_budget, total_memory
 from sgl_prebuilt.inference.model.decoder import KvCache, Model
@@ -20,24 +23,23 @@ class Loader:
         dtype: torch.dtype,
         device: torch.device,
         engine_count: int,
-        fp8: Fp8Config | None,
+        quantization: Quantization | None,
     ) -> None:
         """The device's memory is divided equally among `engine_count` models."""
+        check_expert_format(config)
         self._config, self._dtype, self._device = config, dtype, device
-        self._engine_count, self._fp8 = engine_count, fp8
-        in_fp8 = config.matrix_weights - config.vocabulary_weights if fp8 else 0
-        self._weight_bytes = in_fp8 + (config.matrix_weights - in_fp8) * dtype.itemsize
+        self._engine_count, self._quantization = engine_count, quantization
+        self._weight_bytes = weight_bytes(config, dtype, quantization)
         self._room = total_memory(device) // engine_count
 
     def model(self, folder: Path | None, context_length: int) -> Model:
         """With no folder, the weights are random."""
-        kind = "FP8" if self._fp8 else str(self._dtype).removeprefix("torch.")
+        kind = str(self._dtype).removeprefix("torch.")
+        if self._quantization:
+            kind = "FP8" if isinstance(self._quantization, Fp8Config) else "four bits"
         what = f"the model's weights in {kind}"
         advice = f"use {'bfloat16, or ' if self._dtype.itemsize > 2 else ''}a smaller model"
-        source = Fp8Source(self._fp8) if self._fp8 else None
-        if folder and self._config.fp8:
-            source = Fp8Checkpoint(self._config.fp8, folder)
-        weights = Weights(self._dtype, self._device, source)
+        weights = Weights(self._dtype, self._device, self._source(folder))
         with allocating(what, advice, self._device, self._weight_bytes, self._room):
             return Model(self._config, weights, folder, context_length)
 
@@ -51,3 +53,22 @@ class Loader:
         advice = "lower max_total_tokens (--max-total-tokens)"
         with allocating(what, advice, self._device, size, self._room - self._weight_bytes):
             return allocate_cache(self._config, pages, page_size, self._dtype, self._device)
+
+    def _source(self, folder: Path | None) -> Fp8Source | FourBitSource | None:
+        scheme = self._quantization
+        if isinstance(scheme, Mxfp4Config):
+            return Mxfp4Source(folder)
+        if scheme and folder and self._config.quantization:
+            return Fp8Checkpoint(scheme, folder)
+        return Fp8Source(scheme) if scheme else None
+
+
+def weight_bytes(config: ModelConfig, dtype: torch.dtype, scheme: Quantization | None) -> int:
+    """An estimate, for a model in which all that the scheme can quantise is quantised."""
+    quantised, each = config.matrix_weights - config.vocabulary_weights, float(dtype.itemsize)
+    if isinstance(scheme, Fp8Config):
+        each = 1
+    elif isinstance(scheme, Mxfp4Config) and (moe := config.moe):
+        quantised = len(moe.layers) * moe.experts * 3 * moe.intermediate * config.hidden
+        each = 0.5 + dtype.itemsize / GROUP_SIZE
+    return int(quantised * each) + (config.matrix_weights - quantised) * dtype.itemsize

@@ -3,7 +3,7 @@
 import torch
 
 from sgl_prebuilt.errors import DriverError, UnsupportedError
-from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config
+from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config, Quantization
 from sgl_prebuilt.runtime.device import installed_device
 
 _DTYPES = {
@@ -46,16 +46,18 @@ def choose_dtype(dtype: str | torch.dtype, saved: str, device: torch.device) -> 
     return _DTYPES[name]
 
 
-def choose_fp8(
-    quantization: str | None, saved: Fp8Config | None, device: torch.device
-) -> Fp8Config | None:
-    """A checkpoint that is FP8 already keeps its own scheme."""
-    fp8 = saved or (Fp8Config() if quantization else None)
-    if fp8 and device.type == "cuda":
+def choose_quantization(
+    asked: str | None, saved: Quantization | None, device: torch.device
+) -> Quantization | None:
+    """A checkpoint that is quantised already keeps its own scheme."""
+    if asked and saved and asked != saved.name:
+        raise ValueError(f"quantization cannot be {asked}: the checkpoint is {saved.name} already")
+    scheme = saved or (Fp8Config() if asked else None)
+    if isinstance(scheme, Fp8Config) and device.type == "cuda":
         gpu = installed_device(device.index)
         if not gpu.target.has_fp8:
             raise UnsupportedError(
                 f"FP8 weights cannot run on {gpu.gpu}: this wheel serves it with {gpu.target.name} "
                 "code, which has no FP8 instructions; use an unquantised model"
             )
-    return fp8
+    return scheme

@@ -72,7 +72,8 @@ class Experts:
         self, config: ModelConfig, moe: MoeConfig, weights: Weights, layer: str, norm: Tensor
     ) -> None:
         self.config, self.moe, self.norm = config, moe, norm
-        self.router, self.gate_up, self.down = expect_experts(weights, config, moe, layer)
+        experts = expect_experts(weights, config, moe, layer)
+        self.router, self.gate_up, self.down = experts.router, experts.gate_up, experts.down
 
     def add_to(self, x: Tensor) -> None:
         normed = ops.rmsnorm(x, self.norm, self.config.eps)
