@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sgl_prebuilt.errors import CheckpointError
@@ -87,7 +88,7 @@ def expect_experts(
 
 def _gpt_oss_experts(weights: Weights, hidden: int, moe: MoeConfig, block: str) -> ExpertWeights:
     router = weights.tensor(f"{block}.router.weight", moe.experts, hidden)
-    router_bias = weights.tensor(f"{block}.router.bias", moe.experts)
+    router_bias = weights.tensor(f"{block}.router.bias", moe.experts, dtype=torch.float32)
     first, second = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
     shapes = {
         first: (moe.experts, 2 * moe.intermediate, hidden),
