@@ -7,12 +7,12 @@
 
 namespace sglang {
 
-// Merges the warps' results for one head, its sink, and the new token's if it has a score. kLanes adjacent
-// threads share the head. Gives `write` four dimensions at a time, and returns the mass's
+// Merges the warps' results for one head, its sink, and the new token's if it has a score. kLanes
+// adjacent threads share the head. Gives `write` four dimensions at a time, and returns the mass's
 // logarithm.
 template <int kWarps, int kLanes, int kDim, typename T, typename StateOf, typename Write>
-__device__ __forceinline__ float merge_warps(StateOf state_of, int head, int head_dim,
-                                             float sink, float own_score, const T* own_value, Write write) {
+__device__ __forceinline__ float merge_warps(StateOf state_of, int head, int head_dim, float sink,
+                                             float own_score, const T* own_value, Write write) {
   float weights[kWarps], peak = fmaxf(own_score, sink);
 #pragma unroll
   for (int w = 0; w < kWarps; ++w) peak = fmaxf(peak, weights[w] = state_of(w).peak[head]);
@@ -99,7 +99,8 @@ __global__ void __maxnreg__(kRegisters)
   int first_page = first_page_of(guess, share.even_begin());
   Piece piece;
   if (!share.first(piece, kIsWide ? 0 : runs, long_share)) return;
-  bool is_guessed = !piece.first && (kIsWide || (piece.sequence == guess && piece.begin == share.even_begin()));
+  bool is_guessed =
+      !piece.first && (kIsWide || (piece.sequence == guess && piece.begin == share.even_begin()));
   while (true) {
     if (!is_guessed) first_page = first_page_of(max(piece.sequence, 0), piece.first + piece.begin);
     const int* own_pages = rows.sequences.pages_of(piece.sequence);
@@ -158,7 +159,8 @@ __global__ void __maxnreg__(kRegisters)
                          : store(part + dim, values);
       };
       const float log_mass = merge_warps<kWarps, kLanes, kDim>(
-          state_of, head, head_dim, sink_score(piece.is_first() ? sinks : nullptr, first_head + head),
+          state_of, head, head_dim,
+          sink_score(piece.is_first() ? sinks : nullptr, first_head + head),
           adds_token ? token.template own_score<kLanes>(head, head_dim) * scale : -INFINITY,
           adds_token ? token.rows[token.kValue] : nullptr, write);
       if (!piece.is_whole() && threadIdx.x == head * kLanes) {

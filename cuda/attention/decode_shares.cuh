@@ -90,7 +90,7 @@ class Share {
         for (int i = 0; i < kAtOnce; ++i) {
           const int row = first + i * kWarp;
           const Sequences& all = queries_.sequences;
-add(row < rows ? rounds_in(min(all.length_of(row), all.window)) : 0);
+          add(row < rows ? rounds_in(min(all.length_of(row), all.window)) : 0);
         }
       }
     }

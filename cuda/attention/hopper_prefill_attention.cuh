@@ -16,7 +16,8 @@ namespace sglang {
 template <typename T, typename Stages>
 __device__ __forceinline__ void attend_to_tiles(Stages& stages, int consumer,
                                                 const PrefillOutput<T>& output, int pack_heads,
-                                                int consumer_tokens, int window, float scale, const float* sinks) {
+                                                int consumer_tokens, int window, float scale,
+                                                const float* sinks) {
   constexpr int kDim = Stages::kDim, kKeys = Stages::kKeys, kConsumers = Stages::kConsumers;
   constexpr int kWholePanels = kDim / kPanelColumns;
   constexpr bool kRunsOn = Stages::kQueryStages > 1;

@@ -13,8 +13,9 @@
     static_cast<Element*>(key_cache), static_cast<Element*>(value_cache), page_stride, \
         token_stride, head_stride, pages, page_size, page_inverse, page_bits           \
   }
-#define SGLANG_SEQUENCES_PARAMETERS \
-  const int *page_table, const int *seq_lens, int64_t table_stride, int max_length, int batch, int window
+#define SGLANG_SEQUENCES_PARAMETERS                                                            \
+  const int *page_table, const int *seq_lens, int64_t table_stride, int max_length, int batch, \
+      int window
 #define SGLANG_SEQUENCES \
   Sequences { page_table, seq_lens, table_stride, max_length, batch, window }
 

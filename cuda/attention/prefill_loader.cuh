@@ -123,8 +123,8 @@ __device__ __forceinline__ void prefetch_queries(const CUtensorMap& map, int x, 
 // All four warps run this loop. Warp w looks up the keys that a consumer thread has if its number
 // is w modulo 4, so that one vote gives that thread's mask.
 //
-// TMA copies a block if its pages hold whole boxes. It cannot take a sequence's last keys, or a window's first:
-// the slots beside them may hold NaN, which a weight of zero would not remove.
+// TMA copies a block if its pages hold whole boxes. It cannot take a sequence's last keys, or a
+// window's first: the slots beside them may hold NaN, which a weight of zero would not remove.
 template <typename Stages, typename T>
 __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<T>& p) {
   constexpr int kKeys = Stages::kKeys, kPanels = Stages::kPanels;
@@ -152,8 +152,9 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
     const int begin = max(first_block, first_seen), end = uniform(min(end_block, item.run.length));
     const int* pages = p.tiling.queries.sequences.pages_of(uniform(item.run.sequence));
     auto page_in = [&](int block) {
-      return own_key < kKeys && block + own_key >= begin ? p.cache.page_of(pages, block + own_key, end)
-                                                     : -1;
+      return own_key < kKeys && block + own_key >= begin
+                 ? p.cache.page_of(pages, block + own_key, end)
+                 : -1;
     };
     // From the diagonal backwards. An item that sees nothing still gets one block, all masked.
     int block = max(end_block - kKeys, first_block), page = page_in(block);

@@ -1,22 +1,10 @@
 // Writes prefill attention's result straight from registers, so that no stage waits for it.
 #pragma once
 
+#include "../common/tensor_core.cuh"
 #include "attention_merge.cuh"
 
 namespace sglang {
-
-// Transposes the 4 x 4 words of four adjacent lanes.
-__device__ __forceinline__ uint4 transpose_in_quad(uint4 words) {
-  auto trade = [](uint32_t& low, uint32_t& high, int distance) {
-    const bool is_upper = threadIdx.x & distance;
-    const uint32_t other = __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
-    low = is_upper ? other : low;
-    high = is_upper ? high : other;
-  };
-  trade(words.x, words.y, 1), trade(words.z, words.w, 1);
-  trade(words.x, words.z, 2), trade(words.y, words.w, 2);
-  return words;
-}
 
 // `total` is a wgmma result, and `row` one of the thread's two. Whole warps make each call.
 template <typename T>

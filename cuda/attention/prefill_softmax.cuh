@@ -24,7 +24,8 @@ struct BlockKeys {
   }
 
   __device__ __forceinline__ bool all_visible_to(int first_token, int tokens) const {
-    return present == kAll && seen + first_token >= kKeys && seen + first_token + tokens - 1 <= window;
+    return present == kAll && seen + first_token >= kKeys &&
+           seen + first_token + tokens - 1 <= window;
   }
 
   __device__ __forceinline__ uint32_t visible_to(int token) const {

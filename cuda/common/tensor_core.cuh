@@ -32,6 +32,19 @@ __device__ __forceinline__ void mma_eight(float (&c)[4], uint4 upper, uint4 lowe
   mma<T>(c, upper.z, lower.z, upper.w, lower.w, b.z, b.w);
 }
 
+// Transposes the 4 x 4 words of four adjacent lanes.
+__device__ __forceinline__ uint4 transpose_in_quad(uint4 words) {
+  auto trade = [](uint32_t& low, uint32_t& high, int distance) {
+    const bool is_upper = threadIdx.x & distance;
+    const uint32_t other = __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
+    low = is_upper ? other : low;
+    high = is_upper ? high : other;
+  };
+  trade(words.x, words.y, 1), trade(words.z, words.w, 1);
+  trade(words.x, words.z, 2), trade(words.y, words.w, 2);
+  return words;
+}
+
 // Loads 8 or 16 bytes of weights that will not be read again, or gives zeros unless `wanted`. The
 // L2 cache fetches the kFetched bytes around them.
 template <int kBytes, int kFetched = 128>

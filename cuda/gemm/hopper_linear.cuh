@@ -25,7 +25,8 @@ __device__ __forceinline__ Vec<float, 2> add_parts(Part part_from) {
 
 // A block takes 64 rows of weights: if gated, 32 gate rows and the matching up rows. The kSplit
 // blocks of a cluster divide the columns. Only bf16 takes `gains`, for linear.cuh's reason.
-// The inputs have the type X, and the weights W. Either may be FP8, with scales.
+// The inputs have the type X, and the weights W. Either may be FP8, with scales, and the weights
+// may be packed.
 template <typename T, typename X, typename W, int kTokens, int kSplit, int kStages,
           int kResidentBlocks, int kSharedBytes>
 __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
@@ -34,7 +35,8 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
                   int64_t residual_stride, int tokens, int outputs, int width, int gated,
                   int constant_weight, float eps, float scale, const float* weight_scales,
                   int64_t weight_row_stride, int64_t weight_group_stride, int weight_row_shift,
-                  const float* input_scales, int64_t input_scales_stride) {
+                  const float* input_scales, int64_t input_scales_stride,
+                  SGLANG_GROUP_PARAMETERS(X)) {
   using Stages = LinearStages<X, W, kTokens, kSplit, kStages>;
   Stages& stages = dynamic_shared<Stages, kSharedBytes>();
   const int rank = kSplit > 1 ? cluster_rank() : 0;
@@ -52,7 +54,9 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
       {stages, input + first_token * input_stride + first_column,
        gains ? gains + first_column : nullptr, input_stride, own_tokens, width - first_column},
       gains,
+      SGLANG_GROUPS(X),
       {first_output, first_output + (gated ? outputs : kBoxRows)},
+      outputs << gated,
       first_step,
       steps,
       width,
@@ -80,6 +84,8 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
       return WarpScales({weight_scales, weight_row_stride, weight_group_stride, weight_row_shift},
                         (warp < 2 ? loader.first_rows[0] : loader.first_rows[1]) + warp % 2 * 16,
                         outputs << gated, first_step, steps);
+    } else if constexpr (Stages::kIsPacked) {
+      return loader.groups;
     } else {
       return nullptr;
     }

@@ -3,6 +3,7 @@
 
 #include "../common/cluster.cuh"
 #include "../common/fp8.cuh"
+#include "../common/packed_weights.cuh"
 #include "../common/tensor_core.cuh"
 #include "../common/wgmma.cuh"
 
@@ -10,17 +11,27 @@ namespace sglang {
 
 constexpr int kTileRows = 64, kBoxRows = kTileRows / 2;
 
-// T is the type of the inputs, and W that of the weights.
+// The scales and the zero points of a step's packed weights, for each word of a row. If each block
+// of columns has only one, they are in the first two places.
+template <typename T>
+struct alignas(16) StepGroups {
+  T scales[8][kTileRows], zeros[8][kTileRows];
+};
+
+struct NoGroups {};
+
+// T is the type of the inputs, and W that of the weights. Packed weights are plain bytes.
 template <typename T, typename W, int kTokens, int kSplit, int kStages>
 struct LinearStages {
   // Each of these warps has stages of its own.
   static constexpr int kLoaders = kStages % 4 ? 3 : 4;
   static constexpr int kOwnPairs = ceil_div(kTokens / 2, kSplit);
   static_assert(kStages % kLoaders == 0);
-  static constexpr int kStepColumns = kPanelRowBytes / sizeof(W);
-  // FP8 weights are widened for 16-bit inputs, of which a step then has two panels.
-  static constexpr int kPanels = sizeof(T) / sizeof(W);
-  static constexpr bool kWidens = kPanels == 2;
+  static constexpr bool kIsPacked = std::is_same_v<W, uint8_t>;
+  static constexpr int kStepColumns = kPanelRowBytes / sizeof(W) << kIsPacked;
+  // Narrower weights are widened for 16-bit inputs, of which a step then has several panels.
+  static constexpr int kPanels = kStepColumns * sizeof(T) / kPanelRowBytes;
+  static constexpr bool kWidens = kPanels > 1;
 
   Panel<kTileRows> weights[kStages];
   Panel<kTokens> inputs[kStages * kPanels];
@@ -32,6 +43,7 @@ struct LinearStages {
   float loader_squares[4][kTokens];
   Ring<kStages> ring;
   Barrier normalised[kStages], gathered;
+  std::conditional_t<kIsPacked, StepGroups<T>, NoGroups> groups[kStages];
 
   // Arithmetic after a wait delays the whole model. A block with many tokens to finish has no
   // registers to spare for doing it earlier.
@@ -116,13 +128,37 @@ struct LinearLoader {
   const CUtensorMap& weight;
   InputCopier<T, kTokens> inputs;
   const T* gains;
-  int first_rows[2], first_step, steps, width;
+  Groups<T> groups;
+  int first_rows[2], rows, first_step, steps, width;
   // This warp's number among the loaders, which is negative in the other warpgroup.
   int loader;
 
   __device__ __forceinline__ bool loads() const { return loader >= 0 && loader < Stages::kLoaders; }
   __device__ __forceinline__ int column_of(int step) const {
     return (first_step + step) * Stages::kStepColumns;
+  }
+  // As the tensor map counts.
+  __device__ __forceinline__ int element_of(int step) const {
+    return column_of(step) >> Stages::kIsPacked;
+  }
+
+  // Calls visit(the place in a StepGroups, the offset, whether there is one) for a lane's share of
+  // a step's scales, which is eight rows at a time.
+  template <typename Visit>
+  __device__ __forceinline__ void each_group(int step, Visit visit) const {
+    const int lane = threadIdx.x % kWarp;
+    const int row = (lane % 8 < 4 ? first_rows[0] : first_rows[1]) + lane % 4 * 8;
+    const int places = groups.is_by_word ? 8 : 2,
+              columns = groups.is_by_word ? kPackedWord : kPackedBlock;
+#pragma unroll
+    for (int first = 0; first < 8; first += 4) {
+      const int place = first + lane / 8, column = column_of(step) + place * columns;
+      const bool exists = row < rows && column < width;
+      if (place < places) {
+        visit(place * kTileRows + lane % 8 * 8, exists ? groups.offset_of(column) + row : 0,
+              exists);
+      }
+    }
   }
 
   __device__ __forceinline__ void load_weights(int step) const {
@@ -131,7 +167,7 @@ struct LinearLoader {
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
       stream_box(stages.weights[step % kStages].rows[box * kBoxRows], barrier, weight,
-                 column_of(step), first_rows[box]);
+                 element_of(step), first_rows[box]);
     }
   }
 
@@ -140,6 +176,14 @@ struct LinearLoader {
 #pragma unroll
     for (int i = 0; i < Stages::kPanels; ++i) {
       inputs.copy(step * Stages::kPanels + i, stage * Stages::kPanels + i);
+    }
+    if constexpr (Stages::kIsPacked) {
+      auto& own = stages.groups[stage];
+      each_group(step, [&](int place, int64_t offset, bool exists) {
+        copy_async(shared_address(own.scales) + 2 * place, groups.scales + offset, exists);
+        if (!groups.zeros) return;
+        copy_async(shared_address(own.zeros) + 2 * place, groups.zeros + offset, exists);
+      });
     }
     stages.ring.filled[stage].arrive_after_copies();
   }
@@ -159,8 +203,8 @@ struct LinearLoader {
     if (loader == -4 && elect_one_lane()) {  // the first warp
 #pragma unroll 1
       for (int step = first; step < min(kStages + kAhead, steps); ++step) {
-        prefetch_box(weight, column_of(step), first_rows[0]);
-        prefetch_box(weight, column_of(step), first_rows[1]);
+        prefetch_box(weight, element_of(step), first_rows[0]);
+        prefetch_box(weight, element_of(step), first_rows[1]);
       }
     }
     __syncwarp();
@@ -171,6 +215,12 @@ struct LinearLoader {
     for_first_lap([&](int step) {
       if (elect_one_lane()) load_weights(step);
       __syncwarp();
+      if constexpr (Stages::kIsPacked) {
+        each_group(step, [&](int, int64_t offset, bool) {
+          prefetch_line(groups.scales + offset);
+          if (groups.zeros) prefetch_line(groups.zeros + offset);
+        });
+      }
     });
     if (gains && threadIdx.x < 2 * Stages::kPanels * steps) {
       prefetch_line(gains + min(column_of(0) + threadIdx.x * 32, width - 1));

@@ -2,6 +2,8 @@
 
 import torch
 
+import sgl_prebuilt as sp
+
 
 def op_samples(dtype=torch.bfloat16, rows=5, width=64):
     """Arguments by op name, on the CPU. `width` must be even."""
@@ -17,6 +19,10 @@ def op_samples(dtype=torch.bfloat16, rows=5, width=64):
 
     def caches():
         return floats(20, 16, 2, width), floats(20, 16, 2, width)
+
+    def packed(*shape):
+        scales = floats(*shape[:-1], -(-shape[-1] // 32)) / 32
+        return sp.pack_int4(torch.randint(16, shape), scales, group_size=32)
 
     index = ints(range(rows))
     routes = torch.randint(4, (rows, 2), dtype=torch.int32)
@@ -56,6 +62,7 @@ def op_samples(dtype=torch.bfloat16, rows=5, width=64):
             True,
             floats(rows, 24),
         ),
+        "fused_linear_4bit": (floats(rows, width), *packed(48, width), floats(48), floats(width)),
         "sample": (
             *(floats(rows, width), torch.ones(rows), index.long(), index),
             *(index + 9, torch.full((rows,), 0.9)),
@@ -104,6 +111,10 @@ def op_samples(dtype=torch.bfloat16, rows=5, width=64):
         "moe_sum": (floats(rows, 3, width), floats(rows, width)),
         "fused_moe": (
             *(floats(rows, width), floats(4, 32, width) / 8, floats(4, width, 16) / 4),
+            *(torch.rand(rows, 2), routes),
+        ),
+        "fused_moe_4bit": (
+            *(floats(rows, width), *packed(4, 32, width), *packed(4, width, 16)),
             *(torch.rand(rows, 2), routes),
         ),
     }

@@ -139,6 +139,8 @@ def check_packed(name: str, weight: PackedWeight, width: int) -> None:
             f"for {width} columns, a row of {name} must have {wanted[0]} bytes and {wanted[1]} "
             f"scales, got {given[0]} and {given[1]}"
         )
+    if is_mxfp4 and group_size != _MXFP4_GROUP:
+        raise ValueError(f"the group size of {name} must be {_MXFP4_GROUP}, got {group_size}")
     if zeros and (is_mxfp4 or zeros.strides != scales.strides):
         raise ValueError(f"the zero points of {name} must be for int4, and laid out as its scales")
 

@@ -17,8 +17,6 @@ from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
 
 #: With more tokens, unpacking the weights once takes less time than reading them many times.
 _MOST_PACKED_TOKENS = 128
-#: kRows of packed_linear.cuh, and the rows that a warp of unpack_weights.cuh takes.
-_TILE_ROWS, _UNPACKED_ROWS = 32, 8
 
 
 def plan_packed(planner: Planner, product: DenseProduct, weight: PackedWeight) -> Plan:
@@ -67,7 +65,7 @@ def plan_portable(
         "limit": float("inf"),
         "up_offset": 0.0,
     }
-    tiles = ceil_div(out.shape[1], _TILE_ROWS >> product.gated)
+    tiles = ceil_div(out.shape[1], kernel.constants["kRows"] >> product.gated)
     return (
         kernel.launch(
             (tiles, *blocks_in_y_and_z(token_blocks, 1, "rows of input")),
@@ -100,10 +98,7 @@ def _plan_unpacking(planner: Planner, product: DenseProduct, weight: PackedWeigh
     padded = planner.scratch(dtype, rows, round_up(width, BLOCK_COLUMNS))
     kernel = planner.variant("unpack_weights", TYPE_NAMES[dtype])
     unpacking = kernel.launch(
-        (
-            ceil_div(rows, _UNPACKED_ROWS),
-            ceil_div(width, BLOCK_COLUMNS * kernel.threads // 32),
-        ),
+        (ceil_div(rows, kernel.constants["kRows"]), ceil_div(width, 8 * kernel.threads)),
         out=padded,
         weight=weight.values,
         weight_stride=weight.values.strides[0],

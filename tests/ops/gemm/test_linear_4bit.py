@@ -1,0 +1,96 @@
+import random
+
+import pytest
+import torch
+
+import sgl_prebuilt as sp
+from support.numerics import Framed, assert_rounded, poison
+from support.packed import FORMS, random_packed
+
+
+def check(tokens, rows, width, form, dtype, device, draw, offset=0):
+    weight, exact = random_packed(rows, width, form=form, dtype=dtype, device=device)
+    x, bias, gains = (
+        torch.randn(shape, device=device).to(dtype) for shape in ((tokens, width), rows, width)
+    )
+    has_bias, normed, gated, has_residual, constant = (draw.random() < 0.5 for _ in range(5))
+    y = x.double()
+    if normed:
+        y = y * (y.square().mean(1, keepdim=True) + 1e-6).rsqrt() * gains
+    y = y @ exact.T + bias * has_bias
+    if gated:
+        gate, up = y.chunk(2, 1)
+        y = gate * gate.sigmoid() * up
+    out = Framed(poison(*y.shape, dtype=dtype, device=device), 0, 8)
+    residual = out.view.normal_() if has_residual else None
+    expected = -0.7 * y + (residual if has_residual else 0)
+    if constant and device == "cuda":
+        torch.cuda.synchronize()
+    sp.fused_linear_4bit(
+        *(Framed(x, offset, offset).view, *weight),
+        *(bias if has_bias else None, gains if normed else None, 1e-6, gated, residual, -0.7),
+        *(constant, out.view),
+    )
+    slack = 2 * torch.finfo(dtype).eps * normed + 2e-5  # the normalised input is rounded
+    assert_rounded(out.view, expected, row_slack=slack)
+    out.assert_frame_intact()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_drawn_shapes_with_any_parts_fused(form, dtype, device):
+    draw = random.Random(f"{form} {dtype}")
+    for _ in range(24 if device == "cuda" else 3):
+        tokens, width = int(200 ** draw.random()), 32 * int(150 ** draw.random())
+        rows = draw.choice((2, 16, 16)) * (32 + int(40 ** draw.random()))
+        check(tokens, rows, width, form, dtype, device, draw)
+
+
+def test_a_misaligned_input_and_an_odd_width(dtype, device):
+    check(3, 48, 256, "zeros-32", dtype, device, random.Random(0), offset=1)
+    check(3, 48, 77, "int4-128", dtype, device, random.Random(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("shape", [(28_672, 4096), (4096, 14_336), (5760, 2880)])
+def test_real_layers(shape):
+    for tokens, form in zip((1, 16, 32, 100, 1000), FORMS[1:], strict=True):
+        check(tokens, *shape, form, torch.bfloat16, "cuda", random.Random(tokens))
+
+
+@pytest.mark.parametrize("form", ["zeros-32", "mxfp4-32"])
+@pytest.mark.parametrize("tokens", [32, 160])
+def test_each_weight_is_widened_exactly(form, tokens, dtype, device):
+    weight, exact = random_packed(64, tokens, form=form, dtype=dtype, device=device)
+    assert torch.equal(weight.dequantise(tokens).double(), exact)
+    identity = torch.eye(tokens, dtype=dtype, device=device)
+    assert torch.equal(sp.fused_linear_4bit(identity, *weight).double(), exact.T)
+
+
+def test_packing_refuses_what_it_could_not_represent():
+    codes, scales = torch.zeros(4, 64, dtype=torch.int32), torch.ones(4, 2)
+    for message, given, size in (
+        ("codes must be from 0 to 15", (codes - 8, scales), 32),
+        ("zeros must be from 0 to 16", (codes, scales, scales.int() + 16), 32),
+        (r"scales must have shape \[4, 1\]", (codes, scales), 64),
+        ("multiple of 32", (codes, scales), 48),
+    ):
+        with pytest.raises(ValueError, match=message):
+            sp.pack_int4(*given, group_size=size)
+    with pytest.raises(TypeError, match="zeros must be a matrix of integers"):
+        sp.pack_int4(codes, scales, scales, group_size=32)
+    for exponent, message in ((255, "from 0 to 254"), (142, "too large for torch.float16")):
+        with pytest.raises(ValueError, match=message):
+            sp.pack_mxfp4(codes.byte(), torch.full((4, 4), exponent), torch.float16)
+
+
+def test_a_weight_must_fit_the_input():
+    weight, _ = random_packed(8, 64, form="zeros-32", dtype=torch.float32, device="cpu")
+    with pytest.raises(
+        ValueError, match="for 96 columns, a row of weight must have 64 bytes and 3"
+    ):
+        sp.fused_linear_4bit(torch.ones(1, 96), *weight)
+    with pytest.raises(TypeError, match="weight_scales"):
+        sp.fused_linear_4bit(torch.ones(1, 64).half(), *weight)
+    with pytest.raises(ValueError, match="zero points of weight must be for int4"):
+        sp.fused_linear_4bit(torch.ones(1, 64), *weight._replace(is_mxfp4=True))
