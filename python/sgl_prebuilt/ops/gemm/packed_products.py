@@ -55,7 +55,7 @@ def plan_portable(
     """`of_experts` has the kernel's arguments for a product with an expert for each block."""
     (input, values, out, bias), is_stack = product[:4], len(weight.values.shape) == 3
     kernel = planner.variant("packed_linear", f"{TYPE_NAMES[out.dtype]}_tokens{block_tokens}")
-    arguments = {
+    arguments: dict[str, Any] = {
         "sorted_ids": None,
         "expert_ids": None,
         "total": None,

@@ -148,8 +148,9 @@ def _reference(call: _Call) -> None:
     down = call.out.new_zeros((*call.ids.shape, call.out.shape[1]))
 
     def product(x: Tensor, weight: PackedWeight, bias: Tensor | None, expert: int) -> Tensor:
-        own = (None if part is None else part[expert] for part in weight[:3])
-        matrix = weight._make([*own, *weight[3:]]).dequantise(x.shape[1])
+        zeros = None if weight.zeros is None else weight.zeros[expert]
+        own = PackedWeight(weight.values[expert], weight.scales[expert], zeros, *weight[3:])
+        matrix = own.dequantise(x.shape[1])
         return x.float() @ matrix.float().T + (0 if bias is None else bias[expert].float())
 
     for expert in call.ids.unique().tolist():
