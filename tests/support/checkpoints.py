@@ -1,10 +1,13 @@
 """Small random checkpoints, saved by transformers, and what transformers makes of them."""
 
 import json
+from pathlib import Path
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from support.random_models import random_model
 
@@ -32,6 +35,19 @@ GRANITE_MOE = {
     "attention_multiplier": 0.15,
     "logits_scaling": 6.0,
 }
+GEMMA3 = {
+    "num_hidden_layers": 3,
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "query_pre_attn_scalar": 24,
+    "tie_word_embeddings": False,  # with random weights, a tied model only repeats its last token
+}
+GPT_OSS = {
+    "sliding_window": 21,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 4,
+    "swiglu_limit": 1.5,  # low enough to matter
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}\n"
     "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -41,8 +57,33 @@ BOS, EOS = 256, 257
 
 def save_tiny(folder, family="llama", *, shard_size="1GB", **settings):
     model = random_model({"model_type": family, **TINY, **settings}, torch.float32, "cpu")
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    return save_model(model, folder, max_shard_size=shard_size)
+
+
+def save_model(model, folder, **options):
+    if model.config.model_type == "gpt_oss":
+        _save_in_mxfp4(model, folder)
+    else:
+        model.save_pretrained(folder, **options)
     return folder
+
+
+@torch.no_grad()
+def _save_in_mxfp4(model, folder):
+    """Draws new experts. The oracle gets the same numbers, as transformers dequantises them."""
+    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj"):
+            experts, width, rows = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, rows, width // 32, 16), dtype=torch.uint8)
+            lowest = 125 - width.bit_length() // 2
+            scales = torch.randint(lowest, lowest + 2, blocks.shape[:3], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            parameter.copy_(convert_moe_packed_tensors(blocks, scales))
+    model.save_pretrained(folder / "dequantised")
+    model.config.save_pretrained(folder)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
 
 
 def save_byte_tokenizer(folder):
@@ -85,6 +126,8 @@ def edit_json(path, *, drop=(), **changes):
 
 
 def load_oracle(folder, dtype=torch.float32, device="cpu"):
+    if (dequantised := Path(folder, "dequantised")).exists():
+        folder = dequantised
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
 
 

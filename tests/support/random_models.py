@@ -26,6 +26,10 @@ REAL_SHAPES = {
     **{name: SHAPES[name] for name in ("llama-3.2-1b", "qwen3-0.6b")},
     "granite-3.1-1b-a400m": shape("granitemoe", 1024, 512, 24, (16, 8, 64), **_GRANITE),
     "qwen3-30b-a3b-4-layers": shape("qwen3_moe", 2048, 6144, 4, (32, 4, 128), **_A3B),
+    "gemma-3-1b-6-layers": shape("gemma3_text", 1152, 6912, 6, (4, 1, 256), sliding_window=64),
+    "gpt-oss-20b-2-layers": shape(
+        "gpt_oss", 2880, 2880, 2, (64, 8, 64), vocab_size=32_000, num_local_experts=8
+    ),
 }
 
 
@@ -46,7 +50,9 @@ def random_model(settings, dtype, device):
         if name.endswith(("mlp.gate.weight", "router.weight", "router.layer.weight")):
             gain = 2.0  # as in trained routers, a few of the chosen experts get most of the weight
         if "norm" in name:
-            parameter.normal_(gain, 0.1)
+            parameter.normal_(gain - config.model_type.startswith("gemma"), 0.1)  # Gemma adds 1
+        elif name.endswith("sinks"):
+            parameter.normal_(4, 2)  # near the highest scores, so that they take much of the weight
         elif name.endswith("bias"):
             parameter.normal_(0, 0.3)
         else:

@@ -33,4 +33,13 @@ SHAPES = {
     "qwen3-0.6b": shape(
         "qwen3", 1024, 3072, 28, (16, 8, 128), vocab_size=151_936, tie_word_embeddings=True
     ),
+    "gemma-3-12b": shape(
+        "gemma3_text", 3840, 15_360, 48, (16, 8, 256), vocab_size=262_208, sliding_window=1024
+    ),
+    "gpt-oss-20b": shape(
+        *("gpt_oss", 2880, 2880, 24, (64, 8, 64)),
+        vocab_size=201_088,
+        num_local_experts=32,
+        quantization_config={"quant_method": "mxfp4"},
+    ),
 }

@@ -19,7 +19,7 @@ from sgl_prebuilt.inference.execution.placement import (
 from sgl_prebuilt.inference.execution.prefill_policy import resolve_prefill
 from sgl_prebuilt.inference.execution.runner import Runner, StepResults
 from sgl_prebuilt.inference.memory import allocating
-from sgl_prebuilt.inference.model.attention import PREFILL_BACKENDS
+from sgl_prebuilt.inference.model.attention import PREFILL_BACKENDS, check_backend
 from sgl_prebuilt.inference.model.decoder import Model
 from sgl_prebuilt.inference.requests.intake import Intake
 from sgl_prebuilt.inference.requests.request import Request
@@ -82,6 +82,9 @@ class Core:
         self.dtype = choose_dtype(options.dtype, config.saved_dtype, self.device)
         scheme = choose_quantization(options.quantization, config.quantization, self.device)
         self.quantization = scheme.name if scheme else None
+        is_fp32_on_gpu = self.device.type == "cuda" and self.dtype is torch.float32
+        if self.quantization == "mxfp4" and is_fp32_on_gpu:
+            raise ValueError("on a GPU, MXFP4 experts need the dtype bfloat16 or float16")
         self.prefill_policy = resolve_prefill(
             prefill_graph=options.prefill_graph,
             attention_backend=options.attention_backend,
@@ -91,6 +94,7 @@ class Core:
             graphs_enabled=not options.disable_cuda_graph,
             model_allows=Model.supports_piecewise_prefill,
         )
+        check_backend(self.prefill_policy.backend, config)
         _log.info("%s", self.prefill_policy)
         self.intake = Intake(folder, config, options.context_length, self.dtype, self.device)
         context_length, page_size = self.intake.context_length, options.page_size

@@ -10,6 +10,9 @@ import sgl_prebuilt as sp
 from support.checkpoints import edit_json, greedy, save_tiny
 
 QWEN2 = {"model_type": "qwen2", "architectures": None}
+GEMMA3 = {"model_type": "gemma3_text", "architectures": None, "rope_parameters": None}
+MISTRAL = {"model_type": "mistral", "architectures": None}
+MIXED = {"layer_types": ["full_attention", "sliding_attention"]}
 LINEAR = {"type": "linear", "factor": 2}
 
 
@@ -40,10 +43,23 @@ def assert_refused(folder, message):
         ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
         ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"configuration_files": ["config.5.0.0.json"]}, "configuration_files"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),
-        ({**QWEN2, "use_sliding_window": True, "max_window_layers": 1}, "sliding-window"),
-        ({**QWEN2, "layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),
-        ({**QWEN2, "model_type": "qwen3_moe", "use_sliding_window": True}, "sliding-window"),
+        (MIXED, "LlamaForCausalLM has no sliding-window layers"),
+        ({**QWEN2, **MIXED}, "sliding_attention needs use_sliding_window"),
+        (
+            {**QWEN2, **MIXED, "model_type": "qwen3_moe", "use_sliding_window": True},
+            "all the layers",
+        ),
+        ({**MISTRAL, **MIXED, "sliding_window": None}, "needs a sliding_window"),
+        ({**MISTRAL, "sliding_window": 0}, "sliding_window = 0"),
+        ({**MISTRAL, "layer_types": ["full_attention"]}, "each of 2 layers"),
+        ({**MISTRAL, "layer_types": ["linear_attention"] * 2}, "linear_attention is neither"),
+        ({**GEMMA3, "final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
+        ({**GEMMA3, "attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0"),
+        ({**GEMMA3, "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({**GEMMA3, "hidden_activation": "relu"}, 'hidden_activation = "relu"'),
+        ({**GEMMA3, "sliding_window": None}, "sliding_window = null"),
+        ({**GEMMA3, "rope_parameters": LINEAR}, "its keys must be full_attention and sliding"),
+        ({"model_type": "gpt_oss", "architectures": None}, "MXFP4 experts.*dequantised"),
         (
             {**QWEN2, "model_type": "granitemoe", "num_local_experts": 2, "num_experts_per_tok": 3},
             "num_local_experts = 2",

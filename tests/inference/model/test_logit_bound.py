@@ -6,7 +6,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.inference.model import batch
-from support.checkpoints import GRANITE_MOE, QWEN3_MOE, TINY, greedy, load_oracle, random_prompts
+from support.checkpoints import (
+    GEMMA3,
+    GPT_OSS,
+    GRANITE_MOE,
+    QWEN3_MOE,
+    TINY,
+    greedy,
+    load_oracle,
+    random_prompts,
+    save_model,
+)
 from support.random_models import REAL_SHAPES, random_model
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly for these")
@@ -28,13 +38,16 @@ MODELS = {
         "qwen3": {"head_dim": 128},
         "qwen3_moe": {**QWEN3_MOE, "head_dim": 128},
         "granitemoe": {**GRANITE_MOE, "head_dim": 64, "intermediate_size": 64},
+        "mistral": {"head_dim": 128, "sliding_window": 21},
+        "gemma3_text": {**GEMMA3, "head_dim": 256, "query_pre_attn_scalar": 256},
+        "gpt_oss": {**GPT_OSS, "head_dim": 64, "num_attention_heads": 16, "intermediate_size": 96},
     }.items()
 }
 
 
 class Trial:
     def __init__(self, folder, settings, device, prompts=PROMPTS, forced=FORCED):
-        random_model(settings, torch.bfloat16, device).save_pretrained(folder)
+        save_model(random_model(settings, torch.bfloat16, device), folder)
         self.folder, self.device, self.prompts, self.forced = folder, device, prompts, forced
         self.sequences = random_prompts(*(a + b for a, b in zip(prompts, forced, strict=True)))
         self.exact, self.theirs = self._oracle(torch.float32), self._oracle(torch.bfloat16)
@@ -132,6 +145,18 @@ def test_planted_faults_break_the_bound(device, tmp_path, monkeypatch):
     for fault in (one_position_late, second_page_is_the_first):
         monkeypatch.setattr(batch, "rope_and_attend", fault)
         assert trial.error_ratio() > 2 * BOUND
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [{"window": 22}, {"sinks": None}])
+def test_a_wrong_window_or_dropped_sinks_break_the_bound(fault, tmp_path, monkeypatch):
+    trial, attend = Trial(tmp_path, MODELS["gpt_oss"], "cuda"), batch.rope_and_attend
+
+    def faulty(*arguments, **options):
+        attend(*arguments, **{key: fault.get(key, value) for key, value in options.items()})
+
+    monkeypatch.setattr(batch, "rope_and_attend", faulty)
+    assert trial.error_ratio() > BOUND
 
 
 def test_a_prefill_that_finishes_only_the_last_rows(device, tmp_path):

@@ -81,6 +81,30 @@ def test_where_a_llama_tokenizer_implies_a_space(folder, settings):
     assert_as_transformers(folder)
 
 
+@pytest.mark.parametrize("settings", [{}, {"legacy": True, "add_prefix_space": True}])
+def test_mistral_follows_tokenizer_json_whatever_the_class(folder, settings):
+    save_fallback_tokenizer(folder)
+    config = {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>", "chat_template": "a"}
+    (folder / CONFIG).write_text(json.dumps(config | settings))
+    write(folder, {"config.json": {"model_type": "mistral"}})
+    assert_as_transformers(folder)
+
+
+def test_a_gemma_tokenizer(folder):
+    names = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *"▁ab", "▁a"]
+    names += [f"<0x{byte:02X}>" for byte in range(256)]
+    transformers.GemmaTokenizer(
+        {name: i for i, name in enumerate(names)},
+        [("▁", "a")],
+        add_bos_token=True,
+        extra_special_tokens={"boi_token": "<x>"},
+        chat_template="{{ bos_token }}{{ boi_token }}",
+    ).save_pretrained(folder)
+    edit_json(folder / CONFIG, drop=["bos_token", "eos_token"])
+    write(folder, {"config.json": {"model_type": "gemma3_text", "rope_parameters": None}})
+    assert_as_transformers(folder)
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [

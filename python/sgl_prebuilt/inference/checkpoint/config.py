@@ -1,23 +1,19 @@
 """Reads config.json, and refuses whatever the model would otherwise get silently wrong."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sgl_prebuilt.errors import CheckpointError
+from sgl_prebuilt.inference.checkpoint.families import VISION_FAMILIES, VisionFamily, find_family
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields, read_settings
 from sgl_prebuilt.inference.checkpoint.quantization import Quantization, read_quantization
-from sgl_prebuilt.inference.checkpoint.rope import Rope, read_rope
+from sgl_prebuilt.inference.checkpoint.rope import Rope, read_ropes
+from sgl_prebuilt.inference.checkpoint.windows import read_windows, unwindowed_limit
 from sgl_prebuilt.ops.attention.paged_cache import MAX_HEAD_DIM
 from sgl_prebuilt.ops.moe.moe_alignment import MAX_EXPERTS
 
 _MAX_LAYERS = 4096
-_CLASSES = {
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "granitemoe": "GraniteMoeForCausalLM",
-}
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -29,7 +25,18 @@ _UNSUPPORTED = {
     "per_layer_config": "settings that differ by layer are not supported",
     "configuration_files": "only config.json is read",
     "transformers_weights": "the weights must be in model.safetensors or pytorch_model.bin",
+    "attn_logit_softcapping": "soft-capping is not supported",
+    "final_logit_softcapping": "soft-capping is not supported",
+    "use_bidirectional_attention": "bidirectional attention is not supported",
 }
+
+
+class Swiglu(NamedTuple):
+    """The experts' activation, as `fused_moe_4bit` takes it. The defaults are plain SiLU."""
+
+    gate_alpha: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -40,11 +47,12 @@ class MoeConfig:
     renormalize: bool
     #: The layers that have experts; the others have a dense MLP.
     layers: frozenset[int]
+    swiglu: Swiglu
 
 
 @dataclass(frozen=True)
 class Multipliers:
-    """Scale factors that Granite configures. The other families use the defaults."""
+    """Scale factors of Granite and Gemma. The other families use the defaults."""
 
     attention: float
     embedding: float = 1.0
@@ -68,13 +76,22 @@ class ModelConfig:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    #: Norms scale by `1 + weight`, and also follow attention and the MLP.
+    gemma_norms: bool
+    sinks: bool
     tied: bool
-    rope: Rope
+    #: For each layer, how many keys a query sees; None for all.
+    windows: tuple[int | None, ...]
+    #: For each layer.
+    ropes: tuple[Rope, ...]
+    context_length: int
     moe: MoeConfig | None
     multipliers: Multipliers
     eos_ids: frozenset[int]
     #: The dtype that the checkpoint says it has, such as "bfloat16"; empty if it does not say.
     saved_dtype: str
+    #: Whether the checkpoint also holds a vision tower.
+    has_vision: bool
     #: The token that stands for an image feature, in a model that takes images.
     image_token: int | None
     quantization: Quantization | None
@@ -100,9 +117,12 @@ class ModelConfig:
 
 def read_config(folder: Path) -> ModelConfig:
     whole = config = read_settings(folder / "config.json")
-    image_token = None
-    if whole.fields.get("model_type") == "idefics3":
-        config, image_token = _language_model(whole), whole.count("image_token_id", 128_257)
+    vision, image_token = VISION_FAMILIES.get(str(whole.fields.get("model_type"))), None
+    if vision:
+        config = _language_model(whole, vision)
+        image_token = vision.image_token and whole.count("image_token_id", vision.image_token)
+    family, name = find_family(config), config.fields["model_type"]
+    config = config.with_defaults(family.defaults)
     _refuse_unsupported(whole)
     _refuse_unsupported(config)
     if (folder / "adapter_config.json").exists():
@@ -110,11 +130,9 @@ def read_config(folder: Path) -> ModelConfig:
             f"{folder} has an adapter_config.json, and adapters are not supported; "
             "merge the adapter into the weights, or remove it"
         )
-    family = _family(config)
-    qwen = family.startswith("qwen")
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
-    head_dim = config.count("head_dim", 128 if family == "qwen3" else hidden // heads)
+    head_dim = config.count("head_dim", hidden // heads)
     layers = config.count("num_hidden_layers")
     if layers > _MAX_LAYERS:
         config.refuse("num_hidden_layers", f"the limit is {_MAX_LAYERS}")
@@ -124,19 +142,14 @@ def read_config(folder: Path) -> ModelConfig:
         config.refuse(
             "head_dim", f"a head's size ({head_dim}) must be even, at most {MAX_HEAD_DIM}"
         )
-    _refuse_sliding_window(config, family, layers)
 
-    attention_bias = family != "qwen2" and config.flag("attention_bias")
-    max_positions = config.count("max_position_embeddings", 32_768 if qwen else 2048)
-    rope = read_rope(config, head_dim, max_positions)
-    if not qwen and "layer_types" not in config.fields:
-        # transformers would attend only within the window. Limit the context to it, to match.
-        for key in ("sliding_window", "attention_chunk_size"):
-            window = config.count(key) if config.fields.get(key) else rope.context_length
-            rope = replace(rope, context_length=min(rope.context_length, window))
+    windows = read_windows(config, family, layers)
+    full_rope, window_rope = read_ropes(config, family, head_dim)
+    ropes = tuple(window_rope if window else full_rope for window in windows)
+    biases = [key for key in family.bias_keys if config.flag(key)]
     generation = read_settings(folder / "generation_config.json", optional=True)
     return ModelConfig(
-        family=family,
+        family=name,
         vocabulary=config.count("vocab_size"),
         hidden=hidden,
         intermediate=config.count("intermediate_size"),
@@ -145,17 +158,22 @@ def read_config(folder: Path) -> ModelConfig:
         kv_heads=kv_heads,
         head_dim=head_dim,
         eps=float(config.number("rms_norm_eps", 1e-6)),
-        activation=_ACTIVATIONS[config.choice("hidden_act", list(_ACTIVATIONS), "silu")],
-        qkv_bias=family == "qwen2" or attention_bias,
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and config.flag("mlp_bias"),
-        qk_norm=family.startswith("qwen3"),
+        activation=_ACTIVATIONS[config.choice(family.activation_key, list(_ACTIVATIONS), "silu")],
+        qkv_bias=family.always_qkv_bias or "attention_bias" in biases,
+        output_bias="attention_bias" in biases,
+        mlp_bias="mlp_bias" in biases,
+        qk_norm=family.qk_norm,
+        gemma_norms=family.gemma_norms,
+        sinks=family.sinks,
         tied=config.flag("tie_word_embeddings"),
-        rope=rope,
-        moe=_moe(config, family, layers),
-        multipliers=_multipliers(config, family, head_dim),
+        windows=windows,
+        ropes=ropes,
+        context_length=unwindowed_limit(config, family, min(r.context_length for r in ropes)),
+        moe=_moe(config, name, layers),
+        multipliers=_multipliers(config, name, hidden, head_dim),
         eos_ids=frozenset(i for s in (whole, config, generation) for i in s.ids("eos_token_id")),
         saved_dtype=str(config.fields.get("dtype", config.fields.get("torch_dtype", ""))),
+        has_vision=vision is not None,
         image_token=image_token,
         quantization=read_quantization(folder, whole, config),
     )
@@ -175,60 +193,38 @@ def _refuse_unsupported(config: JsonFields) -> None:
         config.refuse("is_causal", "bidirectional attention is not supported")
 
 
-def _language_model(config: JsonFields) -> JsonFields:
-    """SmolVLM's text_config. Its class has another name, but is an ordinary Llama."""
-    text = {"model_type": "llama", **config.section("text_config"), "architectures": None}
+def _language_model(config: JsonFields, vision: VisionFamily) -> JsonFields:
+    """Its class may have another name: SmolVLM's is an ordinary Llama."""
+    text = {"model_type": vision.text_type, **config.section("text_config"), "architectures": None}
     shared = {key: config.fields[key] for key in ("dtype", "torch_dtype") if key in config.fields}
-    tied = {"tie_word_embeddings": config.flag("tie_word_embeddings")}
+    tied = {"tie_word_embeddings": config.flag("tie_word_embeddings", vision.tied_by_default)}
     return JsonFields(f"{config.origin}: text_config", text | shared | tied)
 
 
-def _family(config: JsonFields) -> str:
-    family = config.fields.get("model_type")
-    classes = config.fields.get("architectures") or []
-    expected = _CLASSES.get(family) if isinstance(family, str) else None
-    # Early Llama checkpoints spell the class LLaMAForCausalLM.
-    if expected is None or (classes and expected.lower() not in str(classes).lower()):
-        raise CheckpointError(
-            f"{config.origin}: unsupported architecture (model_type {family!r:.100}, "
-            f"architectures {classes!s:.200}); the supported ones are "
-            f"{', '.join(_CLASSES.values())}, Idefics3ForConditionalGeneration"
-        )
-    return str(family)
-
-
 def _moe(config: JsonFields, family: str, layers: int) -> MoeConfig | None:
-    if not family.endswith("moe"):
+    if family not in ("qwen3_moe", "granitemoe", "gpt_oss"):
         return None
     config.choice("hidden_act", ["silu", "swish"], "silu")
     key = "num_experts" if "num_experts" in config.fields else "num_local_experts"
     experts, top_k = config.count(key), config.count("num_experts_per_tok")
     if not top_k <= experts <= MAX_EXPERTS:
         config.refuse(key, f"it must be from num_experts_per_tok ({top_k}) to {MAX_EXPERTS}")
-    if family == "granitemoe":
-        return MoeConfig(
-            experts, top_k, config.count("intermediate_size"), True, frozenset(range(layers))
-        )
+    if family != "qwen3_moe":
+        width, swiglu = config.count("intermediate_size"), Swiglu()
+        if family == "gpt_oss":
+            alpha = float(config.positive("swiglu_alpha", 1.702))
+            swiglu = Swiglu(alpha, float(config.positive("swiglu_limit", 7)), up_offset=1.0)
+        return MoeConfig(experts, top_k, width, True, frozenset(range(layers)), swiglu)
     step = config.count("decoder_sparse_step", 1)
     sparse = frozenset(range(step - 1, layers, step)).difference(config.ids("mlp_only_layers"))
-    return MoeConfig(
-        experts, top_k, config.count("moe_intermediate_size"), config.flag("norm_topk_prob"), sparse
-    )
+    width = config.count("moe_intermediate_size")
+    return MoeConfig(experts, top_k, width, config.flag("norm_topk_prob"), sparse, Swiglu())
 
 
-def _multipliers(config: JsonFields, family: str, head_dim: int) -> Multipliers:
+def _multipliers(config: JsonFields, family: str, hidden: int, head_dim: int) -> Multipliers:
+    if family == "gemma3_text":
+        return Multipliers(config.positive("query_pre_attn_scalar") ** -0.5, embedding=hidden**0.5)
     if family != "granitemoe":
         return Multipliers(attention=head_dim**-0.5)
     keys = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
     return Multipliers(*(float(config.positive(key, 1)) for key in keys))
-
-
-def _refuse_sliding_window(config: JsonFields, family: str, layers: int) -> None:
-    reason = "sliding-window attention is not supported"
-    full = ["full_attention"] * layers
-    if config.fields.get("layer_types", full) != full:
-        config.refuse("layer_types", f"{reason}, so all {layers} must be full_attention")
-    if family.startswith("qwen") and config.flag("use_sliding_window"):
-        by_depth = "layer_types" not in config.fields
-        if family == "qwen3_moe" or (by_depth and config.number("max_window_layers", 28) < layers):
-            config.refuse("use_sliding_window", reason)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +17,10 @@ class JsonFields:
         self.origin = origin
         self.fields = {key: value for key, value in fields.items() if value is not None}
         self.nulls = fields.keys() - self.fields.keys()
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "JsonFields":
+        """Fills in the absent fields. A null stays, since it can mean "none", as for a window."""
+        return JsonFields(self.origin, {**defaults, **dict.fromkeys(self.nulls), **self.fields})
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from sgl_prebuilt.inference.checkpoint.families import Family
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields
+from sgl_prebuilt.inference.checkpoint.windows import FULL, SLIDING
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,37 @@ class Rope:
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.amplitude
 
 
-def read_rope(config: JsonFields, head_dim: int, max_positions: int) -> Rope:
+def read_ropes(config: JsonFields, family: Family, head_dim: int) -> tuple[Rope, Rope]:
+    """For the layers that see every key, and for those with a window."""
+    if family.window_rope_theta is None:
+        if not config.fields.get("rope_scaling"):
+            config = _with(config, config.fields.get("rope_parameters", family.rope_scaling))
+        return (_read_rope(config, head_dim, family.rope_theta),) * 2
+    by_type = config.section("rope_parameters")
+    if by_type.keys() - {FULL, SLIDING}:
+        config.refuse("rope_parameters", f"its keys must be {FULL} and {SLIDING}")
+    # The older keys rope_theta and rope_scaling are for the layers that see every key.
+    local = _with(config, by_type.get(SLIDING), rope_theta=None, rope_scaling=None)
+    local_theta = config.positive("rope_local_base_freq", family.window_rope_theta)
+    return (
+        _read_rope(_with(config, by_type.get(FULL)), head_dim, family.rope_theta),
+        _read_rope(local, head_dim, local_theta),
+    )
+
+
+def _with(config: JsonFields, parameters: object, **others: object) -> JsonFields:
+    return JsonFields(config.origin, config.fields | {"rope_parameters": parameters} | others)
+
+
+def _read_rope(config: JsonFields, head_dim: int, default_theta: float) -> Rope:
+    max_positions = config.count("max_position_embeddings", 2048)
     rope = _rope_settings(config)
     if rope.number("partial_rotary_factor", 1) != 1:
         rope.refuse("partial_rotary_factor", "these architectures rotate the whole head")
     kind = rope.choice("rope_type", ["default", "dynamic", "linear", "llama3", "yarn"], "default")
     if "rope_type" not in rope.fields and rope.number("factor", 1) != 1:
         rope.refuse("factor", "it needs a rope_type, such as linear or yarn")
-    theta = rope.positive("rope_theta", 10_000)
+    theta = rope.positive("rope_theta", default_theta)
     frequencies = 1 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     trained = config.count(
         "original_max_position_embeddings",

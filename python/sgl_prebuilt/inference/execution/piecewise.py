@@ -6,6 +6,7 @@ and over 1,152 with `sdpa`.
 """
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -37,16 +38,14 @@ class _StepAttention:
     attention: Attention
     tokens: int
 
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, *others: Any, **options: Any) -> Tensor:
         out = query.new_zeros(query.shape)  # equal padding rows are routed to the same few experts
-        self._attend(out, query, keys, values, scale)
+        self._attend(out, query, *others, **options)
         return out
 
     @eager_break
-    def _attend(
-        self, out: Tensor, query: Tensor, keys: Tensor, values: Tensor, scale: float
-    ) -> None:
-        out[: self.tokens] = self.attention(query[: self.tokens], keys, values, scale)
+    def _attend(self, out: Tensor, query: Tensor, *others: Any, **options: Any) -> None:
+        out[: self.tokens] = self.attention(query[: self.tokens], *others, **options)
 
 
 class PiecewiseLayers:

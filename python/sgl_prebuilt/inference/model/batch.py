@@ -1,6 +1,6 @@
 """The tokens of one step, from all its sequences, and how they enter and attend to the cache."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,6 +17,8 @@ class Heads(NamedTuple):
     norms: tuple[Tensor | None, Tensor | None]
     eps: float
     scale: float
+    #: The keywords `window` and `sinks`, each only if the layer has it.
+    options: dict[str, Any]
 
 
 class PrefillBatch(NamedTuple):
@@ -31,7 +33,7 @@ class PrefillBatch(NamedTuple):
         rope_and_store_kv(
             qkv, self.positions, cos_sin, *caches, self.slots, *heads.norms, heads.eps
         )
-        return self.attention(qkv[:, : heads.query_heads], *caches, heads.scale)
+        return self.attention(qkv[:, : heads.query_heads], *caches, heads.scale, **heads.options)
 
 
 class DecodeBatch(NamedTuple):
@@ -44,7 +46,9 @@ class DecodeBatch(NamedTuple):
         self, qkv: Tensor, cos_sin: Tensor, caches: tuple[Tensor, Tensor], heads: Heads
     ) -> Tensor:
         out = qkv.new_empty((len(qkv), heads.query_heads, qkv.shape[2]))
-        rope_and_attend(qkv, cos_sin, *caches, *self, *heads.norms, heads.eps, heads.scale, out)
+        rope_and_attend(
+            qkv, cos_sin, *caches, *self, *heads.norms, heads.eps, heads.scale, out, **heads.options
+        )
         return out
 
 

@@ -1,6 +1,7 @@
 """The decoder that all the supported families share, written once for prefill and decode."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,43 +19,72 @@ from sgl_prebuilt.inference.model.linear import Linear
 KvCache = list[tuple[Tensor, Tensor]]
 
 
+class Norm:
+    """An RMSNorm. The kernel after it includes it, unless it is Gemma's: that scales by
+    `1 + weight`, a sum that must not be rounded to 16 bits."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, name: str, width: int) -> None:
+        self.weight, self.eps = weights.tensor(f"{name}.weight", width), config.eps
+        self._op = ops.gemma_rmsnorm if config.gemma_norms else ops.rmsnorm
+        #: The weight to give to the next kernel.
+        self.fused = None if config.gemma_norms else self.weight
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return self._op(x, self.weight, self.eps, out)
+
+    def unless_fused(self, x: Tensor) -> Tensor:
+        return self(x) if self.fused is None else x
+
+
 class SelfAttention:
-    def __init__(self, config: ModelConfig, weights: Weights, layer: str) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, layer: str, window: int | None
+    ) -> None:
         self.head_dim, name = config.head_dim, f"{layer}.self_attn"
         q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.qkv = Linear(
-            *weights.projection(parts, config.hidden, config.qkv_bias),
-            norm=weights.tensor(f"{layer}.input_layernorm.weight", config.hidden),
-            eps=config.eps,
-        )
+        qkv = weights.projection(parts, config.hidden, config.qkv_bias)
+        self.norm = Norm(config, weights, f"{layer}.input_layernorm", config.hidden)
+        self.qkv = Linear(*qkv, norm=self.norm.fused, eps=config.eps)
         self.output = Linear(
             *weights.projection({f"{name}.o_proj": config.hidden}, q, config.output_bias),
             scale=config.multipliers.residual,
         )
-        q_norm, k_norm = (
-            weights.tensor(f"{name}.{part}_norm.weight", config.head_dim)
-            if config.qk_norm
-            else None
-            for part in "qk"
-        )
-        self.heads = Heads(config.heads, (q_norm, k_norm), config.eps, config.multipliers.attention)
+        fused_norms: tuple[Tensor | None, Tensor | None] = None, None
+        #: The norms that run before RoPE's kernel, each with its heads.
+        self._head_norms: list[tuple[Norm, slice]] = []
+        if config.qk_norm:
+            q_norm, k_norm = (
+                Norm(config, weights, f"{name}.{p}_norm", self.head_dim) for p in "qk"
+            )
+            fused_norms = q_norm.fused, k_norm.fused
+            if q_norm.fused is None:
+                keys = slice(config.heads, config.heads + config.kv_heads)
+                self._head_norms = [(q_norm, slice(config.heads)), (k_norm, keys)]
+        options: dict[str, Any] = {"window": window} if window else {}
+        if config.sinks:
+            options["sinks"] = weights.tensor(f"{name}.sinks", config.heads, dtype=torch.float32)
+        scale = config.multipliers.attention
+        self.heads = Heads(config.heads, fused_norms, config.eps, scale, options)
 
     def __call__(
         self, x: Tensor, batch: Batch, caches: tuple[Tensor, Tensor], cos_sin: Tensor
     ) -> Tensor:
         """The input of `self.output`."""
-        qkv = self.qkv(x).view(len(x), -1, self.head_dim)
+        qkv = self.qkv(self.norm.unless_fused(x)).view(len(x), -1, self.head_dim)
+        for norm, heads in self._head_norms:
+            part = qkv[:, heads]
+            norm(part, out=part)
         return batch.attend(qkv, cos_sin, caches, self.heads).flatten(1)
 
 
 class Mlp:
-    def __init__(self, config: ModelConfig, weights: Weights, layer: str, norm: Tensor) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, layer: str, norm: Norm) -> None:
         name, width = f"{layer}.mlp", config.intermediate
         halves = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
         self.gate_up = Linear(
             *weights.projection(halves, config.hidden, config.mlp_bias),
-            norm=norm,
+            norm=norm.fused,
             eps=config.eps,
             activation=config.activation,
         )
@@ -69,29 +99,34 @@ class Mlp:
 
 class Experts:
     def __init__(
-        self, config: ModelConfig, moe: MoeConfig, weights: Weights, layer: str, norm: Tensor
+        self, config: ModelConfig, moe: MoeConfig, weights: Weights, layer: str, norm: Norm
     ) -> None:
         self.config, self.moe, self.norm = config, moe, norm
         experts = expect_experts(weights, config, moe, layer)
-        self.router, self.gate_up, self.down = experts.router, experts.gate_up, experts.down
+        self.router, self.router_bias = experts.router, experts.router_bias
+        self.gate_up, self.down = experts.gate_up, experts.down
+        self.biases = experts.gate_up_bias, experts.down_bias
 
     def add_to(self, x: Tensor) -> None:
-        normed = ops.rmsnorm(x, self.norm, self.config.eps)
-        weights = x.new_empty((len(x), self.moe.top_k), dtype=torch.float32)
+        normed, moe = self.norm(x), self.moe
+        weights = x.new_empty((len(x), moe.top_k), dtype=torch.float32)
         ids = torch.empty_like(weights, dtype=torch.int32)
-        ops.topk_softmax(weights, ids, self._scores(normed), self.moe.renormalize)
+        scores = self._scores(normed)
+        ops.topk_softmax(weights, ids, scores, moe.renormalize, correction_bias=self.router_bias)
+        x.add_(self._mix(normed, weights, ids), alpha=self.config.multipliers.residual)
+
+    def _mix(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         w1, w2 = self.gate_up, self.down
-        mixed = ops.fused_moe(
-            normed,
-            w1.values,
-            w2.values,
-            weights,
-            ids,
+        if w1.packed and w2.packed:
+            (w1_bias, w2_bias), swiglu = self.biases, self.moe.swiglu
+            operands = x, *w1.packed, *w2.packed, weights, ids, w1_bias, w2_bias, *swiglu
+            return ops.fused_moe_4bit(*operands)
+        return ops.fused_moe(
+            *(x, w1.values, w2.values, weights, ids),
             w1_scale=w1.scales,
             w2_scale=w2.scales,
             fp8_inputs=w1.quantises_inputs,
         )
-        x.add_(mixed, alpha=self.config.multipliers.residual)
 
     def _scores(self, x: Tensor) -> Tensor:
         # In fp32: in 16 bits, close scores tie or swap, and the token gets another expert.
@@ -101,15 +136,39 @@ class Experts:
 
 
 class Layer:
+    """Adds attention's output to the hidden states, and then the MLP's."""
+
     def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
         name = f"layers.{index}"
-        self.attention = SelfAttention(config, weights, name)
-        norm = weights.tensor(f"{name}.post_attention_layernorm.weight", config.hidden)
+        self.attention = SelfAttention(config, weights, name, config.windows[index])
+        norm = Norm(config, weights, f"{name}.post_attention_layernorm", config.hidden)
         self.mlp = (
             Experts(config, config.moe, weights, name, norm)
             if config.moe and index in config.moe.layers
             else Mlp(config, weights, name, norm)
         )
+
+    def finish(self, x: Tensor, attended: Tensor) -> None:
+        self.attention.output.add_to(x, attended)
+        self.mlp.add_to(x)
+
+
+class PostNormLayer:
+    """As Layer, but each of the two outputs is normalised before it is added."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+        name = f"layers.{index}"
+        self.attention = SelfAttention(config, weights, name, config.windows[index])
+        self.after_attention, self.before_mlp, self.after_mlp = (
+            Norm(config, weights, f"{name}.{place}_layernorm", config.hidden)
+            for place in ("post_attention", "pre_feedforward", "post_feedforward")
+        )
+        self.mlp = Mlp(config, weights, name, self.before_mlp)
+
+    def finish(self, x: Tensor, attended: Tensor) -> None:
+        y = self.after_attention(self.attention.output(attended))
+        ops.gemma_fused_add_rmsnorm(y, x, self.before_mlp.weight, self.before_mlp.eps)
+        x += self.after_mlp(self.mlp.down(self.mlp.gate_up(y)))
 
 
 class Model:
@@ -123,31 +182,37 @@ class Model:
     ) -> None:
         self.config = config
         self.embedding = weights.tensor("embed_tokens.weight", config.vocabulary, config.hidden)
-        self.layers = [Layer(config, weights, i) for i in range(config.layers)]
-        norm = weights.tensor("norm.weight", config.hidden)
+        kind = PostNormLayer if config.gemma_norms else Layer
+        self.layers = [kind(config, weights, i) for i in range(config.layers)]
+        self.norm = Norm(config, weights, "norm", config.hidden)
         head = (
-            weights.load(folder, tied=config.tied, has_vision=config.image_token is not None)
+            weights.load(folder, tied=config.tied, has_vision=config.has_vision)
             if folder
             else weights.randomise(tied=config.tied)
         )
-        self.head = Linear(
-            Matrix(head), norm=norm, eps=config.eps, scale=1 / config.multipliers.logits_divisor
-        )
-        self.cos_sin = config.rope.cos_sin_cache(context_length, head.device)
+        scale = 1 / config.multipliers.logits_divisor
+        self._head = Linear(Matrix(head), norm=self.norm.fused, eps=config.eps, scale=scale)
+        tables = {r: r.cos_sin_cache(context_length, head.device) for r in set(config.ropes)}
+        self.cos_sin = [tables[rope] for rope in config.ropes]
+        self._embedding_scale = config.multipliers.embedding
+        if config.family == "gemma3_text":  # it was trained with the scale rounded to the dtype
+            self._embedding_scale = torch.tensor(self._embedding_scale, dtype=head.dtype).item()
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = functional.embedding(tokens, self.embedding)
-        scale = self.config.multipliers.embedding
-        return x if scale == 1 else x.mul_(scale)
+        return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
+
+    def head(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """The logits."""
+        return self._head(self.norm.unless_fused(x), out)
 
     def run_layers(
         self, x: Tensor, batch: Batch, kv_cache: KvCache, wanted: Tensor | None = None
     ) -> Tensor:
         """Updates the hidden states `x` in place. With `wanted`, only those rows are finished."""
-        for layer, caches in zip(self.layers, kv_cache, strict=True):
-            attended = layer.attention(x, batch, caches, self.cos_sin)
+        for layer, caches, cos_sin in zip(self.layers, kv_cache, self.cos_sin, strict=True):
+            attended = layer.attention(x, batch, caches, cos_sin)
             if wanted is not None and layer is self.layers[-1]:
                 x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
-            layer.attention.output.add_to(x, attended)
-            layer.mlp.add_to(x)
+            layer.finish(x, attended)
         return x

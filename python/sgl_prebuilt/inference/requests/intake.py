@@ -46,11 +46,11 @@ class Intake:
         device: torch.device,
     ) -> None:
         self._folder, self._config, self._dtype, self.device = folder, config, dtype, device
-        self.context_length = context_length or config.rope.context_length
-        if self.context_length > config.rope.context_length:
+        self.context_length = context_length or config.context_length
+        if self.context_length > config.context_length:
             raise ValueError(
                 f"context_length is {context_length}, but the model's own limit is "
-                f"{config.rope.context_length}"
+                f"{config.context_length}"
             )
         #: The size of the KV cache. The owner sets it once the cache is allocated.
         self.cache_tokens = self.context_length

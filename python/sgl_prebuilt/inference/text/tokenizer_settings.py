@@ -18,7 +18,12 @@ _CLASS_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "GemmaTokenizer": {
+        f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")
+    },
 }
+#: For these, transformers follows tokenizer.json even if the class is given as LlamaTokenizer.
+_MISTRAL_TYPES = ("mistral", "ministral")
 
 
 def apply_settings(
@@ -26,11 +31,16 @@ def apply_settings(
 ) -> dict[str, str]:
     """Returns the special tokens that have names, such as `eos_token`."""
     family = str(config.fields.get("tokenizer_class")).removesuffix("Fast")
+    model_type = read_settings(folder / "config.json", optional=True).fields.get("model_type")
     if family == "LlamaTokenizer":
-        if getattr(tokenizer.model, "byte_fallback", False):
-            _use_llama_spaces(tokenizer, config)
-        else:
+        if not getattr(tokenizer.model, "byte_fallback", False):
             family = ""  # a byte-level tokenizer under the wrong name
+        elif model_type not in _MISTRAL_TYPES:
+            _use_llama_spaces(tokenizer, config)
+    if model_type in _MISTRAL_TYPES and config.flag("fix_mistral_regex"):
+        logging.getLogger("sgl_prebuilt").warning(
+            "%s: not using fix_mistral_regex: text is split as tokenizer.json says", config.origin
+        )
     _refuse_unsupported(tokenizer, config, family)
     implied = _CLASS_TOKENS.get(family, {})
     named, listed = _special_tokens(folder, config, implied)
