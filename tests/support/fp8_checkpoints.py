@@ -120,7 +120,8 @@ def with_separate_experts(folder):
 
 
 @torch.no_grad()
-def by_compressed_tensors(folder, preset, *, weights_only=False, ignore=("lm_head",)):
+def by_compressed_tensors(folder, preset, *, weights_only=False, ignore=("lm_head",), **weights):
+    """`weights` changes the preset's settings for weights."""
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams
 
@@ -128,6 +129,7 @@ def by_compressed_tensors(folder, preset, *, weights_only=False, ignore=("lm_hea
     for parameter in (*model.parameters(), *oracle.parameters()):
         parameter.data = parameter.data.clone()
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = scheme.weights.model_copy(update=weights)
     if weights_only:
         scheme.input_activations = None
     config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=list(ignore))
@@ -138,10 +140,11 @@ def by_compressed_tensors(folder, preset, *, weights_only=False, ignore=("lm_hea
             down, across = (*module.weight_scale.shape, 1)[:2]
             blocks = module.weight.unflatten(1, (across, -1)).unflatten(0, (down, -1))
             extremes = blocks.amin((1, 3)), blocks.amax((1, 3))
-            scales, _ = calculate_qparams(*extremes, scheme.weights)
+            scales, zeros = calculate_qparams(*extremes, scheme.weights)
+            zeros = None if scheme.weights.symmetric else module.weight_zero_point.copy_(zeros)
             module.weight_scale.copy_(scales.view_as(module.weight_scale))
             rounded = quantization.fake_quantize(
-                module.weight, module.weight_scale, None, scheme.weights
+                module.weight, module.weight_scale, zeros, scheme.weights
             )
             oracle.get_submodule(name).weight.copy_(rounded)
         if hasattr(module, "input_scale"):

@@ -36,10 +36,10 @@ def compressed(weights=(), **others):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "awq"}, 'quant_method = "awq": the supported values are fp8, compr'),
+        ({"quant_method": "hqq"}, 'quant_method = "hqq": the supported values are fp8, compr'),
         ({"quant_method": "fp8", "fmt": "e5m2"}, 'fmt = "e5m2"'),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "only blocks of 128 x 128"),
-        (compressed({"type": "int", "num_bits": 4}), "only symmetric FP8 .* this is int4"),
+        (compressed({"type": "int", "num_bits": 8}), "only symmetric FP8 .* this is int8"),
         (compressed({"num_bits": 4}), "this is float4"),
         (compressed({"symmetric": False}), "only symmetric FP8"),
         (compressed({"strategy": "group", "group_size": 32}), 'strategy = "group"'),

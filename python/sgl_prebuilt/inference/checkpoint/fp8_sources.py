@@ -24,7 +24,7 @@ Parts = dict[str, tuple[int, ...]]
 #: Despite its name, `weight_scale_inv` multiplies the values, as `weight_scale` does.
 _SCALE = re.compile(r"(.*(?:\.weight|experts\.(?:gate_up|down)_proj))_scale(?:_inv)?")
 #: Inputs get scales of their own as they come, and the KV cache is not quantised.
-_UNUSED = re.compile(r".*[._](?:input|activation|output|q|k|v|kv|prob)_scale")
+UNUSED_SCALE = re.compile(r".*[._](?:input|activation|output|q|k|v|kv|prob)_scale")
 _WRAPPERS = re.compile(r"^((text_|language_)?model\.)+")
 
 
@@ -84,7 +84,7 @@ class Fp8Checkpoint(Fp8Source):
 
     def is_extra(self, name: str, tensor: Tensor) -> bool:
         is_zero = name.endswith("_zero_point") and not tensor.float().any()
-        return is_zero or bool(_SCALE.fullmatch(name) or _UNUSED.fullmatch(name))
+        return is_zero or bool(_SCALE.fullmatch(name) or UNUSED_SCALE.fullmatch(name))
 
     def take_scales(self, name: str, tensor: Tensor) -> Tensor | None:
         if (name in self._scales) != (tensor.dtype is FP8):

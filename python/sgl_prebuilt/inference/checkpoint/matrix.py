@@ -90,10 +90,15 @@ class Matrix:
     def randomise(self, mean: float, deviation: float, generator: torch.Generator) -> None:
         if self.packed:
             self.values.random_(256, generator=generator)
-            # Random codes have a deviation of about 3 in MXFP4, and of 4.6 as integers.
+            if not self.packed.is_mxfp4:
+                # Codes of 0 become 8. With a mean other than zero, deep models overflow fp16.
+                for shift in (0, 4):
+                    is_zero = (self.values & (15 << shift)) == 0
+                    self.values.bitwise_or_(is_zero.byte() * (8 << shift))
+            # Random codes have a deviation of about 3 in MXFP4, and of 4 as integers.
             self.packed.scales.fill_(2.0 ** round(math.log2(deviation / 4)))
             if self.packed.zeros is not None:
-                self.packed.zeros.random_(7, 9, generator=generator)
+                self.packed.zeros.random_(7, 10, generator=generator)
         elif self.scales is None:
             self.values.normal_(mean, deviation, generator=generator)
         else:

@@ -4,10 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from sgl_prebuilt.inference.checkpoint.int4_config import (
+    Int4Config,
+    read_awq,
+    read_gptq,
+    read_w4a16,
+)
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields, read_settings
 from sgl_prebuilt.ops.common.fp8_scales import BLOCK
 
-_METHODS = ["fp8", "compressed-tensors", "modelopt", "mxfp4"]
+_METHODS = ["fp8", "compressed-tensors", "modelopt", "awq", "gptq", "mxfp4"]
 _PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"]
 
 
@@ -28,7 +34,7 @@ class Mxfp4Config:
     name: ClassVar[str] = "mxfp4"
 
 
-Quantization = Fp8Config | Mxfp4Config
+Quantization = Fp8Config | Int4Config | Mxfp4Config
 
 #: By `quant_algo`, which some releases of ModelOpt write in lower case.
 _MODELOPT = {
@@ -39,12 +45,14 @@ _MODELOPT = {
 
 
 def read_quantization(folder: Path, *configs: JsonFields) -> Quantization | None:
-    """From the first of `configs` that has a scheme, or else from ModelOpt's own file."""
+    """From the first of `configs` that has a scheme, or else from a tool's own file."""
     for config in configs:
         # Early releases of compressed-tensors wrote the second key.
         for key in ("quantization_config", "compression_config"):
             if config.fields.get(key):
                 return _any_method(_inner(config, key))
+    if (gptq := read_settings(folder / "quantize_config.json", optional=True)).fields:
+        return _any_method(JsonFields(gptq.origin, {"quant_method": "gptq"} | gptq.fields))
     own = _unwrap(read_settings(folder / "hf_quant_config.json", optional=True))
     return _modelopt(own) if own.fields.keys() & {"quant_algo", "kv_cache_quant_algo"} else None
 
@@ -52,6 +60,8 @@ def read_quantization(folder: Path, *configs: JsonFields) -> Quantization | None
 def _any_method(settings: JsonFields) -> Quantization:
     implied = "modelopt" if settings.fields.keys() & {"quant_algo", "quantization"} else None
     method = settings.choice("quant_method", _METHODS, implied)
+    if method in ("awq", "gptq"):
+        return read_awq(settings) if method == "awq" else read_gptq(settings)
     if method == "mxfp4":
         return Mxfp4Config()
     if method == "modelopt":
@@ -77,17 +87,27 @@ def _modelopt(settings: JsonFields) -> Fp8Config:
     return scheme
 
 
-def _compressed_tensors(settings: JsonFields) -> Fp8Config:
+def _compressed_tensors(settings: JsonFields) -> Fp8Config | Int4Config:
     for key in ("transform_config", "moe_sparsity_config"):
         if settings.fields.get(key):
             settings.refuse(key, "it is not supported")
     _inner(settings, "sparsity_config").choice("format", ["dense"], "dense")
     groups = _inner(settings, "config_groups")
+    if groups.fields and all(_is_int4(groups, name) for name in groups.fields):
+        settings.choice("format", ["pack-quantized", "mixed-precision"])
+        return read_w4a16([_inner(groups, name) for name in groups.fields])
     schemes = [_scheme(groups, name) for name in groups.fields]
     if not schemes:
-        settings.refuse("config_groups", "it must have an FP8 scheme for weights")
+        settings.refuse("config_groups", "it must have a scheme for weights")
     settings.choice("format", ["float-quantized", "naive-quantized", "mixed-precision"])
     return Fp8Config(any(s.by_block for s in schemes), all(s.quantises_inputs for s in schemes))
+
+
+def _is_int4(groups: JsonFields, name: str) -> bool:
+    if isinstance(groups.fields[name], list):
+        return False
+    weights = _inner(_inner(groups, name), "weights").fields
+    return (weights.get("type", "int"), weights.get("num_bits")) == ("int", 4)
 
 
 def _scheme(groups: JsonFields, name: str) -> Fp8Config:
@@ -103,7 +123,11 @@ def _scheme(groups: JsonFields, name: str) -> Fp8Config:
             numbers = _inner(scheme, key)
             kind = f"{numbers.fields.get('type', 'int')}{numbers.count('num_bits', 8)}"
             if kind != "float8" or not numbers.flag("symmetric", True):
-                scheme.refuse(key, f"only symmetric FP8 is supported, and this is {kind:.20}")
+                scheme.refuse(
+                    key,
+                    "only symmetric FP8 in every scheme, or int4 weights in every scheme, are "
+                    f"supported, and this is {kind:.20}",
+                )
     weights = _inner(scheme, "weights")
     implied = "group" if weights.fields.get("group_size", -1) != -1 else "tensor"
     by_block = weights.choice("strategy", ["tensor", "channel", "block"], implied) == "block"

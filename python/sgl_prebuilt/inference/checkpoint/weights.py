@@ -103,6 +103,11 @@ class Weights:
                 destination, replaced = self._aliases[name]
                 for part in replaced:
                     del missing[part]
+            elif name.endswith((".g_idx", ".qweight", ".weight_g_idx", ".weight_packed")):
+                raise CheckpointError(
+                    f"{folder}: {saved_name} is of a packed layer, but config.json has no "
+                    "quantization_config for its format"
+                )
             else:
                 raise CheckpointError(
                     f"{folder}: the tensor {saved_name} is repeated, or has no place in the model "

@@ -8,6 +8,8 @@ from sgl_prebuilt.inference.checkpoint.config import ModelConfig
 from sgl_prebuilt.inference.checkpoint.experts import check_expert_format
 from sgl_prebuilt.inference.checkpoint.four_bit_sources import FourBitSource
 from sgl_prebuilt.inference.checkpoint.fp8_sources import Fp8Checkpoint, Fp8Source
+from sgl_prebuilt.inference.checkpoint.int4_config import WHOLE_ROW, Int4Config
+from sgl_prebuilt.inference.checkpoint.int4_sources import Int4Checkpoint, RandomInt4
 from sgl_prebuilt.inference.checkpoint.mxfp4_sources import GROUP_SIZE, Mxfp4Source
 from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config, Mxfp4Config, Quantization
 from sgl_prebuilt.inference.checkpoint.weights import Weights
@@ -58,6 +60,8 @@ class Loader:
         scheme = self._quantization
         if isinstance(scheme, Mxfp4Config):
             return Mxfp4Source(folder)
+        if isinstance(scheme, Int4Config):
+            return Int4Checkpoint(scheme, folder) if folder else RandomInt4(scheme)
         if scheme and folder and self._config.quantization:
             return Fp8Checkpoint(scheme, folder)
         return Fp8Source(scheme) if scheme else None
@@ -68,6 +72,9 @@ def weight_bytes(config: ModelConfig, dtype: torch.dtype, scheme: Quantization |
     quantised, each = config.matrix_weights - config.vocabulary_weights, float(dtype.itemsize)
     if isinstance(scheme, Fp8Config):
         each = 1
+    elif isinstance(scheme, Int4Config):
+        group_size = config.hidden if scheme.group_sizes[0] == WHOLE_ROW else scheme.group_sizes[0]
+        each = 0.5 + (1 if scheme.is_symmetric else 2) * dtype.itemsize / group_size
     elif isinstance(scheme, Mxfp4Config) and (moe := config.moe):
         quantised = len(moe.layers) * moe.experts * 3 * moe.intermediate * config.hidden
         each = 0.5 + dtype.itemsize / GROUP_SIZE

@@ -1,4 +1,4 @@
-"""A projection with the ops around it: `fused_linear`, or a GEMM where that is faster."""
+"""A projection with the ops around it: one fused op, or a GEMM where that is faster."""
 
 import math
 from dataclasses import dataclass
@@ -75,11 +75,15 @@ class Linear:
         return _STREAMING_TOKENS if weight.values.nbytes >= _STREAMING_BYTES else 0
 
     def _fuses(self, x: Tensor) -> bool:
-        """The tiles take only 16-bit inputs."""
+        if self.weight.packed:
+            return self.activation in (None, "silu")
+        # The tiles take only 16-bit inputs.
         return len(x) <= max(self._most_in_one_pass, self._most_in_tiles if x.itemsize == 2 else 0)
 
     def _fused(self, x: Tensor, residual: Tensor | None, out: Tensor | None) -> Tensor:
         gated = self.activation is not None
+        if self.weight.packed:
+            return self._in_four_bits(x, out, gated, residual, self.scale)
         return ops.fused_linear(
             *(x, self.weight.values, self.bias, self.norm, self.eps, gated, residual, self.scale),
             constant_weight=True,
@@ -90,6 +94,8 @@ class Linear:
 
     def _project(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Only the model's head, which is never FP8, is given `out`."""
+        if self.weight.packed:
+            return self._in_four_bits(x, out)
         if self.norm is not None:
             x = ops.rmsnorm(x, self.norm, self.eps)
         if self.weight.quantises_inputs:
@@ -100,6 +106,31 @@ class Linear:
         if self.bias is None:
             return torch.mm(x, weight.T, out=out)
         return torch.addmm(self.bias, x, weight.T, out=out)
+
+    def _in_four_bits(
+        self,
+        x: Tensor,
+        out: Tensor | None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        assert self.weight.packed
+        if self.weight.order is not None:
+            x = x.index_select(1, self.weight.order)
+        return ops.fused_linear_4bit(
+            *(x, *self.weight.packed, self.bias, self._ordered_norm, self.eps),
+            *(gated, residual, scale),
+            constant_weight=True,
+            out=out,
+        )
+
+    @cached_property
+    def _ordered_norm(self) -> Tensor | None:
+        """Made by the first call, which comes after loading and is never captured in a graph."""
+        if self.norm is None or self.weight.order is None:
+            return self.norm
+        return self.norm.index_select(0, self.weight.order)
 
     def _in_fp8(self, x: Tensor, *, gated: bool = False) -> Tensor:
         weight, weight_scales = self._by_columns
