@@ -48,7 +48,7 @@ class Awq(Layout):
         }
 
     def unpack_codes(self, words: Tensor) -> Tensor:
-        return _nibbles(words).unflatten(1, (-1, 2, 4)).mT.flatten(1).T
+        return torch.unflatten(_nibbles(words), 1, (-1, 2, 4)).mT.flatten(1).T
 
     def unpack_zeros(self, words: Tensor) -> Tensor:
         return self.unpack_codes(words)

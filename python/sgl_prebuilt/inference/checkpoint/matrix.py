@@ -23,7 +23,7 @@ def scales_shape(form: Form, rows: int, width: int) -> tuple[int, int]:
 
 def gates_first(rows: Tensor, dim: int) -> Tensor:
     """For gate and up rows that alternate along `dim`, which is not negative."""
-    return rows.unflatten(dim, (-1, 2)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+    return torch.unflatten(rows, dim, (-1, 2)).transpose(dim, dim + 1).flatten(dim, dim + 1)
 
 
 @dataclass(frozen=True)

@@ -37,13 +37,14 @@ class Mxfp4Source(FourBitSource):
             stack, kind = match.groups()
             waiting.setdefault(stack, {})[kind] = tensor
             if len(waiting[stack]) == 2:
-                yield stack, partial(self._fill, stack, **waiting.pop(stack))
+                yield stack, partial(self._fill, stack, waiting.pop(stack))
         for stack, pieces in waiting.items():
             absent = "scales" if "blocks" in pieces else "blocks"
             raise CheckpointError(f"{self._folder} lacks the tensor {stack}_{absent}")
 
-    def _fill(self, name: str, destination: Matrix, *, blocks: Tensor, scales: Tensor) -> None:
+    def _fill(self, name: str, pieces: dict[str, Tensor], destination: Matrix) -> None:
         assert destination.packed
+        blocks, scales = pieces["blocks"], pieces["scales"]
         experts, rows, width = destination.shape
         groups = [experts, rows, width // GROUP_SIZE]
         for kind, tensor, shape in (
