@@ -13,8 +13,10 @@ from safetensors.torch import save_file
 
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig, read_config
 from sgl_prebuilt.inference.checkpoint.files import weight_files
+from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config
 from sgl_prebuilt.inference.checkpoint.weights import Weights
 from sgl_prebuilt.inference.engine import Engine
+from sgl_prebuilt.inference.execution.loading import layer_bytes
 from sgl_prebuilt.inference.model.decoder import Model
 from sgl_prebuilt.inference.scheduling.kv_cache import bytes_per_token
 
@@ -57,9 +59,12 @@ def measure_case(
     """A step is (the time for `new_tokens` - the time for 1) / (`new_tokens` - 1)."""
     first = _request_seconds(engine, config, batch, prompt, 1)
     step = (_request_seconds(engine, config, batch, prompt, new_tokens) - first) / (new_tokens - 1)
-    context = batch * (prompt + new_tokens / 2) * bytes_per_token(config, engine.dtype)
+    length = prompt + new_tokens / 2
+    seen = statistics.fmean(min(length, window or length) for window in config.windows)
+    context = batch * seen * bytes_per_token(config, engine.dtype)
     head = config.hidden * config.vocabulary * engine.dtype.itemsize
-    layers = _layer_weights(config, batch) * (1 if engine.quantization else engine.dtype.itemsize)
+    scheme = config.quantization or (Fp8Config() if engine.quantization else None)
+    layers = layer_bytes(config, engine.dtype, scheme, _layer_weights(config, batch))
     floor = (head + layers + context) / bandwidth
     return {
         "batch": batch,

@@ -30,6 +30,11 @@ SHAPES = {
         "llama", 2048, 8192, 16, (32, 8, 64), vocab_size=128_256, tie_word_embeddings=True
     ),
     "llama-3.1-8b": shape("llama", 4096, 14_336, 32, (32, 8, 128), vocab_size=128_256),
+    "llama-3.1-8b-int4": shape(
+        *("llama", 4096, 14_336, 32, (32, 8, 128)),
+        vocab_size=128_256,
+        quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 128},
+    ),
     "qwen3-0.6b": shape(
         "qwen3", 1024, 3072, 28, (16, 8, 128), vocab_size=151_936, tie_word_embeddings=True
     ),

@@ -68,14 +68,25 @@ class Loader:
 
 
 def weight_bytes(config: ModelConfig, dtype: torch.dtype, scheme: Quantization | None) -> int:
-    """An estimate, for a model in which all that the scheme can quantise is quantised."""
-    quantised, each = config.matrix_weights - config.vocabulary_weights, float(dtype.itemsize)
+    in_layers = layer_bytes(
+        config, dtype, scheme, config.matrix_weights - config.vocabulary_weights
+    )
+    return in_layers + config.vocabulary_weights * dtype.itemsize
+
+
+def layer_bytes(
+    config: ModelConfig, dtype: torch.dtype, scheme: Quantization | None, weights: float
+) -> int:
+    """An estimate for so many of the layers' weights, attention's among them.
+
+    It takes all that the scheme can quantise to be quantised.
+    """
+    plain, each = 0, float(dtype.itemsize)
     if isinstance(scheme, Fp8Config):
         each = 1
     elif isinstance(scheme, Int4Config):
         group_size = config.hidden if scheme.group_sizes[0] == WHOLE_ROW else scheme.group_sizes[0]
         each = 0.5 + (1 if scheme.is_symmetric else 2) * dtype.itemsize / group_size
-    elif isinstance(scheme, Mxfp4Config) and (moe := config.moe):
-        quantised = len(moe.layers) * moe.experts * 3 * moe.intermediate * config.hidden
-        each = 0.5 + dtype.itemsize / GROUP_SIZE
-    return int(quantised * each) + (config.matrix_weights - quantised) * dtype.itemsize
+    elif isinstance(scheme, Mxfp4Config):
+        plain, each = config.layers * config.attention_weights, 0.5 + dtype.itemsize / GROUP_SIZE
+    return int((weights - plain) * each) + plain * dtype.itemsize

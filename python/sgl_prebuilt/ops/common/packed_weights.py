@@ -85,7 +85,8 @@ def pack_mxfp4(blocks: Tensor, exponents: Tensor, dtype: torch.dtype) -> PackedW
             f"exponents must have one for each 16 bytes of blocks, {list(blocks.shape)}, "
             f"got {list(exponents.shape)}"
         )
-    scales = torch.exp2(exponents.float() - 127).to(dtype)
+    # From its bits, since torch would compile a kernel for exp2. The least one is subnormal.
+    scales = (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32).to(dtype)
     if not (scales * _E2M1[-1]).isfinite().all():
         raise ValueError(f"exponents of up to {int(exponents.max())} are too large for {dtype}")
     codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)
@@ -95,7 +96,7 @@ def pack_mxfp4(blocks: Tensor, exponents: Tensor, dtype: torch.dtype) -> PackedW
 def _packed(codes: Tensor) -> Tensor:
     padded = functional.pad(codes.to(torch.uint8), (0, -codes.shape[-1] % BLOCK_COLUMNS))
     blocks = padded.unflatten(-1, (-1, 4, 4, 4, 2))  # word, pair, lane, half
-    nibbles = blocks.movedim((-2, -4, -1, -3), (-4, -3, -2, -1)).flatten(-5)
+    nibbles: Tensor = blocks.movedim((-2, -4, -1, -3), (-4, -3, -2, -1)).flatten(-5)
     return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
 
 
