@@ -12,7 +12,8 @@ namespace sglang {
 // logarithm.
 template <int kWarps, int kLanes, int kDim, typename T, typename StateOf, typename Write>
 __device__ __forceinline__ float merge_warps(StateOf state_of, int head, int head_dim, float sink,
-                                             float own_score, const T* own_value, Write write) {
+                                             float own_score, const T* own_value, float value_scale,
+                                             Write write) {
   float weights[kWarps], peak = fmaxf(own_score, sink);
 #pragma unroll
   for (int w = 0; w < kWarps; ++w) peak = fmaxf(peak, weights[w] = state_of(w).peak[head]);
@@ -23,7 +24,7 @@ __device__ __forceinline__ float merge_warps(StateOf state_of, int head, int hea
     weights[w] = relative_weight(weights[w], peak);
     mass += weights[w] * state_of(w).mass[head];
   }
-  const float inverse = mass == 0 ? 0.f : __fdividef(1, mass);
+  const float inverse = mass == 0 ? 0.f : __fdividef(value_scale, mass);
 #pragma unroll
   for (int first = 0; first < kDim; first += 4 * kLanes) {
     const int dim = first + threadIdx.x % kLanes * 4;
@@ -48,6 +49,8 @@ __device__ __forceinline__ float merge_warps(StateOf state_of, int head, int hea
 // since they are adjacent in memory. A whole row goes straight to `out`, and any other piece
 // to a part, for decode_attention_merge.
 //
+// The cache's elements are T, or FP8. `scale` then includes the keys' scale.
+//
 // With `query_starts`, the rows are a prefill's few tokens, and each is decoded by itself. A wide
 // block is for small batches, where latency is all; it leaves out both that and runs.
 //
@@ -55,25 +58,27 @@ __device__ __forceinline__ float merge_warps(StateOf state_of, int head, int hea
 // cache yet. The kernel rotates and stores that token, and adds its term when it merges the warps.
 // Nothing else comes from the kernels just before, so the first keys and values load while they
 // run.
-template <typename T, int kDim, bool kTensorCores, int kHeadsPerBlock, int kMinChunk, int kThreads,
-          int kResidentBlocks, int kRegisters, bool kIsWide>
+template <typename T, typename Element, int kDim, bool kTensorCores, int kHeadsPerBlock,
+          int kMinChunk, int kThreads, int kResidentBlocks, int kRegisters, bool kIsWide>
 __global__ void __maxnreg__(kRegisters)
     decode_attention(T* out, float* parts, float* log_masses, int* split_tokens, const T* query,
-                     SGLANG_CACHE_PARAMETERS(T), SGLANG_SEQUENCES_PARAMETERS,
+                     SGLANG_CACHE_PARAMETERS(Element), SGLANG_SEQUENCES_PARAMETERS,
                      const int* query_starts, int tokens, const float* sinks, const float* cos_sin,
                      const T* query_gains, const T* key_gains, int64_t out_batch_stride,
                      int64_t out_head_stride, int64_t query_batch_stride, int64_t query_head_stride,
                      int64_t cos_sin_stride, int64_t cached_positions, int kv_heads, int group,
                      int head_dim, int even_splits, int runs, int long_share, int out_is_aligned,
-                     int takes_qkv, int streams_cache, float eps, float scale) {
+                     int takes_qkv, int streams_cache, float eps, float scale, float key_scale,
+                     float value_scale) {
   using State = WarpSoftmax<kDim, kHeadsPerBlock>;
   constexpr int kWarps = kThreads / kWarp, kRound = kWarps * kTokenTile;
-  constexpr int kWarpBytes = kTensorCores ? TileStages<kDim>::kBytes : sizeof(State);
+  constexpr int kStagesBytes = kTensorCores ? TileStages<Element, kDim>::kBytes : 0;
+  constexpr int kWarpBytes =
+      sizeof(State) > kStagesBytes ? ceil_div<int>(sizeof(State), 256) * 256 : kStagesBytes;
   // The threads that merge one head.
   constexpr int kMostLanes = kDim < 128 ? kDim / 4 : kWarp;
   constexpr int kLanes =
       kThreads / kHeadsPerBlock < kMostLanes ? kThreads / kHeadsPerBlock : kMostLanes;
-  static_assert(sizeof(State) <= kWarpBytes);
   extern __shared__ __align__(128) uint4 dynamic_shared[];
   __shared__ DecodeToken<T, kDim, kHeadsPerBlock> token;
   auto state_of = [](int warp) -> State& {
@@ -85,7 +90,7 @@ __global__ void __maxnreg__(kRegisters)
   const int head_in_group = (head_tile - kv_head * tiles) * kHeadsPerBlock;
   const int first_head = kv_head * group + head_in_group;
   const int heads = min(kHeadsPerBlock, group - head_in_group), warp = threadIdx.x / kWarp;
-  const auto cache = SGLANG_CACHE(T).at_head(kv_head);
+  const auto cache = SGLANG_CACHE(Element).at_head(kv_head);
   const Queries rows{SGLANG_SEQUENCES, kIsWide ? nullptr : query_starts, tokens};
   const Parts partial{parts, log_masses, query_heads, head_dim};
   Share<kRound, kMinChunk / kRound> share(rows, block, even_splits);
@@ -106,7 +111,7 @@ __global__ void __maxnreg__(kRegisters)
     const int* own_pages = rows.sequences.pages_of(piece.sequence);
     const T* queries = query + piece.row * query_batch_stride;
     const int last = piece.first + piece.length - 1;
-    const AttentionTask<T> task{
+    const AttentionTask<T, Element> task{
         takes_qkv ? token.rows[token.kQueries] : queries + first_head * query_head_stride,
         takes_qkv ? token.kStride : query_head_stride,
         cache,
@@ -130,11 +135,12 @@ __global__ void __maxnreg__(kRegisters)
       const bool stores = adds_token && head_in_group == 0;
       const bool rotates = last >= 0 && last < cached_positions;
       const T* key = queries + (query_heads + kv_head) * query_head_stride;
-      token.template prepare<kWarps>(
+      token.template prepare<kWarps, Element>(
           {queries + first_head * query_head_stride, key, key + kv_heads * query_head_stride,
            query_head_stride, query_gains, key_gains,
            rotates ? cos_sin + last * cos_sin_stride : nullptr,
-           stores ? cache.keys + slot : nullptr, cache.values + slot, heads, head_dim, eps});
+           stores ? cache.keys + slot : nullptr, cache.values + slot, heads, head_dim, eps,
+           key_scale, value_scale});
     };
     if constexpr (kTensorCores) {
       attend_with_tensor_cores(task, state_of(warp), await_query);
@@ -162,7 +168,8 @@ __global__ void __maxnreg__(kRegisters)
           state_of, head, head_dim,
           sink_score(piece.is_first() ? sinks : nullptr, first_head + head),
           adds_token ? token.template own_score<kLanes>(head, head_dim) * scale : -INFINITY,
-          adds_token ? token.rows[token.kValue] : nullptr, write);
+          adds_token ? token.rows[token.kValue] : nullptr, kIsFp8<Element> ? value_scale : 1,
+          write);
       if (!piece.is_whole() && threadIdx.x == head * kLanes) {
         partial.log_mass_of(piece.part, first_head + head) = log_mass;
       }

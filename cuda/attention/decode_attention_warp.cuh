@@ -10,11 +10,11 @@ namespace sglang {
 
 constexpr int kTokenTile = 16;
 
-template <typename T>
+template <typename T, typename Element>
 struct AttentionTask {
   const T* query;  // at the tile's first head; not to be read before the call of `await_query`
   int64_t query_head_stride;
-  PagedCache<T> cache;  // at the KV head
+  PagedCache<Element> cache;  // at the KV head
   const int* pages;
   int heads, head_dim;
   int begin, end, step;  // the warp takes kTokenTile tokens at begin, begin + step, ...
@@ -33,15 +33,50 @@ struct alignas(16) WarpSoftmax {
 };
 
 // A double buffer in shared memory. Each stage holds a tile's keys, then its values.
-template <int kDim>
+template <typename Element, int kDim>
 struct TileStages {
-  static constexpr int kRowBytes = 2 * kDim, kTileBytes = kTokenTile * kRowBytes;
+  static constexpr int kRowBytes = sizeof(Element) * kDim, kTileBytes = kTokenTile * kRowBytes;
   static constexpr int kBytes = 2 * 2 * kTileBytes;
 
   // Where a row has 16 of its bytes. They are swizzled to avoid bank conflicts, since padding would
   // split the copies across lines.
   __device__ __forceinline__ static uint32_t place(int row, int chunk) {
-    return row * kRowBytes + (chunk ^ row % 8) * 16;
+    return row * kRowBytes + (chunk ^ (kRowBytes < 128 ? row / 2 % 4 : row % 8)) * 16;
+  }
+
+  // Where a lane points for `read`, from the start of a tile.
+  __device__ __forceinline__ static uint32_t own_row() {
+    const int lane = threadIdx.x % kWarp;
+    return kIsFp8<Element> ? place(lane % 16, 0) : place(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+  }
+
+  // Reads 16 dimensions of a tile's tokens as four matrices: both halves of the dimensions for the
+  // first eight tokens, and then for the others. In FP8 the dimensions come in another order.
+  template <typename T, bool kTransposed>
+  __device__ __forceinline__ static void read(uint32_t (&m)[4], uint32_t row, int step,
+                                              int offset) {
+    constexpr int kStepBytes = 16 * sizeof(Element), kInLine = 128 / kStepBytes;
+    const uint32_t address = (row ^ step % kInLine * kStepBytes) + step / kInLine * 128 + offset;
+    if constexpr (kIsFp8<Element>) {
+      uint32_t bytes[2];
+      load_matrices<kTransposed>(bytes, address);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t pairs = kTransposed ? __byte_perm(bytes[i], 0, 0x3120) : bytes[i];
+        m[2 * i] = widen_pair<T>(pairs), m[2 * i + 1] = widen_pair<T>(pairs >> 16);
+      }
+    } else {
+      load_matrices<kTransposed>(m, address);
+    }
+  }
+
+  // The first of the two dimensions that lane t of a quad has in a half of a step's keys.
+  __device__ __forceinline__ static int key_dim(int half, int t) {
+    return kIsFp8<Element> ? 4 * t + 2 * half : 8 * half + 2 * t;
+  }
+  // The dimension that the lanes of quad g have in a half of a step's values.
+  __device__ __forceinline__ static int value_dim(int half, int g) {
+    return kIsFp8<Element> ? 2 * g + half : 8 * half + g;
   }
 };
 
@@ -50,13 +85,14 @@ struct TileStages {
 //   scores  = Q K^T    the lane gets head g, tokens {2t, 2t + 1, 2t + 8, 2t + 9}
 //   output' = V^T P^T  that is just the fragment needed for P^T; the lane gets heads {2t, 2t + 1}
 // With 16 heads, the lane also gets the heads that are 8 further on.
-template <typename T, int kDim, int kHeads, typename Await>
-__device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>& task,
+template <typename T, typename Element, int kDim, int kHeads, typename Await>
+__device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T, Element>& task,
                                                          WarpSoftmax<kDim, kHeads>& result,
                                                          Await await_query) {
-  using Stages = TileStages<kDim>;
-  constexpr int kSteps = kDim / 16, kLanesPerRow = kDim / 8, kHalves = kHeads / 8;
-  constexpr uint32_t kAbsent = PagedCache<T>::kAbsent;
+  using Stages = TileStages<Element, kDim>;
+  constexpr int kChunk = 16 / sizeof(Element);
+  constexpr int kSteps = kDim / 16, kLanesPerRow = kDim / kChunk, kHalves = kHeads / 8;
+  constexpr uint32_t kAbsent = PagedCache<Element>::kAbsent;
   const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
   const uint32_t stages = __cvta_generic_to_shared(&result);
   const uint64_t policy = cache_policy(task.streams_cache);
@@ -65,17 +101,18 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
   auto request = [&](int tile, int page, int stage) {
     const int own = tile + lane % kTokenTile;
     const uint32_t vectors = task.cache.vectors_to(own < task.end ? page : -1, own);
-    const int dim = lane % kLanesPerRow * 8;
+    const int dim = lane % kLanesPerRow * kChunk;
     const auto* keys =
-        reinterpret_cast<const uint4*>(task.cache.keys + min(dim, task.head_dim - 8));
+        reinterpret_cast<const uint4*>(task.cache.keys + min(dim, task.head_dim - kChunk));
     const auto* values =
-        reinterpret_cast<const uint4*>(task.cache.values + min(dim, task.head_dim - 8));
+        reinterpret_cast<const uint4*>(task.cache.values + min(dim, task.head_dim - kChunk));
 #pragma unroll
     for (int first = 0; first < kTokenTile; first += kWarp / kLanesPerRow) {
       const int token = first + lane / kLanesPerRow;
       const uint32_t at = __shfl_sync(kAllLanes, vectors, token);
       const bool wanted = at != kAbsent && dim < task.head_dim;
-      const uint32_t to = stages + stage * 2 * Stages::kTileBytes + Stages::place(token, dim / 8);
+      const uint32_t to =
+          stages + stage * 2 * Stages::kTileBytes + Stages::place(token, dim / kChunk);
       copy_async(to, keys + (wanted ? at : 0), wanted, policy);
       copy_async(to + Stages::kTileBytes, values + (wanted ? at : 0), wanted, policy);
     }
@@ -96,27 +133,26 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
     peak[half] = -INFINITY;
-    const T* query = task.query + (8 * half + g) * task.query_head_stride + 2 * t;
+    const T* query = task.query + (8 * half + g) * task.query_head_stride;
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       if (8 * half + g < task.heads && 8 * i < task.head_dim) {
-        q[half][i] = load<2>(query + 8 * i).pairs[0];
+        q[half][i] = load<2>(query + i / 2 * 16 + Stages::key_dim(i % 2, t)).pairs[0];
       }
     }
   }
-  const uint32_t own_row = Stages::place(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+  const uint32_t own_row = Stages::own_row();
 
   for (int tile = task.begin, stage = 0; tile < task.end; tile += task.step, stage ^= 1) {
     page = task.page_of(tile + 2 * task.step + lane % kTokenTile);
     await_copies<1>();
 
     const uint32_t keys = stages + stage * 2 * Stages::kTileBytes + own_row;
-    auto at_step = [&](int s) { return (keys ^ s % 4 * 32) + s / 4 * 128; };
     float products[2][4] = {};
     uint32_t m[4];
 #pragma unroll
     for (int s = 0; s < 2 * kSteps; s += 2) {
-      load_matrices<false>(m, at_step(s / 2));
+      Stages::template read<T, false>(m, keys, s / 2, 0);
       mma<T>(products[0], q[0][s], q[1][s], q[0][s + 1], q[1][s + 1], m[0], m[1]);
       mma<T>(products[1], q[0][s], q[1][s], q[0][s + 1], q[1][s + 1], m[2], m[3]);
     }
@@ -145,7 +181,7 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
     }
 #pragma unroll
     for (int s = 0; s < kSteps; ++s) {
-      load_matrices<true>(m, at_step(s) + Stages::kTileBytes);
+      Stages::template read<T, true>(m, keys, s, Stages::kTileBytes);
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
 #pragma unroll
@@ -169,7 +205,8 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
     for (int s = 0; s < kSteps; ++s) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        result.sum[8 * half + 2 * t + i % 2][16 * s + g + i / 2 * 8] = sum[half][s][i];
+        result.sum[8 * half + 2 * t + i % 2][16 * s + Stages::value_dim(i / 2, g)] =
+            sum[half][s][i];
       }
     }
   }
@@ -177,12 +214,12 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T>&
 
 // The general path, for fp32, odd head sizes and misaligned views: one head and one token at a
 // time.
-template <typename T, int kDim, int kHeads>
-__device__ __forceinline__ void attend_generally(const AttentionTask<T>& task,
+template <typename T, typename Element, int kDim, int kHeads>
+__device__ __forceinline__ void attend_generally(const AttentionTask<T, Element>& task,
                                                  WarpSoftmax<kDim, kHeads>& result) {
   constexpr int kPerLane = kDim / kWarp;
   const int lane = threadIdx.x % kWarp;
-  auto read = [&](const T* row, int i) {
+  auto read = [&](const auto* row, int i) {
     return i * kWarp + lane < task.head_dim ? static_cast<float>(row[i * kWarp + lane]) : 0.f;
   };
   for (int head = 0; head < task.heads; ++head) {

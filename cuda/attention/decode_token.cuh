@@ -5,19 +5,20 @@
 
 namespace sglang {
 
-template <typename T>
+template <typename T, typename Element>
 struct RawToken {
   const T *queries, *key, *value;  // the queries start at the block's first head
   int64_t head_stride;
   // Each of these may be null.
   const T *query_gains, *key_gains;
   const float* cos_sin;  // at the token's position
-  T *cached_key, *cached_value;
+  Element *cached_key, *cached_value;
   int heads, head_dim;
-  float eps;
+  float eps, key_scale, value_scale;
 };
 
-// The token after its norm and rotary embedding, in shared memory.
+// The token after its norm and rotary embedding, in shared memory. Its key and value are as the
+// cache has them, and so lack their scales.
 template <typename T, int kDim, int kHeads>
 struct alignas(16) DecodeToken {
   static constexpr int kStride = kDim + 8;  // padded to avoid bank conflicts
@@ -25,8 +26,8 @@ struct alignas(16) DecodeToken {
   T rows[kRows][kStride];
 
   // Only `raw`'s heads come from the kernel before, so all else is read before the wait for it.
-  template <int kWarps>
-  __device__ __forceinline__ void prepare(const RawToken<T>& raw) {
+  template <int kWarps, typename Element>
+  __device__ __forceinline__ void prepare(const RawToken<T, Element>& raw) {
     using Head = Halves<T, 1, kDim / 2 / kWarp>;
     constexpr int kOwnRows = ceil_div(kRows, kWarps);
     const int size = raw.head_dim, warp = threadIdx.x / kWarp;
@@ -54,9 +55,15 @@ struct alignas(16) DecodeToken {
         heads[i] = rotate_head(heads[i], row == kKey ? raw.key_gains : raw.query_gains, gains[i],
                                raw.cos_sin, angles, size, raw.eps);
       }
+      const auto cached =
+          heads[i].template cached<Element>(row == kKey ? raw.key_scale : raw.value_scale);
+      if (kIsFp8<Element> && row < kQueries) {
+        heads[i] = cached.template converted<T>(
+            [](const auto& own) { return Vec<T, 1>::from([&](int) { return own[0]; }); });
+      }
       heads[i].write(rows[row], size);
       if (row < kQueries && raw.cached_key) {
-        heads[i].write(row == kKey ? raw.cached_key : raw.cached_value, size);
+        cached.write(row == kKey ? raw.cached_key : raw.cached_value, size);
       }
     }
     __syncthreads();

@@ -17,7 +17,7 @@ template <typename T, typename Stages>
 __device__ __forceinline__ void attend_to_tiles(Stages& stages, int consumer,
                                                 const PrefillOutput<T>& output, int pack_heads,
                                                 int consumer_tokens, int window, float scale,
-                                                const float* sinks) {
+                                                const float* sinks, float value_scale) {
   constexpr int kDim = Stages::kDim, kKeys = Stages::kKeys, kConsumers = Stages::kConsumers;
   constexpr int kWholePanels = kDim / kPanelColumns;
   constexpr bool kRunsOn = Stages::kQueryStages > 1;
@@ -136,7 +136,7 @@ __device__ __forceinline__ void attend_to_tiles(Stages& stages, int consumer,
         decay = fast_exp2(peak - raised), peak = raised;
         mass = mass * decay + fast_exp2(sink - raised);
       }
-      const float inverse = mass == 0 ? 0 : __fdividef(decay, mass);
+      const float inverse = mass == 0 ? 0 : __fdividef(decay * value_scale, mass);
       if (tile.splits > 1) {
         output.write_part(wanted, tile.part + token * tile.splits, head, total, row, inverse,
                           peak + __log2f(mass));
@@ -219,18 +219,19 @@ __device__ __forceinline__ void attend_to_tiles(Stages& stages, int consumer,
 }
 
 // `schedule` and `claimed` come from prefill_schedule. Without them, each block deals itself at
-// most kMaxDealt items. `scale` is positive, and includes log2(e).
-template <typename T, int kDim, int kKeys, int kConsumers, int kQueryStages, int kKeyStages,
-          int kValueStages, int kMaxDealt, int kMaxDealtBatch, int kSharedBytes>
+// most kMaxDealt items. `scale` is positive, and includes log2(e) and the keys' scale.
+template <typename T, typename Element, int kDim, int kKeys, int kConsumers, int kQueryStages,
+          int kKeyStages, int kValueStages, int kMaxDealt, int kMaxDealtBatch, int kSharedBytes>
 __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
     hopper_prefill_attention(const __grid_constant__ CUtensorMap query,
                              const __grid_constant__ CUtensorMap key_boxes,
                              const __grid_constant__ CUtensorMap value_boxes, T* out, float* parts,
                              float* log_masses, const int* schedule, int* claimed,
-                             SGLANG_CACHE_PARAMETERS(const T), SGLANG_SEQUENCES_PARAMETERS,
+                             SGLANG_CACHE_PARAMETERS(const Element), SGLANG_SEQUENCES_PARAMETERS,
                              SGLANG_TILING_PARAMETERS, int64_t out_token_stride,
                              int64_t out_head_stride, int group, int consumer_tokens, int head_dim,
-                             int pack_heads, int box_keys, float scale, const float* sinks) {
+                             int pack_heads, int box_keys, float scale, const float* sinks,
+                             float value_scale) {
   using Stages =
       PrefillStages<kDim, kKeys, kConsumers, kQueryStages, kKeyStages, kValueStages, kMaxDealt>;
   constexpr int kConsumerRegisters = kConsumers > 2 ? 160 : 232;
@@ -250,16 +251,16 @@ __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
     shrink_registers<kProducerRegisters>();
-    load_items(stages, PrefillProblem<const T>{
-                           query, key_boxes, value_boxes, SGLANG_CACHE(const T), SGLANG_TILING,
-                           reinterpret_cast<const PrefillItem*>(schedule), claimed, group,
-                           pack_heads, consumer_tokens, head_dim, box_keys});
+    load_items<T>(stages, PrefillProblem<const Element>{
+                              query, key_boxes, value_boxes, SGLANG_CACHE(const Element),
+                              SGLANG_TILING, reinterpret_cast<const PrefillItem*>(schedule),
+                              claimed, group, pack_heads, consumer_tokens, head_dim, box_keys});
   } else {
     grow_registers<kConsumerRegisters>();
     attend_to_tiles<T>(
         stages, warpgroup - 1,
         {out, out_token_stride, out_head_stride, {parts, log_masses, packs * pack_heads, head_dim}},
-        pack_heads, consumer_tokens, window, scale, sinks);
+        pack_heads, consumer_tokens, window, scale, sinks, kIsFp8<Element> ? value_scale : 1);
   }
 }
 

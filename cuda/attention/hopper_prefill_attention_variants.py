@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 
 from sgl_prebuilt.build import CudaKernel, Excluded, Target, Variant
@@ -17,9 +18,9 @@ TILING = """page_table: *const i32, seq_lens: *const i32, table_stride: i64, max
     batch: i32, window: i32, query_starts: *const i32, tokens: i32, tile_tokens: i32, packs: i32"""
 
 
-def attention(target: Target) -> Iterator[Variant | Excluded]:
+def attention(fp8: bool, target: Target) -> Iterator[Variant | Excluded]:
     for dtype, dim in product(("bf16", "fp16"), SHAPES):
-        name = f"{dtype}_dim{dim}"
+        name, element = f"{dtype}_dim{dim}", "fp8e4nv" if fp8 else dtype
         if target.capability != 90:
             yield Excluded(name, REASON)
             continue
@@ -28,14 +29,15 @@ def attention(target: Target) -> Iterator[Variant | Excluded]:
             name,
             f"""query: tensormap, key_boxes: tensormap, value_boxes: tensormap, out: *{dtype} % 16,
                 parts: *fp32 % 16, log_masses: *fp32, schedule: *const i32 % 16, claimed: *i32,
-                key_cache: *const {dtype} % 16, value_cache: *const {dtype} % 16, page_stride: i64,
-                token_stride: i64, head_stride: i64, pages: i64, page_size: i32,
+                key_cache: *const {element} % 16, value_cache: *const {element} % 16,
+                page_stride: i64, token_stride: i64, head_stride: i64, pages: i64, page_size: i32,
                 page_inverse: u32, page_bits: i32, {TILING},
                 out_token_stride: i64, out_head_stride: i64, group: i32, consumer_tokens: i32,
                 head_dim: i32, pack_heads: i32, box_keys: i32, scale: fp32,
-                sinks: *const fp32""",
+                sinks: *const fp32, value_scale: fp32""",
             {
                 "T": dtype,
+                "Element": element,
                 "kDim": dim,
                 "kKeys": keys,
                 "kConsumers": consumers,
@@ -68,11 +70,15 @@ def schedule(target: Target) -> Iterator[Variant | Excluded]:
 
 
 KERNELS = [
-    CudaKernel(
-        "hopper_prefill_attention",
-        "hopper_prefill_attention.cuh",
-        attention,
-        fuse_multiply_add=True,
+    *(
+        CudaKernel(
+            name,
+            "hopper_prefill_attention.cuh",
+            partial(attention, name.endswith("fp8")),
+            fuse_multiply_add=True,
+            defines={"hopper_prefill_attention": name},
+        )
+        for name in ("hopper_prefill_attention", "hopper_prefill_attention_fp8")
     ),
     CudaKernel("prefill_schedule", "prefill_schedule.cuh", schedule, fuse_multiply_add=True),
 ]

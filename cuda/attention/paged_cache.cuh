@@ -1,7 +1,7 @@
 // Where a paged KV cache keeps each token.
 #pragma once
 
-#include "../common/common.cuh"
+#include "../common/fp8.cuh"
 
 // A kernel's parameters are flat. These are what PagedCache.launch_arguments and
 // Sequences.launch_arguments give it, and the values that it makes of them.
@@ -20,6 +20,19 @@
   Sequences { page_table, seq_lens, table_stride, max_length, batch, window }
 
 namespace sglang {
+
+template <typename Element>
+constexpr bool kIsFp8 = std::is_same_v<std::remove_const_t<Element>, Fp8>;
+
+// Keys or values as a cache keeps them. Only an FP8 one has a scale.
+template <typename Element, typename T, int kSize>
+__device__ __forceinline__ Vec<Element, kSize> as_cached(const Vec<T, kSize>& given, float scale) {
+  if constexpr (kIsFp8<Element>) {
+    return round_to_fp8<kSize>([&](int i) { return given[i] / scale; });
+  } else {
+    return given;
+  }
+}
 
 // Offsets count elements, and serve both the keys and the values.
 template <typename Element>

@@ -60,10 +60,10 @@ struct PrefillStages {
   unsigned next_item[2];
 };
 
-template <typename T>
+template <typename Element>
 struct PrefillProblem {
   const CUtensorMap &query, &key_boxes, &value_boxes;
-  PagedCache<T> cache;
+  PagedCache<Element> cache;
   Tiling tiling;
   // Null if the block has dealt itself its items.
   const PrefillItem* schedule;
@@ -113,6 +113,43 @@ __device__ __forceinline__ void gather_block(Panel<kKeys> (&panels)[kPanels], Ba
   barrier.arrive_as_warp();
 }
 
+// As gather_block, from an FP8 cache. Each lane copies 16 elements to where the first eight belong,
+// waits for them, and widens them there.
+template <typename T, int kKeys, int kPanels>
+__device__ __forceinline__ void widen_block(Panel<kKeys> (&panels)[kPanels], Barrier& barrier,
+                                            const Fp8* cache, uint32_t vectors, int head_dim) {
+  const int lane = threadIdx.x % kWarp;
+  const int first_row = BlockKeys<kKeys>::key_of(lane / 8, threadIdx.x / kWarp);
+  // Calls visit(a key's offset, the vector in a cached row, its two places).
+  auto each_vector = [&](auto visit) {
+#pragma unroll 2
+    for (int i = 0; i < kKeys / 16; ++i) {
+      const uint32_t offset = __shfl_sync(kAllLanes, vectors, 4 * i + lane / 8);
+#pragma unroll
+      for (int first = 0; first < 4 * kPanels; first += 8) {
+        const int vector = first + lane % 8, row = first_row + 16 * i;
+        if (vector >= 4 * kPanels) continue;
+        auto& panel = panels[vector / 4];
+        visit(offset, vector, panel.chunk(row, vector % 4 * 2),
+              panel.chunk(row, vector % 4 * 2 + 1));
+      }
+    }
+  };
+  each_vector([&](uint32_t offset, int vector, uint4& low, uint4&) {
+    copy_or_clear(shared_address(&low), reinterpret_cast<const uint4*>(cache) + offset + vector,
+                  offset != PagedCache<uint4>::kAbsent && 16 * vector < head_dim);
+  });
+  commit_copies();
+  await_copies<0>();
+  each_vector([&](uint32_t, int, uint4& low, uint4& high) {
+    const uint4 narrow = low;
+    low = widen_eight<T>(narrow), high = widen_eight<T>(narrow, true);
+  });
+  fence_async_proxy();
+  barrier.arrive();
+  barrier.arrive_as_warp();
+}
+
 // Brings a box of queries to the L2 cache, while its stage is still in use.
 __device__ __forceinline__ void prefetch_queries(const CUtensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
@@ -125,8 +162,8 @@ __device__ __forceinline__ void prefetch_queries(const CUtensorMap& map, int x, 
 //
 // TMA copies a block if its pages hold whole boxes. It cannot take a sequence's last keys, or a
 // window's first: the slots beside them may hold NaN, which a weight of zero would not remove.
-template <typename Stages, typename T>
-__device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<T>& p) {
+template <typename T, typename Stages, typename Element>
+__device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<Element>& p) {
   constexpr int kKeys = Stages::kKeys, kPanels = Stages::kPanels;
   const int lane = threadIdx.x % kWarp, warp = warp_index();
   const int own_key = BlockKeys<kKeys>::key_of(lane, warp);
@@ -197,8 +234,11 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
       // The key's page for TMA, and otherwise its offset.
       const uint32_t place = in_boxes ? page : p.cache.vectors_to(page, block + own_key);
       page = page_in(block - kKeys);
-      auto load = [&](auto& panels, Barrier& barrier, const CUtensorMap& boxes, const T* cache) {
-        if (!in_boxes) {
+      auto load = [&](auto& panels, Barrier& barrier, const CUtensorMap& boxes, Element* cache) {
+        if constexpr (kIsFp8<Element>) {
+          widen_block<T>(panels, barrier, cache + kv_head * p.cache.head_stride, place, p.head_dim);
+          return;
+        } else if (!in_boxes) {
           gather_block(panels, barrier, cache + kv_head * p.cache.head_stride, place, p.head_dim);
           return;
         }
@@ -218,6 +258,9 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
         }
       };
 
+      if (kIsFp8<Element> && place != p.cache.kAbsent) {  // since their copies start late
+        prefetch_line(p.cache.at_head(kv_head).values + 16 * int64_t{place});
+      }
       Barrier& keys_in = stages.key_ring.claim(key_at);
       BlockInfo& info = stages.blocks[key_at.stage];
       if (lane == 0) info.present[warp] = present;

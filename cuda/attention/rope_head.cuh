@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/reduce.cuh"
+#include "paged_cache.cuh"
 
 namespace sglang {
 
@@ -24,6 +25,20 @@ struct Halves {
       halves.ys[i] = load<kVec>(row + size / 2 + column_of(i));
     }
     return halves;
+  }
+
+  // `convert` makes a vector of Other from each of these.
+  template <typename Other, typename Convert>
+  __device__ __forceinline__ Halves<Other, kVec, kPairs> converted(Convert convert) const {
+    Halves<Other, kVec, kPairs> result;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) result.xs[i] = convert(xs[i]), result.ys[i] = convert(ys[i]);
+    return result;
+  }
+
+  template <typename Element>
+  __device__ __forceinline__ Halves<Element, kVec, kPairs> cached(float scale) const {
+    return converted<Element>([&](const auto& own) { return as_cached<Element>(own, scale); });
   }
 
   __device__ __forceinline__ void write(T* row, int size) const {

@@ -8,13 +8,14 @@
 namespace sglang {
 
 // One warp handles one head of one token. Queries and keys are also updated in place.
-template <typename T, int kVec, int kPairs, int kThreads>
+template <typename T, typename Element, int kVec, int kPairs, int kThreads>
 __global__ void __launch_bounds__(kThreads)
-    rope_store(T* qkv, const void* positions, const float* cos_sin, SGLANG_CACHE_PARAMETERS(T),
-               const void* slots, const T* query_gains, const T* key_gains, int positions_are_int64,
-               int slots_are_int64, int64_t qkv_token_stride, int64_t qkv_head_stride,
-               int64_t cos_sin_stride, int64_t cached_positions, int query_heads, int kv_heads,
-               int head_dim, float eps) {
+    rope_store(T* qkv, const void* positions, const float* cos_sin,
+               SGLANG_CACHE_PARAMETERS(Element), const void* slots, const T* query_gains,
+               const T* key_gains, int positions_are_int64, int slots_are_int64,
+               int64_t qkv_token_stride, int64_t qkv_head_stride, int64_t cos_sin_stride,
+               int64_t cached_positions, int query_heads, int kv_heads, int head_dim, float eps,
+               float key_scale, float value_scale) {
   using Head = Halves<T, kVec, kPairs>;
   const int64_t token = blockIdx.x;
   const int head = block_in_y_and_z() * (kThreads / kWarp) + threadIdx.x / kWarp;
@@ -35,9 +36,10 @@ __global__ void __launch_bounds__(kThreads)
     values = rotate_head(values, gains, own_gains, rotates, angles, head_dim, eps);
     values.write(row, head_dim);
   }
-  const auto cache = SGLANG_CACHE(T).at_head((head - query_heads) % kv_heads);
+  const auto cache = SGLANG_CACHE(Element).at_head((head - query_heads) % kv_heads);
   if (!is_query && cache.has_slot(slot)) {
-    values.write((is_value ? cache.values : cache.keys) + cache.offset_of_slot(slot), head_dim);
+    values.template cached<Element>(is_value ? value_scale : key_scale)
+        .write((is_value ? cache.values : cache.keys) + cache.offset_of_slot(slot), head_dim);
   }
 }
 

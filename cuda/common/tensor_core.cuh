@@ -79,6 +79,22 @@ __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t shared_
 #undef SGLANG_LDMATRIX
 }
 
+// The same for two matrices, whose rows the first 16 lanes give.
+template <bool kTransposed>
+__device__ __forceinline__ void load_matrices(uint32_t (&m)[2], uint32_t shared_address) {
+#define SGLANG_LDMATRIX(suffix)                                                    \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2" suffix ".shared.b16 {%0,%1}, [%2];" \
+               : "=r"(m[0]), "=r"(m[1])                                            \
+               : "r"(shared_address)                                               \
+               : "memory")
+  if constexpr (kTransposed) {
+    SGLANG_LDMATRIX(".trans");
+  } else {
+    SGLANG_LDMATRIX("");
+  }
+#undef SGLANG_LDMATRIX
+}
+
 // Starts an asynchronous copy of 16 bytes to shared memory, or fills them with zeros.
 __device__ __forceinline__ void copy_async(uint32_t shared_address, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address),

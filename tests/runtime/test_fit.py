@@ -67,7 +67,7 @@ def test_a_kernel_missing_for_one_target(driver, tmp_path):
 
 
 def test_an_unshipped_variant_lists_the_shipped_ones(driver):
-    with pytest.raises(sp.UnsupportedError, match=r"no kv_store/bytes3 .* has bytes16, bytes2"):
+    with pytest.raises(sp.UnsupportedError, match=r"no kv_store/bytes3 .* has .*bytes16, bytes2"):
         device_module.installed_device(0).variant("kv_store", "bytes3")
 
 

@@ -29,6 +29,8 @@ def paged_decode_attention(
     *,
     window: int | None = None,
     sinks: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> Tensor:
     """`softmax(scale * q . K) V` over the first `seq_lens[i]` tokens on the pages `page_table[i]`.
 
@@ -38,7 +40,7 @@ def paged_decode_attention(
 
     With a `window`, a query sees only the last so many tokens, its own among them, and no page
     before those is read. `sinks` is fp32 `[heads]`. Each is one more score in its head's softmax,
-    which is not scaled and has no value.
+    which is not scaled and has no value. The scales of an FP8 cache are as for `store_kv`.
 
     `page_table` `[batch, max_pages]` and `seq_lens` `[batch]` are int32. Aligned bf16 and fp16
     heads whose size is a multiple of 8 use tensor cores. The kernel itself shares the keys among
@@ -47,7 +49,17 @@ def paged_decode_attention(
     if out is None:
         out = empty_like(query)
     _paged_decode_attention(
-        query, key_cache, value_cache, page_table, seq_lens, scale, out, window, sinks
+        query,
+        key_cache,
+        value_cache,
+        page_table,
+        seq_lens,
+        scale,
+        out,
+        window,
+        sinks,
+        k_scale,
+        v_scale,
     )
     return out
 
@@ -62,10 +74,12 @@ class _Call(NamedTuple):
     out: Operand
     window: int | None
     sinks: Operand | None
+    k_scale: float
+    v_scale: float
 
 
 def _check(call: _Call) -> None:
-    sequences_of(call).check(*call.query.shape[1:])
+    sequences_of(call).check(call.query.dtype, *call.query.shape[1:])
 
 
 def _plan(planner: Planner, call: _Call) -> Plan:
@@ -84,7 +98,7 @@ _paged_decode_attention = declare(
     paged_decode_attention,
     {
         "query": Spec(FLOATS, "batch heads head_dim"),
-        **cache_specs("query"),
+        **cache_specs(),
         **SEQUENCES_SPECS,
         "out": Spec("query", "batch heads head_dim", written=True),
         "sinks": SINKS,

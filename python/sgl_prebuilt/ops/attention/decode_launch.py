@@ -88,7 +88,7 @@ def plan_rows_alone(
     head_tiles = _head_tiles(heads, sequences, kernel.constants["kHeadsPerBlock"])
     shares = _share(planner, kernel, rows, head_tiles, sequences.most_seen, token is not None)
     partial = PartialResults(planner, out, shares.parts(rows), rows)
-    token_bytes = 2 * cache.kv_heads * head_dim * out.dtype.itemsize
+    token_bytes = 2 * cache.kv_heads * head_dim * cache.keys.dtype.itemsize
     attention = kernel.launch(
         (shares.blocks * head_tiles,),
         out=out,
@@ -120,7 +120,8 @@ def plan_rows_alone(
         takes_qkv=token is not None,
         streams_cache=starts is None and rows * sequences.most_seen * token_bytes > _KEPT_BYTES,
         eps=eps,
-        scale=log2_scale(scale, head_dim),
+        scale=log2_scale(scale, head_dim) * cache.key_scale,
+        **cache.scale_arguments(),
     )
     chunks = ceil_div(sequences.most_seen, kernel.constants["kMinChunk"])
     return attention, *partial.plan_merge(min(shares.blocks, chunks))
@@ -144,12 +145,13 @@ def _choose_kernel(
     is_prefill: bool,
 ) -> LoadedVariant:
     dtype, cache, length = TYPE_NAMES[query.dtype], sequences.cache, sequences.most_seen
+    kernel = _KERNEL + "_fp8" * cache.is_fp8
     if not (query.alignment == 16 and query.dtype.itemsize == 2 and cache.fits_vectors()):
-        return planner.variant(_KERNEL, f"{dtype}_general")
-    dim = planner.smallest(_KERNEL, "kDim", query.shape[2])
+        return planner.variant(kernel, f"{dtype}_general")
+    dim = planner.smallest(kernel, "kDim", query.shape[2])
 
     def variant(kind: str) -> LoadedVariant:
-        return planner.variant(_KERNEL, f"{dtype}_dim{dim}{kind}")
+        return planner.variant(kernel, f"{dtype}_dim{dim}{kind}")
 
     usual = variant("_heads16" if dim == 128 and heads > _HEADS * cache.kv_heads else "")
     blocks = query.shape[0] * _head_tiles(heads, sequences, _HEADS)

@@ -34,6 +34,8 @@ def rope_and_attend(
     *,
     window: int | None = None,
     sinks: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> None:
     """`rope_and_store_kv` for each sequence's last token, then `paged_decode_attention`.
 
@@ -42,7 +44,7 @@ def rope_and_attend(
     """
     _rope_and_attend(
         *(qkv, cos_sin_cache, key_cache, value_cache, page_table, seq_lens),
-        *(q_norm_weight, k_norm_weight, eps, scale, out, window, sinks),
+        *(q_norm_weight, k_norm_weight, eps, scale, out, window, sinks, k_scale, v_scale),
     )
 
 
@@ -60,12 +62,14 @@ class _Call(NamedTuple):
     out: Operand
     window: int | None
     sinks: Operand | None
+    k_scale: float
+    v_scale: float
 
 
 def _check(call: _Call) -> None:
     sequences, (_, heads, head_dim) = sequences_of(call), call.out.shape
     check_qkv(call.qkv, sequences.cache)
-    sequences.check(heads, head_dim)
+    sequences.check(call.qkv.dtype, heads, head_dim)
     if heads != (wanted := call.qkv.shape[1] - 2 * sequences.cache.kv_heads):
         raise ValueError(f"out must have the {wanted} query heads of qkv, got {heads}")
 
@@ -83,10 +87,17 @@ def _reference(call: _Call) -> None:
     positions = torch.tensor([len(own) - 1 for own in slots], dtype=torch.int64)
     last_slots = positions.new_tensor([int(own[-1]) if len(own) else -1 for own in slots])
     given = qkv, positions, call.cos_sin, call.key_cache, call.value_cache, last_slots
-    rope_and_store_kv(*given, call.query_gains, call.key_gains, call.eps)
+    scales = {"k_scale": call.k_scale, "v_scale": call.v_scale}
+    rope_and_store_kv(*given, call.query_gains, call.key_gains, call.eps, **scales)
     paged = call.key_cache, call.value_cache, call.page_table, call.seq_lens
     paged_decode_attention(
-        qkv[:, : out.shape[1]], *paged, call.scale, out, window=call.window, sinks=call.sinks
+        qkv[:, : out.shape[1]],
+        *paged,
+        call.scale,
+        out,
+        window=call.window,
+        sinks=call.sinks,
+        **scales,
     )
 
 
@@ -95,7 +106,7 @@ _rope_and_attend = declare(
     {
         "qkv": Spec(FLOATS, "batch all_heads head_dim"),
         "cos_sin_cache": Spec(FLOAT32, "positions head_dim"),
-        **cache_specs("qkv", written=True),
+        **cache_specs(written=True),
         **SEQUENCES_SPECS,
         "q_norm_weight": Spec("qkv", "head_dim"),
         "k_norm_weight": Spec("qkv", "head_dim"),

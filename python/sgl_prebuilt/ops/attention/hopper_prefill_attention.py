@@ -111,7 +111,7 @@ def plan_hopper_prefill(
     group, multiprocessors = heads // cache.kv_heads, planner.device.gpu.multiprocessors
     if not (
         planner.shipped(_KERNEL, "kDim")
-        and fits_panels(query, *cache, out)
+        and fits_panels(query, *cache.tensors, out)
         and cache.fits_vectors()
         and log2_scale > 1e-30
         # Starts that go back and forth can give each sequence every token.
@@ -119,7 +119,7 @@ def plan_hopper_prefill(
     ):
         return None
     dim = planner.smallest(_KERNEL, "kDim", head_dim)
-    kernel = planner.variant(_KERNEL, f"{TYPE_NAMES[query.dtype]}_dim{dim}")
+    kernel = planner.variant(_KERNEL + "_fp8" * cache.is_fp8, f"{TYPE_NAMES[query.dtype]}_dim{dim}")
     consumers, block_keys = kernel.constants["kConsumers"], kernel.constants["kKeys"]
     # A whole group reads its keys least often, but may leave some of a tile's rows unused.
     tilings = (
@@ -154,9 +154,10 @@ def plan_hopper_prefill(
         consumer_tokens=tiling.consumer_tokens,
         head_dim=head_dim,
         pack_heads=tiling.pack_heads,
-        box_keys=box_keys if box_keys >= _LEAST_BOX_KEYS else 0,
+        box_keys=box_keys if box_keys >= _LEAST_BOX_KEYS and not cache.is_fp8 else 0,
         scale=log2_scale,
         sinks=sinks,
+        value_scale=cache.value_scale,
     )
     return *schedule.before, attention, *schedule.after
 

@@ -5,26 +5,39 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sgl_prebuilt.ops.common.fp8_scales import FP8
 from sgl_prebuilt.ops.common.rows import ceil_div, fits_vectors
-from sgl_prebuilt.runtime.contract import FLOAT32, INT32, Spec
+from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INT32, Spec
 from sgl_prebuilt.runtime.op import Operand
 
 MAX_HEAD_DIM = 256
 _MAX_LENGTH = 2**30  # leaves room in the kernels' 32-bit token arithmetic
+_LEAST_SCALE = 1e-20
 
 SEQUENCES_SPECS = {"page_table": Spec(INT32, "batch max_pages"), "seq_lens": Spec(INT32, "batch")}
 SINKS = Spec(FLOAT32, "heads")
 
 
-def cache_specs(like: str, written: bool = False) -> dict[str, Spec]:
-    """The contract of an op's caches. Only this ties their dtype to that of the argument `like`."""
-    spec = Spec(like, "pages page_size kv_heads head_dim", written)
-    return {"key_cache": spec, "value_cache": spec}
+def cache_specs(written: bool = False) -> dict[str, Spec]:
+    """The contract of an op's caches. PagedCache.check has the rest."""
+    spec = Spec((*FLOATS, FP8), "pages page_size kv_heads head_dim", written)
+    return {"key_cache": spec, "value_cache": spec._replace(dtype="key_cache")}
 
 
 class PagedCache(NamedTuple):
     keys: Operand
     values: Operand
+    #: What an FP8 cache's keys and values are multiplied by when they are read.
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+    @property
+    def tensors(self) -> tuple[Operand, Operand]:
+        return self.keys, self.values
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.keys.dtype is FP8
 
     @property
     def pages(self) -> int:
@@ -38,8 +51,19 @@ class PagedCache(NamedTuple):
     def kv_heads(self) -> int:
         return self.keys.shape[2]  # type: ignore[no-any-return]
 
-    def check(self) -> None:
-        keys, values = self
+    def check(self, dtype: torch.dtype) -> None:
+        """`dtype` is that of the tokens."""
+        keys, values = self.tensors
+        if keys.dtype not in (dtype, FP8):
+            raise TypeError(
+                f"key_cache must be {dtype} like the tokens, or {FP8}, got {keys.dtype}"
+            )
+        for name, scale in (("k_scale", self.key_scale), ("v_scale", self.value_scale)):
+            if not (_LEAST_SCALE <= scale <= 1 / _LEAST_SCALE if self.is_fp8 else scale == 1):
+                raise ValueError(
+                    f"{name} must be from {_LEAST_SCALE} to {1 / _LEAST_SCALE:g} for an FP8 cache, "
+                    f"and 1 for any other, got {scale}"
+                )
         if self.page_size == 0:
             raise ValueError(
                 f"key_cache must have a page_size of 1 or more, got {list(keys.shape)}"
@@ -55,7 +79,9 @@ class PagedCache(NamedTuple):
         """Whether a kernel can copy it 16 bytes at a time, and count those in 32 bits."""
         keys = self.keys
         extent = self.pages * keys.strides[0] + self.page_size * keys.strides[1]
-        return fits_vectors(keys.shape[3], *self) and extent * keys.dtype.itemsize < 2**36 - 16
+        return (
+            fits_vectors(keys.shape[3], *self.tensors) and extent * keys.dtype.itemsize < 2**36 - 16
+        )
 
     def launch_arguments(self, per_word: int = 1) -> dict[str, Any]:
         """The strides count words of so many elements."""
@@ -74,14 +100,24 @@ class PagedCache(NamedTuple):
             "page_bits": page_bits,
         }
 
+    def scale_arguments(self) -> dict[str, Any]:
+        return {"key_scale": self.key_scale, "value_scale": self.value_scale}
+
     def store(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         kept, where = self._locate(slots.long())
+        if self.is_fp8:
+            largest = torch.finfo(FP8).max
+            key, value = (
+                (given.float() / torch.tensor([scale])).clamp(-largest, largest).to(FP8)
+                for given, scale in ((key, self.key_scale), (value, self.value_scale))
+            )
         self.keys[where], self.values[where] = key[kept], value[kept]
 
     def gather(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Which of `slots` the cache has, and their keys and values in fp32."""
         kept, where = self._locate(slots)
-        return kept, self.keys[where].float(), self.values[where].float()
+        keys, values = self.keys[where].float(), self.values[where].float()
+        return kept, keys * self.key_scale, values * self.value_scale
 
     def _locate(self, slots: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         kept = (slots >= 0) & (slots < self.pages * self.page_size)
@@ -109,9 +145,9 @@ class Sequences(NamedTuple):
         """The most keys that one query can see."""
         return min(self.max_length, self.window or self.max_length)
 
-    def check(self, heads: int, head_dim: int) -> None:
+    def check(self, dtype: torch.dtype, heads: int, head_dim: int) -> None:
         """That queries with these heads can attend to them."""
-        self.cache.check()
+        self.cache.check(dtype)
         if self.window is not None and self.window < 1:
             raise ValueError(f"window must be at least 1, or None for no limit, got {self.window}")
         if (kv_heads := self.cache.kv_heads) == 0 or heads % kv_heads:
@@ -147,8 +183,8 @@ class Sequences(NamedTuple):
 
 
 def cache_of(call: Any) -> PagedCache:
-    """`call` is an op's arguments, with those of `cache_specs`."""
-    return PagedCache(call.key_cache, call.value_cache)
+    """`call` is an op's arguments, with those of `cache_specs` and their scales."""
+    return PagedCache(call.key_cache, call.value_cache, call.k_scale, call.v_scale)
 
 
 def sequences_of(call: Any) -> Sequences:

@@ -1,5 +1,6 @@
 """Causal attention over a paged KV cache, for any number of new tokens in each sequence."""
 
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ def paged_prefill_attention(
     *,
     window: int | None = None,
     sinks: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> Tensor:
     """As `paged_decode_attention`, for any number of new tokens in each sequence.
 
@@ -46,11 +49,24 @@ def paged_prefill_attention(
     a few new tokens after long prefixes the portable kernel leaves most of the GPU idle. With no
     more rows than sequences, any GPU takes each row as a decode step would. A `page_table` that is
     no wider than needed saves short prompts a launch or two.
+
+    Without Hopper's kernel, each row reads an FP8 cache by itself, which is slow for long prompts.
     """
     if out is None:
         out = empty_like(query)
     _paged_prefill_attention(
-        query, key_cache, value_cache, page_table, seq_lens, query_starts, scale, out, window, sinks
+        query,
+        key_cache,
+        value_cache,
+        page_table,
+        seq_lens,
+        query_starts,
+        scale,
+        out,
+        window,
+        sinks,
+        k_scale,
+        v_scale,
     )
     return out
 
@@ -66,11 +82,13 @@ class _Call(NamedTuple):
     out: Operand
     window: int | None
     sinks: Operand | None
+    k_scale: float
+    v_scale: float
 
 
 def _check(call: _Call) -> None:
     sequences = sequences_of(call)
-    sequences.check(*call.query.shape[1:])
+    sequences.check(call.query.dtype, *call.query.shape[1:])
     if (starts := call.query_starts.shape[0]) != (wanted := sequences.batch + 1):
         raise ValueError(f"query_starts must have {wanted} elements, got {starts}")
 
@@ -80,17 +98,19 @@ def _plan(planner: Planner, call: _Call) -> Plan:
     (tokens, heads, head_dim), cache = query.shape, sequences.cache
     if not (tokens and heads and sequences.batch):
         return ()
+    given = query, sequences, call.scale, call.sinks, out
+    alone = partial(plan_rows_alone, planner, *given, starts=call.query_starts)
     if suits_rows_alone(planner, query, sequences):
-        return plan_rows_alone(
-            planner, query, sequences, call.scale, call.sinks, out, starts=call.query_starts
-        )
-    scale = log2_scale(call.scale, head_dim)
+        return alone()
+    scale = log2_scale(call.scale, head_dim) * cache.key_scale
     if plan := plan_hopper_prefill(
         planner, query, sequences, call.query_starts, scale, call.sinks, out
     ):
         return plan
+    if cache.is_fp8:
+        return alone()
     shape = "general"
-    if query.dtype.itemsize == 2 and fits_vectors(head_dim, query, *cache, out):
+    if query.dtype.itemsize == 2 and fits_vectors(head_dim, query, *cache.tensors, out):
         dim = planner.smallest("prefill_attention", "DIM", head_dim)
         if dim < MAX_HEAD_DIM:  # only the general variant is that wide
             shape = f"dim{dim}"
@@ -129,7 +149,7 @@ _paged_prefill_attention = declare(
     paged_prefill_attention,
     {
         "query": Spec(FLOATS, "tokens heads head_dim"),
-        **cache_specs("query"),
+        **cache_specs(),
         **SEQUENCES_SPECS,
         "query_starts": Spec(INT32, "starts"),
         "out": Spec("query", "tokens heads head_dim", written=True),

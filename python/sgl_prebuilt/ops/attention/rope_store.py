@@ -30,6 +30,9 @@ def rope_and_store_kv(
     q_norm_weight: Tensor | None = None,
     k_norm_weight: Tensor | None = None,
     eps: float = 1e-6,
+    *,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> None:
     """An optional `rmsnorm` of each query and key head, NeoX `rotary_embedding`, then `store_kv`.
 
@@ -37,15 +40,8 @@ def rope_and_store_kv(
     `cos_sin_cache` is fp32, and covers the whole head.
     """
     _rope_and_store_kv(
-        qkv,
-        positions,
-        cos_sin_cache,
-        key_cache,
-        value_cache,
-        slots,
-        q_norm_weight,
-        k_norm_weight,
-        eps,
+        *(qkv, positions, cos_sin_cache, key_cache, value_cache, slots),
+        *(q_norm_weight, k_norm_weight, eps, k_scale, v_scale),
     )
 
 
@@ -59,11 +55,13 @@ class _Call(NamedTuple):
     query_gains: Operand | None
     key_gains: Operand | None
     eps: float
+    k_scale: float
+    v_scale: float
 
 
 def _check(call: _Call) -> None:
     cache = cache_of(call)
-    cache.check()
+    cache.check(call.qkv.dtype)
     check_qkv(call.qkv, cache)
 
 
@@ -85,10 +83,12 @@ def _plan(planner: Planner, call: _Call) -> Plan:
     tokens, heads, head_dim = qkv.shape
     if not tokens:
         return ()
-    operands = (qkv, angles, *cache, call.query_gains or qkv, call.key_gains or qkv)
+    operands = (qkv, angles, *cache.tensors, call.query_gains or qkv, call.key_gains or qkv)
     aligned = min(operand.alignment for operand in operands) >= 8
     shape = "vector" if aligned and head_dim % 4 == 0 and head_dim <= 128 else "general"
-    kernel = planner.variant("rope_store", f"{TYPE_NAMES[qkv.dtype]}_{shape}")
+    kernel = planner.variant(
+        "rope_store", f"{TYPE_NAMES[qkv.dtype]}{'_fp8' * cache.is_fp8}_{shape}"
+    )
     return (
         kernel.launch(
             (tokens, *blocks_in_y_and_z(heads, kernel.threads // 32, "heads")),
@@ -109,6 +109,7 @@ def _plan(planner: Planner, call: _Call) -> Plan:
             kv_heads=cache.kv_heads,
             head_dim=head_dim,
             eps=call.eps,
+            **cache.scale_arguments(),
         ),
     )
 
@@ -130,7 +131,7 @@ _rope_and_store_kv = declare(
         "qkv": Spec(FLOATS, "tokens all_heads head_dim", written=True),
         "positions": Spec(INDICES, "tokens"),
         "cos_sin_cache": Spec(FLOAT32, "positions head_dim"),
-        **cache_specs("qkv", written=True),
+        **cache_specs(written=True),
         "slots": Spec(INDICES, "tokens"),
         "q_norm_weight": Spec("qkv", "head_dim"),
         "k_norm_weight": Spec("qkv", "head_dim"),
