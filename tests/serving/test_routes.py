@@ -60,6 +60,7 @@ def test_what_the_server_says_of_itself(server, model):
     assert server.client.get("/model_info").json()["model_path"] == str(model)
     info = server.info()
     assert (info["dp_size"], info["feature_transport"]) == (2, "cpu")
+    assert info["kv_cache_dtype"] == "auto"
     assert {worker["pid"] for worker in info["workers"]} == {c.pid for c in server.children()}
     assert server.url.startswith("http://127.0.0.1:")
     assert server.client.get("/generate").json()["error"]["code"] == 405

@@ -25,8 +25,9 @@ _WARM_UPS = 2  # the second captures the prefill's graph
 
 _TO_FIRST_TOKEN = """
 import sys, sgl_prebuilt
-folder, dtype, device, quantization = sys.argv[1:]
-engine = sgl_prebuilt.Engine(folder, dtype, device=device, quantization=quantization or None)
+folder, dtype, device, quantization, cache = sys.argv[1:]
+options = {"quantization": quantization or None, "kv_cache_dtype": cache}
+engine = sgl_prebuilt.Engine(folder, dtype, device=device, **options)
 engine.generate(input_ids=list(range(128)), sampling_params={"temperature": 0, "max_new_tokens": 1})
 print(flush=True)
 """
@@ -61,7 +62,7 @@ def measure_case(
     step = (_request_seconds(engine, config, batch, prompt, new_tokens) - first) / (new_tokens - 1)
     length = prompt + new_tokens / 2
     seen = statistics.fmean(min(length, window or length) for window in config.windows)
-    context = batch * seen * bytes_per_token(config, engine.dtype)
+    context = batch * seen * bytes_per_token(config, engine.kv_cache_dtype)
     head = config.hidden * config.vocabulary * engine.dtype.itemsize
     scheme = config.quantization or (Fp8Config() if engine.quantization else None)
     layers = layer_bytes(config, engine.dtype, scheme, _layer_weights(config, batch))
@@ -78,11 +79,16 @@ def measure_case(
 
 
 def measure_startup(
-    folder: Path, dtype: str, device: torch.device, quantization: str | None = None
+    folder: Path,
+    dtype: str,
+    device: torch.device,
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
 ) -> dict[str, float]:
     """Times a new process to its first token, alternating with one that runs only `_FLOOR`."""
+    options = dtype, str(device), quantization or "", kv_cache_dtype
     commands = {
-        "first_token_s": [_TO_FIRST_TOKEN, str(folder), dtype, str(device), quantization or ""],
+        "first_token_s": [_TO_FIRST_TOKEN, str(folder), *options],
         "floor_s": [_FLOOR, str(device), *map(str, weight_files(folder))],
     }
     times: dict[str, list[float]] = {name: [] for name in commands}

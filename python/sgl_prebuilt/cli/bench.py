@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", default="bfloat16", help="default: %(default)s")
     add("--quantization", choices=("fp8",), help="quantise the weights as they load")
+    add("--kv-cache-dtype", default="auto", help="auto, which is as --dtype, or fp8_e4m3")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--json", action="store_true", help="print JSON; the table goes to stderr")
 
@@ -100,6 +101,7 @@ def _measure(
             attention_backend=args.attention_backend,
             prefill_graph=args.prefill_graph,
             quantization=args.quantization,
+            kv_cache_dtype=args.kv_cache_dtype,
             load_format="auto" if args.model and not args.random_weights else "dummy",
         ) as engine:
             config = read_config(folder)
@@ -108,7 +110,9 @@ def _measure(
                     engine, config, batch, prompt, args.new_tokens, bandwidth
                 )
         if args.startup:
-            yield benchmark.measure_startup(folder, args.dtype, device, args.quantization)
+            yield benchmark.measure_startup(
+                folder, args.dtype, device, args.quantization, args.kv_cache_dtype
+            )
 
 
 def _describe(result: dict[str, Any]) -> str:

@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore-eos", action="store_true", help="go on past the end token")
     add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
     add("--quantization", choices=("fp8",), help="quantise the weights as they load")
+    add("--kv-cache-dtype", default="auto", help="auto, which is as --dtype, or fp8_e4m3")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add(
         "--prefill-graph",
@@ -60,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
         max_running_requests=1,
         prefill_graph=args.prefill_graph,
         quantization=args.quantization,
+        kv_cache_dtype=args.kv_cache_dtype,
     )
     print(_describe_path(engine, chosen=args.device != "auto"), file=sys.stderr)
 
@@ -105,7 +107,10 @@ def _read_prompt(name: str) -> str:
 
 def _describe_path(engine: "Engine", *, chosen: bool) -> str:
     dtype = str(engine.dtype).removeprefix("torch.")
-    dtype += " with FP8 weights" if engine.quantization else ""
+    if engine.quantization:
+        dtype += f" with {'FP8' if engine.quantization == 'fp8' else '4-bit'} weights"
+    if engine.kv_cache_dtype != engine.dtype:
+        dtype += f" {'and' if engine.quantization else 'with'} an FP8 KV cache"
     if engine.device.type == "cuda":
         pack, gpu = installed_pack(), machine.gpus()[engine.device.index]
         target = machine.require_target(pack.manifest, gpu).name

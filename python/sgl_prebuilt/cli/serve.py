@@ -17,6 +17,7 @@ _ENGINE_OPTIONS = (
     "disable_cuda_graph",
     "load_format",
     "quantization",
+    "kv_cache_dtype",
 )
 _DEFAULT = "default: %(default)s"
 
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto, cuda, or cpu or cuda:N for all workers on that one")
     add("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
     add("--quantization", choices=("fp8",), help="quantise the weights as they load")
+    add("--kv-cache-dtype", default="auto", help="auto, which is as --dtype, or fp8_e4m3")
     add("--context-length", type=_positive, help="default: the model's, which is also the most")
     add("--max-total-tokens", type=_positive, help="the size of its KV cache, in tokens")
     add("--max-running-requests", type=_positive, default=256, help=_DEFAULT)

@@ -14,6 +14,7 @@ from sgl_prebuilt.inference.execution.loading import Loader
 from sgl_prebuilt.inference.execution.placement import (
     choose_device,
     choose_dtype,
+    choose_kv_cache_dtype,
     choose_quantization,
 )
 from sgl_prebuilt.inference.execution.prefill_policy import resolve_prefill
@@ -49,6 +50,7 @@ class CoreOptions:
     load_format: str
     prefill_graph: str | bool | None
     quantization: str | None
+    kv_cache_dtype: str | torch.dtype
 
     def __post_init__(self) -> None:
         optional = ("context_length", "max_total_tokens")
@@ -80,6 +82,7 @@ class Core:
         config = read_config(folder)
         check_generation_settings(read_generation_settings(folder))
         self.dtype = choose_dtype(options.dtype, config.saved_dtype, self.device)
+        self.kv_cache_dtype = choose_kv_cache_dtype(options.kv_cache_dtype, self.dtype)
         scheme = choose_quantization(options.quantization, config.quantization, self.device)
         self.quantization = scheme.name if scheme else None
         is_fp32_on_gpu = self.device.type == "cuda" and self.dtype is torch.float32
@@ -94,12 +97,12 @@ class Core:
             graphs_enabled=not options.disable_cuda_graph,
             model_allows=Model.supports_piecewise_prefill,
         )
-        check_backend(self.prefill_policy.backend, config)
+        check_backend(self.prefill_policy.backend, config, self.kv_cache_dtype)
         _log.info("%s", self.prefill_policy)
         self.intake = Intake(folder, config, options.context_length, self.dtype, self.device)
         context_length, page_size = self.intake.context_length, options.page_size
 
-        loader = Loader(config, self.dtype, self.device, engine_count, scheme)
+        loader = Loader(config, self.dtype, self.kv_cache_dtype, self.device, engine_count, scheme)
         model = loader.model(folder if has_weights else None, context_length)
         if (tokens := options.max_total_tokens) is None:
             usable = options.max_running_requests * (context_length + page_size)

@@ -41,6 +41,7 @@ class Engine:
         load_format: str = "auto",
         prefill_graph: str | bool | None = "auto",
         quantization: str | None = None,
+        kv_cache_dtype: str | torch.dtype = "auto",
     ) -> None:
         options = CoreOptions(
             model_path=model_path,
@@ -56,11 +57,12 @@ class Engine:
             load_format=load_format,
             prefill_graph=prefill_graph,
             quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
         )
         self._core = core = Core(options)
         self._intake = core.intake
         self.device, self.dtype, self.prefill_policy = core.device, core.dtype, core.prefill_policy
-        self.quantization = core.quantization
+        self.quantization, self.kv_cache_dtype = core.quantization, core.kv_cache_dtype
         self.attention_backend = core.prefill_policy.backend
         self.context_length = core.intake.context_length
         self._lock = threading.RLock()  # an RLock, since `_locked` must know which thread holds it

@@ -16,7 +16,11 @@ import uvicorn
 from sgl_prebuilt._version import __version__
 from sgl_prebuilt.inference.checkpoint.config import read_config
 from sgl_prebuilt.inference.checkpoint.files import locate
-from sgl_prebuilt.inference.execution.placement import choose_device, choose_dtype
+from sgl_prebuilt.inference.execution.placement import (
+    choose_device,
+    choose_dtype,
+    choose_kv_cache_dtype,
+)
 from sgl_prebuilt.inference.requests.intake import Intake
 from sgl_prebuilt.inference.requests.vision import SmolVlmTower
 from sgl_prebuilt.serving.app import App
@@ -73,6 +77,7 @@ class Server:
         folder = locate(settings.model, weights=settings.engine["load_format"] == "auto")
         config = read_config(folder)
         dtype = choose_dtype(settings.dtype, config.saved_dtype, devices[0])
+        cache_dtype = choose_kv_cache_dtype(settings.engine["kv_cache_dtype"], dtype)
         context_length = settings.engine["context_length"]
         make_intake = partial(Intake, folder, config, context_length, dtype, devices[0])
         intake = make_intake()
@@ -104,6 +109,7 @@ class Server:
             "has_image_understanding": intake.takes_images,
             "context_length": intake.context_length,
             "dtype": str(dtype).removeprefix("torch."),
+            "kv_cache_dtype": "auto" if cache_dtype is dtype else "fp8_e4m3",
             "quantization": (
                 config.quantization.name if config.quantization else settings.engine["quantization"]
             ),

@@ -94,7 +94,6 @@ def test_a_pruned_block_may_have_a_zero_scale(folder):
     ("settings", "message"),
     [
         ({"quant_algo": "W4A8_AWQ"}, '"W4A8_AWQ": modelopt'),
-        ({"quant_algo": None, "kv_cache_quant_algo": "FP8"}, "quant_algo = null: modelopt"),
         ({"quant_algo": "fp8_pb_wo", "group_size": 64}, "group_size = 64: modelopt"),
     ],
 )

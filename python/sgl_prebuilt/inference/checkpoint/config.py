@@ -7,7 +7,11 @@ from typing import NamedTuple
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.families import VISION_FAMILIES, VisionFamily, find_family
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields, read_settings
-from sgl_prebuilt.inference.checkpoint.quantization import Quantization, read_quantization
+from sgl_prebuilt.inference.checkpoint.quantization import (
+    Quantization,
+    read_kv_cache_scheme,
+    read_quantization,
+)
 from sgl_prebuilt.inference.checkpoint.rope import Rope, read_ropes
 from sgl_prebuilt.inference.checkpoint.windows import read_windows, unwindowed_limit
 from sgl_prebuilt.ops.attention.paged_cache import MAX_HEAD_DIM
@@ -95,6 +99,8 @@ class ModelConfig:
     #: The token that stands for an image feature, in a model that takes images.
     image_token: int | None
     quantization: Quantization | None
+    #: What the checkpoint says that its KV cache's scales are for, such as "fp8".
+    kv_cache_scheme: str | None
 
     @property
     def attention_weights(self) -> int:
@@ -176,6 +182,7 @@ def read_config(folder: Path) -> ModelConfig:
         has_vision=vision is not None,
         image_token=image_token,
         quantization=read_quantization(folder, whole, config),
+        kv_cache_scheme=read_kv_cache_scheme(folder, whole, config),
     )
 
 

@@ -23,7 +23,7 @@ Parts = dict[str, tuple[int, ...]]
 
 #: Despite its name, `weight_scale_inv` multiplies the values, as `weight_scale` does.
 _SCALE = re.compile(r"(.*(?:\.weight|experts\.(?:gate_up|down)_proj))_scale(?:_inv)?")
-#: Inputs get scales of their own as they come, and the KV cache is not quantised.
+#: Inputs get scales of their own as they come. kv_scales.py reads those of the KV cache.
 UNUSED_SCALE = re.compile(r".*[._](?:input|activation|output|q|k|v|kv|prob)_scale")
 _WRAPPERS = re.compile(r"^((text_|language_)?model\.)+")
 

@@ -45,19 +45,40 @@ _MODELOPT = {
 
 
 def read_quantization(folder: Path, *configs: JsonFields) -> Quantization | None:
+    """The weights' scheme. A checkpoint that has one only for its KV cache gives None."""
+    settings = _find_settings(folder, configs)
+    return _any_method(settings) if settings else None
+
+
+def read_kv_cache_scheme(folder: Path, *configs: JsonFields) -> str | None:
+    """What the checkpoint says that its KV cache was calibrated for, such as "fp8" or "int8"."""
+    settings = _find_settings(folder, configs)
+    return _kv_cache_scheme(_unwrap(settings)) if settings else None
+
+
+def _find_settings(folder: Path, configs: tuple[JsonFields, ...]) -> JsonFields | None:
     """From the first of `configs` that has a scheme, or else from a tool's own file."""
     for config in configs:
         # Early releases of compressed-tensors wrote the second key.
         for key in ("quantization_config", "compression_config"):
             if config.fields.get(key):
-                return _any_method(_inner(config, key))
+                return _inner(config, key)
     if (gptq := read_settings(folder / "quantize_config.json", optional=True)).fields:
-        return _any_method(JsonFields(gptq.origin, {"quant_method": "gptq"} | gptq.fields))
+        return JsonFields(gptq.origin, {"quant_method": "gptq"} | gptq.fields)
     own = _unwrap(read_settings(folder / "hf_quant_config.json", optional=True))
-    return _modelopt(own) if own.fields.keys() & {"quant_algo", "kv_cache_quant_algo"} else None
+    if own.fields.keys() & {"quant_algo", "kv_cache_quant_algo"}:
+        return JsonFields(own.origin, own.fields | {"quant_method": "modelopt"})
+    return None
 
 
-def _any_method(settings: JsonFields) -> Quantization:
+def _kv_cache_scheme(settings: JsonFields) -> str | None:
+    scheme = settings.fields.get("kv_cache_scheme") or settings.fields.get("kv_cache_quant_algo")
+    if isinstance(scheme, dict):
+        scheme = f"{scheme.get('type', 'int')}{scheme.get('num_bits', 8)}".replace("float", "fp")
+    return str(scheme).lower() if scheme else None
+
+
+def _any_method(settings: JsonFields) -> Quantization | None:
     implied = "modelopt" if settings.fields.keys() & {"quant_algo", "quantization"} else None
     method = settings.choice("quant_method", _METHODS, implied)
     if method in ("awq", "gptq"):
@@ -78,7 +99,9 @@ def _unwrap(settings: JsonFields) -> JsonFields:
     return _inner(settings, "quantization") if "quantization" in settings.fields else settings
 
 
-def _modelopt(settings: JsonFields) -> Fp8Config:
+def _modelopt(settings: JsonFields) -> Fp8Config | None:
+    if "quant_algo" not in settings.fields and _kv_cache_scheme(settings):
+        return None
     scheme = _MODELOPT.get(str(settings.fields.get("quant_algo")).upper())
     if scheme is None:
         settings.refuse("quant_algo", f"modelopt's supported algorithms are {', '.join(_MODELOPT)}")
@@ -87,12 +110,14 @@ def _modelopt(settings: JsonFields) -> Fp8Config:
     return scheme
 
 
-def _compressed_tensors(settings: JsonFields) -> Fp8Config | Int4Config:
+def _compressed_tensors(settings: JsonFields) -> Fp8Config | Int4Config | None:
     for key in ("transform_config", "moe_sparsity_config"):
         if settings.fields.get(key):
             settings.refuse(key, "it is not supported")
     _inner(settings, "sparsity_config").choice("format", ["dense"], "dense")
     groups = _inner(settings, "config_groups")
+    if not groups.fields and _kv_cache_scheme(settings):
+        return None
     if groups.fields and all(_is_int4(groups, name) for name in groups.fields):
         settings.choice("format", ["pack-quantized", "mixed-precision"])
         return read_w4a16([_inner(groups, name) for name in groups.fields])

@@ -10,6 +10,7 @@ from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.files import read_tensors
 from sgl_prebuilt.inference.checkpoint.four_bit_sources import Filler, FourBitSource
 from sgl_prebuilt.inference.checkpoint.fp8_sources import Fp8Source, Parts, own_name
+from sgl_prebuilt.inference.checkpoint.kv_scales import is_for_the_cache
 from sgl_prebuilt.inference.checkpoint.matrix import Matrix, scales_shape
 from sgl_prebuilt.ops.common.fp8_scales import FP8
 
@@ -139,7 +140,8 @@ class Weights:
     def _decoder_tensors(self, folder: Path, has_vision: bool) -> Iterator[tuple[str, Tensor]]:
         for saved_name, tensor in read_tensors(folder):
             name, fp8 = own_name(saved_name), self._fp8
-            if name.endswith("rotary_emb.inv_freq") or (fp8 and fp8.is_extra(name, tensor)):
+            is_extra = is_for_the_cache(name, tensor) or (fp8 and fp8.is_extra(name, tensor))
+            if is_extra or name.endswith("rotary_emb.inv_freq"):
                 continue
             if not (has_vision and name.startswith(_UNUSED_VISION + _VISION)):
                 yield saved_name, tensor

@@ -1,9 +1,10 @@
-"""Chooses an engine's device, dtype and quantisation."""
+"""Chooses an engine's device, dtypes and quantisation."""
 
 import torch
 
 from sgl_prebuilt.errors import DriverError, UnsupportedError
 from sgl_prebuilt.inference.checkpoint.quantization import Fp8Config, Quantization
+from sgl_prebuilt.ops.common.fp8_scales import FP8
 from sgl_prebuilt.runtime.device import installed_device
 
 _DTYPES = {
@@ -44,6 +45,18 @@ def choose_dtype(dtype: str | torch.dtype, saved: str, device: torch.device) -> 
     if name not in _DTYPES:
         raise ValueError(f"dtype must be auto, bfloat16, float16 or float32, got {dtype!r}")
     return _DTYPES[name]
+
+
+def choose_kv_cache_dtype(asked: str | torch.dtype, dtype: torch.dtype) -> torch.dtype:
+    """`dtype` is the engine's."""
+    if asked in ("fp8_e4m3", FP8):
+        return FP8
+    if asked == "auto" or _DTYPES.get(str(asked).removeprefix("torch.")) is dtype:
+        return dtype
+    own = str(dtype).removeprefix("torch.")
+    raise ValueError(
+        f"kv_cache_dtype must be auto, fp8_e4m3 or the engine's dtype ({own}), got {asked!r}"
+    )
 
 
 def choose_quantization(

@@ -14,9 +14,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig
 from sgl_prebuilt.ops import paged_prefill_attention
+from sgl_prebuilt.ops.common.fp8_scales import FP8
 
 #: (query, key cache, value cache, scale) -> output, both `[tokens, heads, head_dim]`. A layer
-#: that has a `window` or `sinks` adds them as keywords.
+#: that has a `window` or `sinks`, or an FP8 cache's `k_scale` and `v_scale`, adds them as keywords.
 Attention = Callable[..., Tensor]
 
 # Not cuDNN, which compiles a kernel for each new length.
@@ -38,7 +39,8 @@ class PrefillAttention(ABC):
 
     To run a model with a sliding window or sinks, `__call__` must also name the keyword `window` or
     `sinks`, with a default of None. They mean what they do for the op, and are given only in the
-    layers that have them.
+    layers that have them. To run with an FP8 cache, it must name `k_scale` and `v_scale`, with a
+    default of 1.0. They are given only with such a cache, whose keys and values they multiply.
     """
 
     #: False for a backend that does worse in a piecewise graph; prefill then defaults to eager.
@@ -68,10 +70,20 @@ class TritonPrefill(PrefillAttention):
         *,
         window: int | None = None,
         sinks: Tensor | None = None,
+        k_scale: float = 1.0,
+        v_scale: float = 1.0,
     ) -> Tensor:
         table = self.page_table, self.seq_lens, self.query_starts
         return paged_prefill_attention(
-            query, keys, values, *table, scale, window=window, sinks=sinks
+            query,
+            keys,
+            values,
+            *table,
+            scale,
+            window=window,
+            sinks=sinks,
+            k_scale=k_scale,
+            v_scale=v_scale,
         )
 
 
@@ -89,6 +101,8 @@ class SdpaPrefill(PrefillAttention):
         *,
         window: int | None = None,
         sinks: Tensor | None = None,
+        k_scale: float = 1.0,
+        v_scale: float = 1.0,
     ) -> Tensor:
         page_size = keys.shape[1]
         outputs, row, sequence = [], 0, 0
@@ -98,7 +112,8 @@ class SdpaPrefill(PrefillAttention):
             pages = self.page_table[sequence : sequence + count, first_page : -(-end // page_size)]
             seen = end - first_page * page_size
             q = query[row : row + count * (end - start)].unflatten(0, (count, -1))
-            k, v = (cache[pages].flatten(1, 2)[:, :seen] for cache in (keys, values))
+            k = _gather(keys, pages, seen, k_scale, query.dtype)
+            v = _gather(values, pages, seen, v_scale, query.dtype)
             if sinks is None:
                 output = _sdpa(q, k, v, _visible_keys(q, k, window), scale)
             else:
@@ -106,6 +121,15 @@ class SdpaPrefill(PrefillAttention):
             outputs.append(output.flatten(0, 1))
             row, sequence = row + count * (end - start), sequence + count
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _gather(cache: Tensor, pages: Tensor, tokens: int, scale: float, dtype: torch.dtype) -> Tensor:
+    """The first `tokens` on each row of `pages`, as `[sequences, tokens, heads, head_dim]`."""
+    if cache.dtype is not FP8:
+        return cache[pages].flatten(1, 2)[:, :tokens]
+    # As bytes, since not every torch can index FP8.
+    codes = cache.view(torch.uint8)[pages].flatten(1, 2)[:, :tokens]
+    return codes.view(FP8).to(dtype).mul_(scale)
 
 
 def _visible_keys(q: Tensor, k: Tensor, window: int | None) -> Tensor | None:
@@ -166,13 +190,15 @@ def register_attention_backend(name: str, backend: type[PrefillAttention]) -> No
     PREFILL_BACKENDS[name] = backend
 
 
-def check_backend(name: str, config: ModelConfig) -> None:
+def check_backend(name: str, config: ModelConfig, cache_dtype: torch.dtype) -> None:
     """A backend must name each keyword that the model needs, since `**options` may drop it."""
     needs = {"window": any(config.windows), "sinks": config.sinks}
+    needs |= dict.fromkeys(("k_scale", "v_scale"), cache_dtype is FP8)
     backend = PREFILL_BACKENDS[name]
     named = inspect.signature(backend.__call__).parameters
     if lacking := [keyword for keyword, needed in needs.items() if needed and keyword not in named]:
+        what = "this model with an FP8 KV cache" if cache_dtype is FP8 else "this model"
         raise ValueError(
-            f"the attention backend {name} cannot run this model: {backend.__name__}.__call__ has "
+            f"the attention backend {name} cannot run {what}: {backend.__name__}.__call__ has "
             f"no parameter {' or '.join(lacking)}; add that, or use triton or sdpa"
         )

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from sgl_prebuilt.inference.checkpoint.kv_scales import KvScales
 from sgl_prebuilt.inference.model.attention import Attention
 from sgl_prebuilt.ops import rope_and_store_kv
 from sgl_prebuilt.ops.attention.decode_step import rope_and_attend
@@ -17,8 +18,10 @@ class Heads(NamedTuple):
     norms: tuple[Tensor | None, Tensor | None]
     eps: float
     scale: float
-    #: The keywords `window` and `sinks`, each only if the layer has it.
+    #: The keywords `window`, `sinks`, `k_scale` and `v_scale`, each only if the layer has it.
     options: dict[str, Any]
+    #: The last two of those, which storing a token needs too.
+    kv_scales: KvScales
 
 
 class PrefillBatch(NamedTuple):
@@ -31,7 +34,14 @@ class PrefillBatch(NamedTuple):
         self, qkv: Tensor, cos_sin: Tensor, caches: tuple[Tensor, Tensor], heads: Heads
     ) -> Tensor:
         rope_and_store_kv(
-            qkv, self.positions, cos_sin, *caches, self.slots, *heads.norms, heads.eps
+            qkv,
+            self.positions,
+            cos_sin,
+            *caches,
+            self.slots,
+            *heads.norms,
+            heads.eps,
+            **heads.kv_scales,
         )
         return self.attention(qkv[:, : heads.query_heads], *caches, heads.scale, **heads.options)
 

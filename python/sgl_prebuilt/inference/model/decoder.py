@@ -10,6 +10,7 @@ from torch.nn import functional
 from sgl_prebuilt import ops
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig, MoeConfig
 from sgl_prebuilt.inference.checkpoint.experts import expect_experts
+from sgl_prebuilt.inference.checkpoint.kv_scales import KvScales
 from sgl_prebuilt.inference.checkpoint.matrix import Matrix
 from sgl_prebuilt.inference.checkpoint.weights import Weights
 from sgl_prebuilt.inference.model.batch import Batch, Heads
@@ -38,7 +39,12 @@ class Norm:
 
 class SelfAttention:
     def __init__(
-        self, config: ModelConfig, weights: Weights, layer: str, window: int | None
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        layer: str,
+        window: int | None,
+        kv_scales: KvScales,
     ) -> None:
         self.head_dim, name = config.head_dim, f"{layer}.self_attn"
         q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
@@ -65,7 +71,9 @@ class SelfAttention:
         if config.sinks:
             options["sinks"] = weights.tensor(f"{name}.sinks", config.heads, dtype=torch.float32)
         scale = config.multipliers.attention
-        self.heads = Heads(config.heads, fused_norms, config.eps, scale, options)
+        self.heads = Heads(
+            config.heads, fused_norms, config.eps, scale, options | kv_scales, kv_scales
+        )
 
     def __call__(
         self, x: Tensor, batch: Batch, caches: tuple[Tensor, Tensor], cos_sin: Tensor
@@ -138,9 +146,11 @@ class Experts:
 class Layer:
     """Adds attention's output to the hidden states, and then the MLP's."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, index: int, kv_scales: KvScales
+    ) -> None:
         name = f"layers.{index}"
-        self.attention = SelfAttention(config, weights, name, config.windows[index])
+        self.attention = SelfAttention(config, weights, name, config.windows[index], kv_scales)
         norm = Norm(config, weights, f"{name}.post_attention_layernorm", config.hidden)
         self.mlp = (
             Experts(config, config.moe, weights, name, norm)
@@ -156,9 +166,11 @@ class Layer:
 class PostNormLayer:
     """As Layer, but each of the two outputs is normalised before it is added."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, index: int, kv_scales: KvScales
+    ) -> None:
         name = f"layers.{index}"
-        self.attention = SelfAttention(config, weights, name, config.windows[index])
+        self.attention = SelfAttention(config, weights, name, config.windows[index], kv_scales)
         self.after_attention, self.before_mlp, self.after_mlp = (
             Norm(config, weights, f"{name}.{place}_layernorm", config.hidden)
             for place in ("post_attention", "pre_feedforward", "post_feedforward")
@@ -172,18 +184,26 @@ class PostNormLayer:
 
 
 class Model:
-    """With no folder, the weights are random."""
+    """With no folder, the weights are random. An FP8 cache needs each layer's `kv_scales`."""
 
     #: Between its attention calls nothing synchronises, and no row depends on another.
     supports_piecewise_prefill = True
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, folder: Path | None, context_length: int
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        folder: Path | None,
+        context_length: int,
+        kv_scales: list[KvScales] | None = None,
     ) -> None:
         self.config = config
         self.embedding = weights.tensor("embed_tokens.weight", config.vocabulary, config.hidden)
         kind = PostNormLayer if config.gemma_norms else Layer
-        self.layers = [kind(config, weights, i) for i in range(config.layers)]
+        self.layers = [
+            kind(config, weights, i, kv_scales[i] if kv_scales else {})
+            for i in range(config.layers)
+        ]
         self.norm = Norm(config, weights, "norm", config.hidden)
         head = (
             weights.load(folder, tied=config.tied, has_vision=config.has_vision)
