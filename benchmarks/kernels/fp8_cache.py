@@ -18,7 +18,7 @@ def compare(batch: int, new: int, length: int, head_dim: int) -> None:
     paged = [table, table.new_full((batch,), length)]
     if new > 1:
         paged.append(torch.arange(batch + 1, device="cuda").int() * new)
-    op = sp.paged_prefill_attention if new > 1 else sp.paged_decode_attention
+    op = getattr(sp, "paged_prefill_attention" if new > 1 else "paged_decode_attention")
     query, out = (randn(batch * new, HEADS, head_dim) for _ in range(2))
     first = randn(2, table.numel(), PAGE_SIZE, KV_HEADS, head_dim).to(torch.float8_e4m3fn)
     expected, times = op(query, *first.to(query.dtype), *paged), []

@@ -10,6 +10,7 @@ from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig
 from sgl_prebuilt.inference.checkpoint.files import read_tensors
 from sgl_prebuilt.inference.checkpoint.fp8_sources import own_name
+from sgl_prebuilt.ops.attention.paged_cache import LEAST_SCALE, MOST_SCALE
 
 #: One layer's keywords `k_scale` and `v_scale` for the ops. A cache that is not FP8 has neither.
 KvScales = dict[str, Any]
@@ -20,7 +21,6 @@ _VALUE_NAMES = ("v_scale", "v_proj.v_scale", "v_proj.output_scale", "kv_scale")
 _SCALE = re.compile(rf"layers\.\d+\.self_attn\.({'|'.join(_KEY_NAMES + _VALUE_NAMES)})")
 _ZERO_POINT = re.compile(r"layers\.\d+\.self_attn\.[kv]_zero_point")
 #: The range that the ops take.
-_LEAST, _MOST = 1e-20, 1e20
 _ADVICE = "use kv_cache_dtype auto, which needs no scales"
 
 
@@ -57,9 +57,9 @@ def _number(origin: str, tensor: Tensor) -> float:
             f"for all of a layer's heads; {_ADVICE}"
         )
     scale = float(tensor.double())
-    if not _LEAST <= scale <= _MOST:
+    if not LEAST_SCALE <= scale <= MOST_SCALE:
         raise CheckpointError(
-            f"{origin} is {scale:g}, but an FP8 KV cache needs a scale from {_LEAST:g} to "
-            f"{_MOST:g}; {_ADVICE}"
+            f"{origin} is {scale:g}, but an FP8 KV cache needs a scale from {LEAST_SCALE:g} to "
+            f"{MOST_SCALE:g}; {_ADVICE}"
         )
     return scale

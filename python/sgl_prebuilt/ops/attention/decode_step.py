@@ -1,6 +1,6 @@
 """All of a decode step between the QKV projection and the output projection, for the engine."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,7 +87,7 @@ def _reference(call: _Call) -> None:
     positions = torch.tensor([len(own) - 1 for own in slots], dtype=torch.int64)
     last_slots = positions.new_tensor([int(own[-1]) if len(own) else -1 for own in slots])
     given = qkv, positions, call.cos_sin, call.key_cache, call.value_cache, last_slots
-    scales = {"k_scale": call.k_scale, "v_scale": call.v_scale}
+    scales: dict[str, Any] = {"k_scale": call.k_scale, "v_scale": call.v_scale}
     rope_and_store_kv(*given, call.query_gains, call.key_gains, call.eps, **scales)
     paged = call.key_cache, call.value_cache, call.page_table, call.seq_lens
     paged_decode_attention(

@@ -12,7 +12,8 @@ from sgl_prebuilt.runtime.op import Operand
 
 MAX_HEAD_DIM = 256
 _MAX_LENGTH = 2**30  # leaves room in the kernels' 32-bit token arithmetic
-_LEAST_SCALE = 1e-20
+#: Of an FP8 cache.
+LEAST_SCALE, MOST_SCALE = 1e-20, 1e20
 
 SEQUENCES_SPECS = {"page_table": Spec(INT32, "batch max_pages"), "seq_lens": Spec(INT32, "batch")}
 SINKS = Spec(FLOAT32, "heads")
@@ -59,9 +60,9 @@ class PagedCache(NamedTuple):
                 f"key_cache must be {dtype} like the tokens, or {FP8}, got {keys.dtype}"
             )
         for name, scale in (("k_scale", self.key_scale), ("v_scale", self.value_scale)):
-            if not (_LEAST_SCALE <= scale <= 1 / _LEAST_SCALE if self.is_fp8 else scale == 1):
+            if not (LEAST_SCALE <= scale <= MOST_SCALE if self.is_fp8 else scale == 1):
                 raise ValueError(
-                    f"{name} must be from {_LEAST_SCALE} to {1 / _LEAST_SCALE:g} for an FP8 cache, "
+                    f"{name} must be from {LEAST_SCALE} to {MOST_SCALE} for an FP8 cache, "
                     f"and 1 for any other, got {scale}"
                 )
         if self.page_size == 0:
