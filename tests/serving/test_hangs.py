@@ -58,6 +58,7 @@ def test_a_stopped_worker_is_taken_out_of_rotation_and_replaced(model):
         assert [worker["restarts"] for worker in server.info()["workers"]] == [0, 1]
 
 
+@pytest.mark.slow
 def test_hangs_at_the_start_in_a_step_and_in_the_successor(model, tmp_path, monkeypatch):
     gate = tmp_path / "gate"
     (tmp_path / "sitecustomize.py").write_text(LONG_STEP.format(str(gate)))

@@ -20,7 +20,6 @@ _KEY_NAMES = ("k_scale", "k_proj.k_scale", "k_proj.output_scale", "kv_scale")
 _VALUE_NAMES = ("v_scale", "v_proj.v_scale", "v_proj.output_scale", "kv_scale")
 _SCALE = re.compile(rf"layers\.\d+\.self_attn\.({'|'.join(_KEY_NAMES + _VALUE_NAMES)})")
 _ZERO_POINT = re.compile(r"layers\.\d+\.self_attn\.[kv]_zero_point")
-#: The range that the ops take.
 _ADVICE = "use kv_cache_dtype auto, which needs no scales"
 
 
