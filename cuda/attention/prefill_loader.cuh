@@ -122,7 +122,7 @@ __device__ __forceinline__ void widen_block(Panel<kKeys> (&panels)[kPanels], Bar
   const int first_row = BlockKeys<kKeys>::key_of(lane / 8, threadIdx.x / kWarp);
   // Calls visit(a key's offset, the vector in a cached row, its two places).
   auto each_vector = [&](auto visit) {
-#pragma unroll 2
+#pragma unroll 1
     for (int i = 0; i < kKeys / 16; ++i) {
       const uint32_t offset = __shfl_sync(kAllLanes, vectors, 4 * i + lane / 8);
 #pragma unroll

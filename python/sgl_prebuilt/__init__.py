@@ -76,14 +76,12 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return __dir__()
-    if name in _HOMES:
-        value = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
-    elif name in _op_names.OP_NAMES:
-        _import_module(f"{__name__}._shared.extras").require_torch("ops")
-        value = getattr(_import_module(f"{__name__}.ops"), name)
-    else:
+    home = "ops" if name in _op_names.OP_NAMES else _HOMES.get(name)
+    if home is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = value
+    if home.startswith("ops"):
+        _import_module(f"{__name__}._shared.extras").require_torch("ops")
+    value = globals()[name] = getattr(_import_module(f"{__name__}.{home}"), name)
     return value
 
 

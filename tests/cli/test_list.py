@@ -18,7 +18,7 @@ def test_one_kernel_as_json(capsys):
     assert main(["list", "--kernel", "kv_store", "--json"]) == 0
     kernels = json.loads(capsys.readouterr().out)["kernels"]
     assert list(kernels) == ["kv_store"]
-    assert kernels["kv_store"]["variants"]["bytes16"]["sm_90a"]["settings"]["kBytes"] == 16
+    assert kernels["kv_store"]["variants"]["bytes16"]["sm_90a"]["settings"]["kVec"] == 4
 
 
 def test_an_unknown_kernel(capsys):
