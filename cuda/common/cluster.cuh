@@ -32,10 +32,25 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// As await_cluster(). After it, the blocks also see what the others have stored.
+__device__ __forceinline__ void share_with_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
 __device__ __forceinline__ uint32_t address_in_block(int rank, const void* own) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
   return address;
+}
+
+// Reads four floats in the block `rank`.
+__device__ __forceinline__ float4 fetch(int rank, const float* own) {
+  float4 value;
+  asm volatile("ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(address_in_block(rank, own))
+               : "memory");
+  return value;
 }
 
 // `barrier` is from address_in_block. This has no branch, so that it stays where it is written.

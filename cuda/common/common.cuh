@@ -83,11 +83,13 @@ __device__ __forceinline__ float fast_exp2(float x) {
 }
 
 // Its error is far below the rounding to 16 bits that must follow.
-__device__ __forceinline__ float fast_silu(float x) {
+__device__ __forceinline__ float fast_sigmoid(float x) {
   float inverse = 1 + fast_exp2(x * -1.44269504f);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));
-  return x * inverse;
+  return inverse;
 }
+
+__device__ __forceinline__ float fast_silu(float x) { return x * fast_sigmoid(x); }
 
 // kSize consecutive elements, moved with the widest accesses that their size allows.
 template <typename T, int kSize, bool kPaired = sizeof(T) == 2 && kSize % 2 == 0>

@@ -109,20 +109,28 @@ __device__ __forceinline__ void multiply_fp8_panels(float (&d)[kSize], Operand a
   }
 }
 
-// d += a @ b, where `a` is an earlier result, rounded in pairs. `b` has 2 * kSize columns.
-template <typename T, int kSize, int kPairs>
+// d += a @ b, where `a` is in pairs, as an earlier result would be. `b` has 2 * kSize columns,
+// which are its panel's rows unless kTransposed.
+template <typename T, bool kTransposed = true, int kSize, int kPairs>
 __device__ __forceinline__ void multiply_registers(float (&d)[kSize], const uint32_t (&a)[kPairs],
                                                    Operand b) {
   static_assert(kSize % 4 == 0 && kSize <= 128);
 #pragma unroll
   for (int i = 0; i < kPairs; i += 4) {
-#define SGLANG_CASE(n, size, second, third, fourth, fifth)                                        \
-  SGLANG_WGMMA_16_BITS(                                                                           \
-      n, size, "1",                                                                               \
-      "{%" #size ",%" #second ",%" #third ",%" #fourth "}, %" #fifth ", add, 1, 1, 1", "r"(a[i]), \
-      "r"(a[i + 1]), "r"(a[i + 2]), "r"(a[i + 3]), "l"(b.at(4 * i * kPanelRowBytes)))
+#define SGLANG_CASE_WITH(transposed, bytes, n, size, second, third, fourth, fifth)    \
+  SGLANG_WGMMA_16_BITS(n, size, "1",                                                  \
+                       "{%" #size ",%" #second ",%" #third ",%" #fourth "}, %" #fifth \
+                       ", add, 1, 1, " #transposed,                                   \
+                       "r"(a[i]), "r"(a[i + 1]), "r"(a[i + 2]), "r"(a[i + 3]), "l"(b.at(bytes)))
+#define SGLANG_CASE(...)                                     \
+  if constexpr (kTransposed) {                               \
+    SGLANG_CASE_WITH(1, 4 * i * kPanelRowBytes, __VA_ARGS__) \
+  } else {                                                   \
+    SGLANG_CASE_WITH(0, 8 * i, __VA_ARGS__)                  \
+  }
     SGLANG_EACH_SIZE(SGLANG_CASE)
 #undef SGLANG_CASE
+#undef SGLANG_CASE_WITH
   }
 }
 

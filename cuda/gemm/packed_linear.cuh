@@ -1,9 +1,8 @@
-// A product with packed weights for any GPU, of a dense layer or of an MoE layer's experts:
-//   out = residual + scale * pair_weight * gate(weight @ input + bias)
+// A PackedJob for any GPU.
 #pragma once
 
-#include "../common/packed_weights.cuh"
 #include "../common/tensor_core.cuh"
+#include "packed_job.cuh"
 
 namespace sglang {
 
@@ -50,53 +49,28 @@ struct PackedStep {
   }
 };
 
-// A block takes 32 rows of weights (if gated, 16 gate rows and the matching up rows) and kTokens
-// rows of `out`, and its warps divide the columns.
-//
-// With `expert_ids`, a row of `out` is a pair, and each block has an expert. Its pairs are then in
-// `sorted_ids`, or else it has only the pair of its own number. What is no expert gives zeros.
+// A block's warps divide the columns.
 template <typename T, int kRows, int kTokens, int kThreads>
 __global__ void __launch_bounds__(kThreads, kTokens == 8 ? 4 : 3)
-    packed_linear(T* out, const T* input, const uint8_t* weight, const T* bias, const T* residual,
-                  const int* sorted_ids, const int* expert_ids, const int* total,
-                  const float* pair_weights, int64_t out_stride, int64_t input_stride,
-                  int64_t weight_stride, int64_t residual_stride, int64_t weight_expert_stride,
-                  int64_t groups_expert_stride, int64_t bias_expert_stride, int experts,
-                  int pairs_per_row, int tokens, int outputs, int width, int gated,
-                  float gate_alpha, float limit, float up_offset, float scale,
-                  SGLANG_GROUP_PARAMETERS(T)) {
+    packed_linear(SGLANG_PACKED_PARAMETERS(T)) {
   static_assert(kRows == 32);
   constexpr int kWarps = kThreads / kWarp, kEights = kTokens / 8, kHalf = kRows / 2;
   __shared__ float parts[kWarps][kTokens][kRows + 4];
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-  const int block = block_in_y_and_z(), first_output = blockIdx.x * (kRows >> gated);
-  // It is `tokens` or more for padding.
-  auto token_at = [&](int place) {
-    if (sorted_ids) return sorted_ids[block * kTokens + place];
-    return !expert_ids ? block * kTokens + place : place ? tokens : block;
-  };
+  PackedJob<T, kRows, kTokens> job{SGLANG_PACKED_ARGUMENTS(T), int(blockIdx.x) * (kRows >> gated)};
   int rows[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int output = first_output + (gated ? i % 2 : i) * 8 + g;
-    rows[i] = min(output, outputs - 1) + (gated ? i / 2 * outputs : 0);
-  }
+  for (int i = 0; i < 4; ++i) rows[i] = job.row_at(8 * i + g);
 
   await_predecessor();
-  if (sorted_ids ? block * kTokens >= *total : token_at(0) >= tokens) return;
-  const int listed = expert_ids ? expert_ids[block] : 0;
-  const bool is_expert = listed >= 0 && listed < experts;
-  const int expert = is_expert ? listed : 0;
-  auto groups = SGLANG_GROUPS(T);
-  groups.scales += expert * groups_expert_stride;
-  if (groups.zeros) groups.zeros += expert * groups_expert_stride;
-  weight += expert * weight_expert_stride;
+  if (!job.has_tokens()) return;
+  job.select_expert();
   PackedStep<T> next;
-  next.request(weight, weight_stride, groups, rows, warp * kPackedBlock, width);
+  next.request(job.weight, weight_stride, job.groups, rows, warp * kPackedBlock, width);
   const T* own_inputs[kEights];
 #pragma unroll
   for (int eight = 0; eight < kEights; ++eight) {
-    const int token = token_at(8 * eight + g);
+    const int token = job.token_at(8 * eight + g);
     own_inputs[eight] = token < tokens ? input + token / pairs_per_row * input_stride : nullptr;
   }
 
@@ -112,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, kTokens == 8 ? 4 : 3)
       }
     }
     const PackedStep<T> step = next;
-    next.request(weight, weight_stride, groups, rows, first + kWarps * kPackedBlock, width);
+    next.request(job.weight, weight_stride, job.groups, rows, first + kWarps * kPackedBlock, width);
     is_mxfp4 ? step.template multiply<true>(sums, inputs)
              : step.template multiply<false>(sums, inputs);
   }
@@ -124,26 +98,20 @@ __global__ void __launch_bounds__(kThreads, kTokens == 8 ? 4 : 3)
   }
   __syncthreads();
 
-  const int own_row = threadIdx.x % kRows, output = first_output + own_row;
+  const int own_row = threadIdx.x % kRows, output = job.first_output + own_row;
   if (output >= outputs || (gated && own_row >= kHalf)) return;
 #pragma unroll
   for (int place = threadIdx.x / kRows; place < kTokens; place += kThreads / kRows) {
-    const int64_t token = token_at(place);
+    const int64_t token = job.token_at(place);
     if (token >= tokens) continue;
     auto sum_of = [&](int half) {
-      float sum = bias ? float(bias[expert * bias_expert_stride + half * outputs + output]) : 0;
+      float sum = bias ? float(job.bias[half * outputs + output]) : 0;
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) sum += parts[w][place][own_row + half * kHalf];
       return sum;
     };
-    float y = sum_of(0);
-    if (gated) {
-      // Not with fminf, which would drop a NaN.
-      const float gate = y > limit ? limit : y, up = sum_of(1);
-      y = gate / (1 + expf(-gate_alpha * gate)) *
-          ((fabsf(up) > limit ? copysignf(limit, up) : up) + up_offset);
-    }
-    y = is_expert ? y * scale * (pair_weights ? pair_weights[token] : 1) : 0;
+    float y =
+        job.scaled(gated ? job.activate(sum_of(0), sum_of(1)) : sum_of(0), job.factor_of(token));
     if (residual) y += float(residual[token * residual_stride + output]);
     out[token * out_stride + output] = static_cast<T>(y);
   }

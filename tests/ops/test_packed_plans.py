@@ -33,9 +33,10 @@ def moe(tokens, dtype=torch.bfloat16):
 def test_hopper_reads_packed_weights_for_few_tokens_and_unpacks_them_for_many(driver):
     draw = random.Random(0)
     for _ in range(100):
-        linear(draw.randint(1, 128), 8 * int(4000 ** draw.random()), 32 * int(500 ** draw.random()))
-        assert kernels(driver) == ["hopper_linear"]
-    linear(1, rows=250), linear(1000), linear(1, dtype=torch.float32)
+        tokens = int(1024 ** draw.random())
+        linear(tokens, 8 * int(4000 ** draw.random()), 32 * int(500 ** draw.random()))
+        assert kernels(driver) == ["hopper_linear" if tokens <= 32 else "hopper_packed_gemm"]
+    linear(1, rows=250), linear(2000), linear(1, dtype=torch.float32)
     unpacking = ["unpack_weights", "hopper_gemm", "unpack_weights", "linear"]
     assert kernels(driver) == ["packed_linear", *unpacking]
 
@@ -43,13 +44,13 @@ def test_hopper_reads_packed_weights_for_few_tokens_and_unpacks_them_for_many(dr
 def test_other_gpus_always_read_packed_weights(driver):
     skip_unless_built_for(80)
     driver.capabilities = [80]
-    linear(1), linear(1000)
-    assert kernels(driver) == ["packed_linear"] * 2
+    linear(1), linear(2000), moe(2)
+    assert kernels(driver) == ["packed_linear"] * 4 + ["moe_sum"]
 
 
 def test_only_many_pairs_are_sorted(driver):
     moe(2)
-    assert kernels(driver) == ["packed_linear", "packed_linear", "moe_sum"]
+    assert kernels(driver) == ["hopper_packed_gemm", "hopper_packed_gemm", "moe_sum"]
     moe(100)
     assert kernels(driver)[-4].startswith("moe_")
     with pytest.raises(sp.UnsupportedError, match="needs bf16 or fp16"):

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import sgl_prebuilt as sp
+from sgl_prebuilt.ops.gemm import packed_job
+from sgl_prebuilt.ops.gemm.packed_tiling import PackedSizes, tiles
 from support.numerics import Framed, assert_rounded, poison
 from support.packed import FORMS, random_packed
 
@@ -31,7 +33,9 @@ def check(tokens, rows, width, form, dtype, device, draw, offset=0):
         *(bias if has_bias else None, gains if normed else None, 1e-6, gated, residual, -0.7),
         *(constant, out.view),
     )
-    slack = 2 * torch.finfo(dtype).eps * normed + 2e-5  # the normalised input is rounded
+    # The normalised input is rounded. That error does not shrink in a row of small results.
+    largest = expected.abs().amax(1, keepdim=True)
+    slack = 2 * torch.finfo(dtype).eps * normed * (4 / largest).clamp(min=1) + 2e-5
     assert_rounded(out.view, expected, row_slack=slack)
     out.assert_frame_intact()
 
@@ -40,9 +44,20 @@ def check(tokens, rows, width, form, dtype, device, draw, offset=0):
 def test_drawn_shapes_with_any_parts_fused(form, dtype, device):
     draw = random.Random(f"{form} {dtype}")
     for _ in range(24 if device == "cuda" else 3):
-        tokens, width = int(200 ** draw.random()), 32 * int(150 ** draw.random())
+        tokens, width = int(300 ** draw.random()), 32 * int(150 ** draw.random())
         rows = draw.choice((2, 16, 16)) * (32 + int(40 ** draw.random()))
         check(tokens, rows, width, form, dtype, device, draw)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [16, 32, 64, 128])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_each_of_hoppers_tiles(tokens, half, monkeypatch):
+    draw = random.Random(f"{tokens} {half}")
+    for tile in tiles(PackedSizes(rows=1, steps=8), tokens):
+        monkeypatch.setattr(packed_job, "choose_tile", lambda *_, tile=tile: tile)
+        shape = draw.randint(33, 300), 16 * draw.randint(1, 40), 32 * draw.randint(29, 100)
+        check(*shape, draw.choice(FORMS), half, "cuda", draw)
 
 
 def test_a_misaligned_input_and_an_odd_width(dtype, device):
@@ -54,12 +69,12 @@ def test_a_misaligned_input_and_an_odd_width(dtype, device):
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("shape", [(28_672, 4096), (4096, 14_336), (5760, 2880)])
 def test_real_layers(shape):
-    for tokens, form in zip((1, 16, 32, 100, 1000), FORMS[1:], strict=True):
+    for tokens, form in zip((1, 16, 32, 500, 2000), FORMS[1:], strict=True):
         check(tokens, *shape, form, torch.bfloat16, "cuda", random.Random(tokens))
 
 
 @pytest.mark.parametrize("form", ["zeros-32", "mxfp4-32"])
-@pytest.mark.parametrize("tokens", [32, 160])
+@pytest.mark.parametrize("tokens", [32, 160, 1056])
 def test_each_weight_is_widened_exactly(form, tokens, dtype, device):
     weight, exact = random_packed(64, tokens, form=form, dtype=dtype, device=device)
     assert torch.equal(weight.dequantise(tokens).double(), exact)

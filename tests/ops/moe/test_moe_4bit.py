@@ -36,7 +36,7 @@ def check(tokens, experts, top_k, hidden, intermediate, form, like_gpt_oss, dtyp
 def test_drawn_layers(form, half, device):
     draw = random.Random(f"{form} {half}")
     for _ in range(10 if device == "cuda" else 2):
-        tokens, experts, top_k = (int(most ** draw.random()) for most in (100, 40, 6))
+        tokens, experts, top_k = (int(most ** draw.random()) for most in (300, 40, 6))
         widths = (32 * int(24 ** draw.random()) for _ in range(2))
         check(tokens, experts, top_k, *widths, form, draw.random() < 0.5, half, device)
 

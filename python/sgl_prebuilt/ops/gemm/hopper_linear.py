@@ -14,7 +14,7 @@ from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 MOST_TOKENS = 64
 #: For FP8 or packed weights that are widened to the input's type.
-_MOST_WIDENED_TOKENS = 32
+MOST_WIDENED_TOKENS = 32
 _TILE_ROWS = 64
 #: Bytes of shared memory that the hardware reserves for a block.
 _RESERVED = 1024
@@ -75,9 +75,9 @@ def _kernel(product: DenseProduct) -> tuple[str, int]:
     if product.input.dtype is FP8:
         types += "_w8a8"
     elif product.weight.dtype is FP8:
-        types, most = f"{types}_w8a16", _MOST_WIDENED_TOKENS
+        types, most = f"{types}_w8a16", MOST_WIDENED_TOKENS
     elif product.packed:
-        types, most = f"{types}_w4a16", _MOST_WIDENED_TOKENS
+        types, most = f"{types}_w4a16", MOST_WIDENED_TOKENS
     wanted = ceil_div(tokens, ceil_div(tokens, most))
     return f"hopper_linear_{types}_{round_up(wanted, 16)}", wanted
 

@@ -35,7 +35,7 @@ def fused_linear_4bit(
 
     Each weight is rounded to the input's type, and the products are added in fp32.
 
-    On Hopper, a call with over 128 tokens first unpacks the weights into scratch memory, and then
+    On Hopper, a call with over 1,024 tokens first unpacks the weights into scratch memory, and then
     runs `fused_linear`'s kernel. So does any call in fp32, or whose input's rows are not aligned to
     16 bytes. Other GPUs read the weights once for every 16 tokens.
     """

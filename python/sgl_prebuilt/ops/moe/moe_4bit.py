@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from sgl_prebuilt.errors import UnsupportedError
-from sgl_prebuilt.ops.common.fp8_scales import Scales
 from sgl_prebuilt.ops.common.packed_weights import PackedWeight, check_packed, packed_specs
-from sgl_prebuilt.ops.common.rows import empty_like
-from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
-from sgl_prebuilt.ops.gemm.packed_products import plan_portable, takes_packed
+from sgl_prebuilt.ops.common.rows import ceil_div, empty_like
+from sgl_prebuilt.ops.gemm.packed_job import (
+    PackedJob,
+    TokenBlocks,
+    plan_portable,
+    plan_tiled,
+    takes_packed,
+    tiled_tokens,
+)
 from sgl_prebuilt.ops.moe.moe_alignment import MAX_EXPERTS, Alignment, slots_needed
 from sgl_prebuilt.ops.moe.moe_reduce import plan_sum
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INT32, Spec
@@ -47,7 +52,8 @@ def fused_moe_4bit(
     gpt-oss those three are 1.702, 1 and 7.
 
     `topk_weights` is fp32 and `topk_ids` int32, and both are contiguous. A GPU needs bf16 or fp16
-    rows that are aligned and sized to 16 bytes. It reads an expert once for every 16 of its pairs.
+    rows that are aligned and sized to 16 bytes. Hopper reads an expert once for every 128 of its
+    pairs, and other GPUs once for every 16.
     """
     if out is None:
         out = empty_like(hidden_states)
@@ -101,7 +107,7 @@ def _check(call: _Call) -> None:
 def _plan(planner: Planner, call: _Call) -> Plan:
     if 0 in call.out.shape:
         return ()
-    (tokens, top_k), (experts, width, _) = call.ids.shape, call.w2.values.shape
+    (tokens, top_k), width = call.ids.shape, call.out.shape[1]
     pairs, dtype = tokens * top_k, call.out.dtype
     activated = planner.scratch(dtype, pairs, call.intermediate)
     down = planner.scratch(dtype, pairs, width)
@@ -110,37 +116,43 @@ def _plan(planner: Planner, call: _Call) -> Plan:
             "a GPU needs bf16 or fp16 rows that are aligned and sized to 16 bytes, got "
             f"{dtype} with {width} and {call.intermediate} columns"
         )
-    block_tokens = planner.smallest("packed_linear", "kTokens", 2 * pairs // experts)
-    # With so few pairs, sorting them takes longer than reading an expert twice now and then.
-    sorting: Plan = ()
-    blocks, lists = pairs, {"expert_ids": call.ids}
-    if tokens > 1 and 4 * pairs > experts:
-        slots = slots_needed(pairs, experts, block_tokens)
-        blocks, sizes = slots // block_tokens, (slots, slots // block_tokens, 1)
-        sorted_ids, expert_ids, total = (planner.scratch(torch.int32, size) for size in sizes)
-        alignment = Alignment(call.ids, block_tokens, experts, sorted_ids, expert_ids, total)
-        alignment.check()
-        sorting = alignment.plan(planner)
-        lists = {"sorted_ids": sorted_ids, "expert_ids": expert_ids, "total": total}
-    first = plan_portable(
-        planner,
-        DenseProduct(call.hidden, call.w1.values, activated, call.w1_bias, Scales(), gated=True),
-        *(call.w1, block_tokens, blocks),
+    first = PackedJob(
+        *(call.hidden, call.w1, activated, call.w1_bias),
+        gated=True,
         pairs_per_row=top_k,
         gate_alpha=call.gate_alpha,
         limit=call.limit or math.inf,
         up_offset=call.up_offset,
-        **lists,
     )
-    second = plan_portable(
-        planner,
-        DenseProduct(activated, call.w2.values, down, call.w2_bias, Scales()),
-        *(call.w2, block_tokens, blocks),
-        pair_weights=call.weights,
-        **lists,
+    second = PackedJob(activated, call.w2, down, call.w2_bias, pair_weights=call.weights)
+    tiled = tiled_tokens(planner, first) and tiled_tokens(planner, second)
+    sorting, blocks = _group_pairs(
+        planner, call, tiled or planner.shipped("packed_linear", "kTokens")
     )
+    plan = plan_tiled if tiled else plan_portable
     by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
-    return (*sorting, *first, *second, *plan_sum(planner, by_token, call.out))
+    products = *plan(planner, first, blocks), *plan(planner, second, blocks)
+    return (*sorting, *products, *plan_sum(planner, by_token, call.out))
+
+
+def _group_pairs(planner: Planner, call: _Call, sizes: list[int]) -> tuple[Plan, TokenBlocks]:
+    """`sizes` has the pairs that a block can take, in ascending order."""
+    (tokens, top_k), experts = call.ids.shape, call.w1.values.shape[0]
+    pairs = tokens * top_k
+    # With so few pairs, sorting them takes longer than reading an expert twice now and then.
+    if tokens == 1 or 4 * pairs <= experts:
+        return (), TokenBlocks(sizes[0], pairs, pairs, call.ids)
+    mean = pairs / experts
+    usual_most = math.ceil(mean + 2 * math.sqrt(mean))
+    size = next((size for size in sizes if size >= usual_most), sizes[-1])
+    slots = slots_needed(pairs, experts, size)
+    lengths = slots, slots // size, 1
+    sorted_ids, expert_ids, total = (planner.scratch(torch.int32, length) for length in lengths)
+    alignment = Alignment(call.ids, size, experts, sorted_ids, expert_ids, total)
+    alignment.check()
+    busy = math.ceil(experts * (1 - math.exp(-mean))) * ceil_div(usual_most, size)
+    blocks = TokenBlocks(size, slots // size, busy, expert_ids, sorted_ids, total)
+    return alignment.plan(planner), blocks
 
 
 def _reference(call: _Call) -> None:
