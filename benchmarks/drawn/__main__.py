@@ -1,6 +1,7 @@
 """Times each op beside its fastest peer, at shapes that are drawn from real models with a seed.
 
 The peers besides torch are `sglang-kernel==0.4.5` and `sglang==0.5.17`, on a Hopper GPU.
+Marlin also needs SGLang's dependencies, and nvcc.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from benchmarks.common.tensors import randn
 from benchmarks.common.timing import device_us, print_machine
 from benchmarks.drawn.contest import Contest, Shape, checked, microseconds
 from benchmarks.drawn.experts import draw_experts
+from benchmarks.drawn.packed_products import draw_packed_product
 from benchmarks.drawn.paged_attention import draw_decode, draw_prefill
 from benchmarks.drawn.products import draw_product
 from benchmarks.drawn.report import Row, chart, summary
@@ -25,6 +27,8 @@ OPS: dict[str, Callable[[random.Random], Shape]] = {
     "paged_decode_attention": draw_decode,
     "fused_linear": partial(draw_product, is_fp8=False),
     "fp8_scaled_mm": partial(draw_product, is_fp8=True),
+    # It imports SGLang itself, so it must come before an op that stands in for parts of that.
+    "fused_linear_4bit": draw_packed_product,
     "fused_moe": draw_experts,
 }
 

@@ -9,6 +9,7 @@ from benchmarks.drawn.__main__ import OPS, shapes_of
 from benchmarks.drawn.contest import OURS, checked
 from benchmarks.drawn.experts import TWO_PRODUCTS, Experts
 from benchmarks.drawn.models import MOST_TOKENS, Model
+from benchmarks.drawn.packed_products import PackedProduct
 from benchmarks.drawn.paged_attention import Attention
 from benchmarks.drawn.products import Product
 from benchmarks.drawn.report import Row, chart, summary
@@ -21,6 +22,7 @@ SHAPES = {
     "decoding": (Attention(TINY, 16, (1, 1), (19, 19), True), "SDPA"),
     "bf16": (Product("tiny", 3, 48, 64, False), "cuBLAS"),
     "FP8": (Product("tiny", 3, 48, 64, True), OURS),
+    "4 bits": (PackedProduct("tiny", 3, 48, 80), OURS),
     "experts": (Experts(TINY, 5), TWO_PRODUCTS),
 }
 
