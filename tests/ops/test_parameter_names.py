@@ -21,7 +21,8 @@ def test_a_cuda_variant_names_its_parameters_as_the_source_does(job):
     assert isinstance(job.kernel, CudaKernel)
     renamed = {new: old for old, new in job.kernel.defines.items()}
     name, source = renamed.get(job.kernel.name, job.kernel.name), job.source.read_text()
-    source = re.sub(r"(\w+_PARAMETERS)(\([\w ]+\))?", lambda found: MACROS[found[1]], source)
+    for _ in range(2):  # a list may hold another
+        source = re.sub(r"(\w+_PARAMETERS)(\([\w ]+\))?", lambda found: MACROS[found[1]], source)
     declaration = re.search(rf"__global__[^;{{]*\s{name}\(([^)]*)\)", source)
     names = [re.findall(r"\w+", parameter)[-1] for parameter in declaration[1].split(",")]
     for variant in job.variants:
