@@ -20,12 +20,12 @@ def random_weight(rows: int, width: int) -> sp.PackedWeight:
 
 def compare(rows: int, width: int) -> None:
     weights = [random_weight(rows, width) for _ in range(copies_past_l2(rows * width // 2))]
-    plain = [weight.dequantise(width) for weight in weights[: copies_past_l2(2 * rows * width)]]
+    plain = [weight.dequantise() for weight in weights[: copies_past_l2(2 * rows * width)]]
     size = weights[0].values.nbytes + weights[0].scales.nbytes
     for tokens in TOKENS:
         x, out = randn(tokens, width), randn(tokens, rows)
         ours = partial(sp.fused_linear_4bit, x, constant_weight=True, out=out)
-        with Checked(out, x @ weights[-1].dequantise(width).T):
+        with Checked(out, x @ weights[-1].dequantise().T):
             time = device_us([partial(ours, *weight) for weight in weights], 2 * len(weights))
         peer = device_us([partial(torch.mm, x, each.T) for each in plain], 2 * len(plain))
         print(

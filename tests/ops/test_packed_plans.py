@@ -15,7 +15,14 @@ pytestmark = pytest.mark.fake_driver
 def packed(*leading, width, dtype=torch.bfloat16):
     *stack, rows = leading
     scales = empty(*stack, -(-width // 64), rows, dtype=dtype)
-    return empty(*leading, -(-width // 128) * 64, dtype=torch.uint8), scales, scales, 64, False
+    return (
+        empty(*leading, -(-width // 128) * 64, dtype=torch.uint8),
+        scales,
+        scales,
+        width,
+        64,
+        False,
+    )
 
 
 def linear(tokens, rows=256, width=512, dtype=torch.bfloat16):

@@ -21,7 +21,7 @@ def random_packed(*shape, form, dtype, device):
 
     if kind == "mxfp4":
         powers = (size * (0.5 + 2 * torch.rand(by_group, device=device))).log2().round()
-        blocks = codes[..., 0::2] + 16 * codes[..., 1::2]
+        blocks = (codes[..., 0::2] + 16 * codes[..., 1::2]).unflatten(-1, (-1, 16))
         packed = sp.pack_mxfp4(blocks, (powers + 127).byte(), dtype)
         exact = _E2M1.to(device)[codes.long()] * by_column(powers).exp2()
     else:

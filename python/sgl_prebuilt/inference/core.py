@@ -61,7 +61,10 @@ class CoreOptions:
         if self.load_format not in ("auto", "dummy"):
             raise ValueError(f"load_format must be auto or dummy, got {self.load_format!r}")
         if self.quantization not in (None, "fp8"):
-            raise ValueError(f"quantization must be fp8 or None, got {self.quantization!r}")
+            raise ValueError(
+                f"quantization must be fp8 or None, got {self.quantization!r}; "
+                "a checkpoint that is quantised already loads without this option"
+            )
 
 
 class Core:
@@ -81,7 +84,7 @@ class Core:
         folder = locate(options.model_path, weights=has_weights)
         config = read_config(folder)
         check_generation_settings(read_generation_settings(folder))
-        self.dtype = choose_dtype(options.dtype, config.saved_dtype, self.device)
+        self.dtype = choose_dtype(options.dtype, config.prefers_fp16, self.device)
         self.kv_cache_dtype = choose_kv_cache_dtype(options.kv_cache_dtype, self.dtype)
         scheme = choose_quantization(options.quantization, config.quantization, self.device)
         self.quantization = scheme.name if scheme else None

@@ -76,7 +76,7 @@ class Server:
         devices = _place_workers(settings.device, settings.dp_size)
         folder = locate(settings.model, weights=settings.engine["load_format"] == "auto")
         config = read_config(folder)
-        dtype = choose_dtype(settings.dtype, config.saved_dtype, devices[0])
+        dtype = choose_dtype(settings.dtype, config.prefers_fp16, devices[0])
         cache_dtype = choose_kv_cache_dtype(settings.engine["kv_cache_dtype"], dtype)
         context_length = settings.engine["context_length"]
         make_intake = partial(Intake, folder, config, context_length, dtype, devices[0])

@@ -59,7 +59,7 @@ def assert_refused(folder, message):
         ({**GEMMA3, "hidden_activation": "relu"}, 'hidden_activation = "relu"'),
         ({**GEMMA3, "sliding_window": None}, "sliding_window = null"),
         ({**GEMMA3, "rope_parameters": LINEAR}, "its keys must be full_attention and sliding"),
-        ({"model_type": "gpt_oss", "architectures": None}, "MXFP4 experts.*dequantised"),
+        ({"model_type": "gpt_oss", "architectures": None}, "MXFP4 experts.*no quant_method"),
         (
             {**QWEN2, "model_type": "granitemoe", "num_local_experts": 2, "num_experts_per_tok": 3},
             "num_local_experts = 2",

@@ -44,7 +44,7 @@ def compressed(scheme=(), **weights):
         (GPTQ | {"is_marlin_format": True}, "Marlin-packed"),
         (GPTQ | {"pack_dtype": "int16"}, 'pack_dtype = "int16"'),
         (GPTQ | {"rotation": "hadamard"}, "rotations are not supported"),
-        (GPTQ | {"sym": True}, "says that the weights are symmetric, but .*qzeros"),
+        (GPTQ | {"checkpoint_format": "gptq", "format": "gptq_v2"}, "says that the form is gptq"),
         ({"quant_method": "bitsandbytes"}, 'quant_method = "bitsandbytes"'),
         ({"quant_method": "mxfp4"}, "supported only for gpt_oss, and this is llama"),
         (compressed(), '"compressed-tensors", but it has no weight_packed'),
@@ -99,6 +99,20 @@ def test_damaged_tensors(kind, change, message, originals, tmp_path):
     rewrite(folder, lambda t: t.update({name: change(t.get(name))}) if change else t.pop(name))
     with pytest.raises(sp.CheckpointError, match=message):
         sp.Engine(folder, device="cpu", dtype="float16")
+
+
+@pytest.mark.parametrize(("saved", "stated"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
+def test_symmetric_weights_in_the_other_format(saved, stated, tmp_path):
+    quantise(save_plain(tmp_path), saved, symmetric=True)
+    edit_json(tmp_path / "config.json", quantization_config=settings_of(stated, symmetric=True))
+    with pytest.raises(sp.CheckpointError, match=r"qzeros has zero points that are off by one"):
+        sp.Engine(tmp_path, device="cpu")
+
+
+def test_a_file_with_autogptqs_own_name(folder):
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    with pytest.raises(sp.CheckpointError, match=r"4bit-32g.safetensors has all .* rename it"):
+        sp.Engine(folder, device="cpu")
 
 
 def test_experts_with_an_activation_order(tmp_path):

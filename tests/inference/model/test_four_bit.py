@@ -149,6 +149,20 @@ def test_an_early_autogptq_checkpoint_with_each_kind_of_tensor_in_its_own_shard(
     assert error(load(tmp_path), oracle) < BOUND["cpu"]
 
 
+def test_an_early_autoawq_checkpoint(tmp_path):
+    oracle = quantise(save_plain(tmp_path), "awq", group_size=32)
+    edit_json(tmp_path / "config.json", drop=["quantization_config"])
+    stated = {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}
+    (tmp_path / "quant_config.json").write_text(json.dumps(stated))
+    assert error(load(tmp_path), oracle) < BOUND["cpu"]
+
+
+def test_zero_points_in_a_symmetric_scheme_are_used(tmp_path):
+    oracle = quantise(save_plain(tmp_path), "gptq")
+    edit_json(tmp_path / "config.json", quantization_config=settings_of("gptq", symmetric=True))
+    assert error(load(tmp_path), oracle) < BOUND["cpu"]
+
+
 @pytest.mark.parametrize("model", [LLAMA, MOE])
 def test_graphs_and_random_weights(model, device, tmp_path):
     save_plain(tmp_path, model[0], **model[1])
@@ -162,7 +176,7 @@ def test_graphs_and_random_weights(model, device, tmp_path):
             outputs.append([result["output_ids"] for result in results])
     assert outputs == outputs[:1] * 6
     assert engine.quantization == "gptq" and all(are_packed(engine))
-    weights = matrices(engine)[2].packed.dequantise(192).float()
+    weights = matrices(engine)[2].packed.dequantise().float()
     assert abs(weights.mean()) < 1e-3 and 0.01 < weights.std() < 0.03
 
 

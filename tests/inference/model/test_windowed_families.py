@@ -22,6 +22,7 @@ from support.checkpoints import (
     random_prompts,
     save_tiny,
 )
+from support.fp8_checkpoints import rewrite
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly for these")
 TOLERANCE = 1e-3
@@ -146,6 +147,14 @@ def test_absent_keys_have_the_defaults_of_transformers(family, tmp_path):
     assert read_config(tmp_path) == expected
 
 
+def test_gemma_3_as_gptqmodel_saves_it(tmp_path):
+    expected = read_config(save_tiny(tmp_path, "gemma3_text", **GEMMA3))
+    path, extra = tmp_path / "config.json", {"rope_type": "default", "rope_theta": {"local": 1}}
+    ropes = json.loads(path.read_text())["rope_parameters"]
+    edit_json(path, rope_parameters=ropes | extra, dtype="float16")
+    assert read_config(tmp_path) == expected and not expected.prefers_fp16
+
+
 @pytest.mark.parametrize("original_names", [True, False])
 def test_gemma_3_with_a_vision_tower_runs_on_text(original_names, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -160,6 +169,13 @@ def test_gemma_3_with_a_vision_tower_runs_on_text(original_names, tmp_path):
     engine = start(tmp_path)
     assert worst_error(engine, model) < TOLERANCE
     assert read_config(tmp_path).eos_ids == {1, 106} and not engine._intake.takes_images
+
+    tower = "vision_tower.encoder.layers.9.mlp.fc1.weight"
+    in_fp8 = {tower: torch.ones(4, 4).to(torch.float8_e4m3fn), f"{tower}_scale": torch.ones(4, 1)}
+    expected = engine.generate(None, greedy(3), [1, 2, 3])["output_ids"]
+    rewrite(tmp_path, lambda tensors: tensors.update(in_fp8))
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
+    assert start(tmp_path).generate(None, greedy(3), [1, 2, 3])["output_ids"] == expected
 
 
 @pytest.mark.parametrize("name", ["gemma-3-12b", "gpt-oss-20b"])

@@ -77,7 +77,7 @@ def test_real_layers(shape):
 @pytest.mark.parametrize("tokens", [32, 160, 1056])
 def test_each_weight_is_widened_exactly(form, tokens, dtype, device):
     weight, exact = random_packed(64, tokens, form=form, dtype=dtype, device=device)
-    assert torch.equal(weight.dequantise(tokens).double(), exact)
+    assert torch.equal(weight.dequantise().double(), exact)
     identity = torch.eye(tokens, dtype=dtype, device=device)
     assert torch.equal(sp.fused_linear_4bit(identity, *weight).double(), exact.T)
 
@@ -96,16 +96,24 @@ def test_packing_refuses_what_it_could_not_represent():
         sp.pack_int4(codes, scales, scales, group_size=32)
     for exponent, message in ((255, "from 0 to 254"), (142, "too large for torch.float16")):
         with pytest.raises(ValueError, match=message):
-            sp.pack_mxfp4(codes.byte(), torch.full((4, 4), exponent), torch.float16)
+            sp.pack_mxfp4(codes.byte().view(4, 4, 16), torch.full((4, 4), exponent), torch.float16)
 
 
 def test_a_weight_must_fit_the_input():
     weight, _ = random_packed(8, 64, form="zeros-32", dtype=torch.float32, device="cpu")
-    with pytest.raises(
-        ValueError, match="for 96 columns, a row of weight must have 64 bytes and 3"
-    ):
-        sp.fused_linear_4bit(torch.ones(1, 96), *weight)
+    with pytest.raises(ValueError, match="weight has 64 columns, but its input has 48"):
+        sp.fused_linear_4bit(torch.ones(1, 48), *weight)
+    with pytest.raises(ValueError, match="a row of weight must have 64 bytes and 3 scales"):
+        sp.fused_linear_4bit(torch.ones(1, 96), *weight._replace(width=96))
     with pytest.raises(TypeError, match="weight_scales"):
         sp.fused_linear_4bit(torch.ones(1, 64).half(), *weight)
     with pytest.raises(ValueError, match="zero points of weight must be for int4"):
         sp.fused_linear_4bit(torch.ones(1, 64), *weight._replace(is_mxfp4=True))
+
+
+def test_scales_and_zero_points_of_one_group_may_have_any_strides():
+    codes, scales = torch.randint(16, (8, 32)), torch.rand(1, 8).T
+    weight = sp.pack_int4(codes, scales, codes[:, :1].clone(), group_size=32)
+    assert torch.equal(
+        sp.fused_linear_4bit(torch.eye(32), *weight).T, (codes - codes[:, :1]) * scales
+    )

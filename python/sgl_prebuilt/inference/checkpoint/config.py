@@ -92,8 +92,8 @@ class ModelConfig:
     moe: MoeConfig | None
     multipliers: Multipliers
     eos_ids: frozenset[int]
-    #: The dtype that the checkpoint says it has, such as "bfloat16"; empty if it does not say.
-    saved_dtype: str
+    #: Whether a GPU runs it in fp16 by default, and not in bf16.
+    prefers_fp16: bool
     #: Whether the checkpoint also holds a vision tower.
     has_vision: bool
     #: The token that stands for an image feature, in a model that takes images.
@@ -154,6 +154,7 @@ def read_config(folder: Path) -> ModelConfig:
     ropes = tuple(window_rope if window else full_rope for window in windows)
     biases = [key for key in family.bias_keys if config.flag(key)]
     generation = read_settings(folder / "generation_config.json", optional=True)
+    saved_dtype = config.fields.get("dtype", config.fields.get("torch_dtype"))
     return ModelConfig(
         family=name,
         vocabulary=config.count("vocab_size"),
@@ -178,7 +179,7 @@ def read_config(folder: Path) -> ModelConfig:
         moe=_moe(config, name, layers),
         multipliers=_multipliers(config, name, hidden, head_dim),
         eos_ids=frozenset(i for s in (whole, config, generation) for i in s.ids("eos_token_id")),
-        saved_dtype=str(config.fields.get("dtype", config.fields.get("torch_dtype", ""))),
+        prefers_fp16=saved_dtype in ("float16", "fp16", "half") and not family.overflows_fp16,
         has_vision=vision is not None,
         image_token=image_token,
         quantization=read_quantization(folder, whole, config),

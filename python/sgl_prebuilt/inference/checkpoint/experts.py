@@ -34,9 +34,13 @@ def check_expert_format(config: ModelConfig) -> None:
             f'quant_method "mxfp4" is supported only for gpt_oss, and this is {config.family}'
         )
     if config.family == "gpt_oss" and not is_mxfp4:
-        found = f"in {config.quantization.name}" if config.quantization else "dequantised"
+        found = (
+            f"states {config.quantization.name}"
+            if config.quantization
+            else "states no quant_method"
+        )
         raise CheckpointError(
-            f"gpt_oss is supported only with MXFP4 experts, as it is published; these are {found}"
+            f"gpt_oss is supported only with MXFP4 experts, as it is published; config.json {found}"
         )
     if (
         is_mxfp4

@@ -21,6 +21,8 @@ class Family:
     #: Norms scale by `1 + weight`, and also follow attention and the MLP.
     gemma_norms: bool = False
     sinks: bool = False
+    #: Whether trained models' hidden states pass fp16's range, whatever their checkpoints say.
+    overflows_fp16: bool = False
     #: Whether a layer has the sliding window, by its index. None for a family with no windows.
     slides: Callable[[JsonFields, int], bool] | None = None
     #: A key that must be true for there to be a window.
@@ -84,6 +86,7 @@ FAMILIES = {
         activation_key="hidden_activation",
         qk_norm=True,
         gemma_norms=True,
+        overflows_fp16=True,
         slides=lambda config, layer: (layer + 1) % config.count("sliding_window_pattern", 6) != 0,
         rope_theta=1_000_000,
         window_rope_theta=10_000,

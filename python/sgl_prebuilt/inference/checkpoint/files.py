@@ -73,7 +73,11 @@ def weight_files(folder: Path) -> list[Path]:
             if missing := [file.name for file in files if not file.is_file()]:
                 raise CheckpointError(f"{folder} lacks the shards {', '.join(missing):.300}")
             return files
-    raise CheckpointError(f"{folder} has no {' or '.join(_WEIGHT_FILES)}, nor an index of shards")
+    others = [file.name for file in folder.glob("*.safetensors")]
+    hint = f"; if {others[0]} has all the weights, rename it" if len(others) == 1 else ""
+    raise CheckpointError(
+        f"{folder} has no {' or '.join(_WEIGHT_FILES)}, nor an index of shards{hint}"
+    )
 
 
 def read_tensors(

@@ -35,9 +35,9 @@ class Packing:
         values = torch.empty((*stack, rows, row_bytes), dtype=torch.uint8, device=device)
         scales = values.new_empty((*stack, ceil_div(width, self.group_size), rows), dtype=dtype)
         zeros = torch.empty_like(scales) if self.has_zeros else None
-        packed = PackedWeight(values, scales, zeros, self.group_size, self.is_mxfp4)
+        packed = PackedWeight(values, scales, zeros, width, self.group_size, self.is_mxfp4)
         order = None if self.order is None else self.order.to(device)
-        return Matrix(values, packed=packed, packed_width=width, order=order)
+        return Matrix(values, packed=packed, order=order)
 
 
 class FourBitSource:

@@ -25,6 +25,8 @@ Parts = dict[str, tuple[int, ...]]
 _SCALE = re.compile(r"(.*(?:\.weight|experts\.(?:gate_up|down)_proj))_scale(?:_inv)?")
 #: Inputs get scales of their own as they come. kv_scales.py reads those of the KV cache.
 UNUSED_SCALE = re.compile(r".*[._](?:input|activation|output|q|k|v|kv|prob)_scale")
+#: Gemma 3's vision tower, which nothing runs.
+UNUSED_VISION = ("vision_tower.", "multi_modal_projector.")
 _WRAPPERS = re.compile(r"^((text_|language_)?model\.)+")
 
 
@@ -58,6 +60,8 @@ class Fp8Checkpoint(Fp8Source):
         self._scales: dict[str, Tensor] = {}
         for name, scales in read_tensors(folder, _SCALE.fullmatch):
             weight = own_name(_SCALE.sub(r"\1", name))
+            if weight.startswith(UNUSED_VISION):
+                continue
             if weight in self._scales or not scales.is_floating_point():
                 raise CheckpointError(f"{folder}: {name} is repeated, or does not hold floats")
             if scales.dim() == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's blocks

@@ -81,6 +81,8 @@ def _check_form(settings: JsonFields, forms: list[str]) -> str:
             stated.append(str(settings.fields[key]).lower())
             if stated[-1] not in forms:
                 settings.refuse(key, f"the supported values are {', '.join(forms)}")
+            if stated[-1] != stated[0]:
+                settings.refuse(key, f"another key says that the form is {stated[0]}")
     return stated[0] if stated else forms[0]
 
 

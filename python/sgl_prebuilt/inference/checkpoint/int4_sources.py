@@ -167,10 +167,15 @@ class Int4Checkpoint(FourBitSource):
             cause = f"too large for {dtype}" if scales.isfinite().all() else "NaN or infinite"
             self._refuse(f"a scale in {layer}.{layout.scales} is {cause}")
         zeros = layout.unpack_zeros(on_device(layout.zeros))[:rows] if packing.has_zeros else None
-        if self._config.is_symmetric and zeros is not None and (zeros != _SYMMETRIC_ZERO).any():
+        # A symmetric scheme may fall back to zero points, but they are not then all off by one.
+        if (
+            self._config.is_symmetric
+            and zeros is not None
+            and zeros.unique().tolist() in ([7], [9])
+        ):
             self._refuse(
                 f"config.json says that the weights are symmetric, but {layer}.{layout.zeros} has "
-                "other zero points; the checkpoint is damaged, or states the wrong format"
+                "zero points that are off by one; it mixes up the formats gptq and gptq_v2"
             )
         if packed:
             if destination.order is not None:

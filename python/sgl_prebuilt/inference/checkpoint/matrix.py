@@ -34,9 +34,8 @@ class Matrix:
     scales: Tensor | None = None
     #: Whether a product with many tokens may round them to FP8 too.
     quantises_inputs: bool = False
-    #: Only a matrix of four bits has these: its tensors, and its width without their padding.
+    #: Only a matrix of four bits has this.
     packed: PackedWeight | None = None
-    packed_width: int = 0
     #: For each column of `packed`, the input that it multiplies, if the columns were sorted.
     order: Tensor | None = None
     #: Whether the checkpoint's gate and up rows alternate, in this stack of experts.
@@ -45,7 +44,7 @@ class Matrix:
     @property
     def shape(self) -> tuple[int, ...]:
         *others, width = self.values.shape
-        return (*others, self.packed_width or width)
+        return (*others, self.packed.width if self.packed else width)
 
     def expert(self, index: int) -> "Matrix":
         if self.packed:

@@ -58,7 +58,7 @@ class Mxfp4Source(FourBitSource):
                 )
         device, dtype = destination.values.device, destination.packed.scales.dtype
         for index in range(experts):  # one at a time, since packing takes several times the room
-            codes, exponents = (saved[index].to(device).flatten(1) for saved in (blocks, scales))
+            codes, exponents = (saved[index].to(device) for saved in (blocks, scales))
             if destination.is_saved_interleaved:
                 codes, exponents = gates_first(codes, 0), gates_first(exponents, 0)
             try:

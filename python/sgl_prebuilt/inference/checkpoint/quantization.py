@@ -65,6 +65,9 @@ def _find_settings(folder: Path, configs: tuple[JsonFields, ...]) -> JsonFields 
                 return _inner(config, key)
     if (gptq := read_settings(folder / "quantize_config.json", optional=True)).fields:
         return JsonFields(gptq.origin, {"quant_method": "gptq"} | gptq.fields)
+    if "w_bit" in (awq := read_settings(folder / "quant_config.json", optional=True)).fields:
+        renamed = {"bits": awq.fields["w_bit"], "group_size": awq.fields.get("q_group_size")}
+        return JsonFields(awq.origin, awq.fields | renamed | {"quant_method": "awq"})
     own = _unwrap(read_settings(folder / "hf_quant_config.json", optional=True))
     if own.fields.keys() & {"quant_algo", "kv_cache_quant_algo"}:
         return JsonFields(own.origin, own.fields | {"quant_method": "modelopt"})
@@ -138,7 +141,10 @@ def _is_int4(groups: JsonFields, name: str) -> bool:
 def _scheme(groups: JsonFields, name: str) -> Fp8Config:
     if isinstance(groups.fields[name], list):  # the targets of a preset
         if name.upper() not in _PRESETS:
-            groups.refuse(name, f"the supported presets are {', '.join(_PRESETS)}")
+            groups.refuse(
+                name,
+                f"the supported presets are {', '.join(_PRESETS)}; write any other out as a group",
+            )
         return Fp8Config(by_block=name.upper() == "FP8_BLOCK")
     scheme = _inner(groups, name)
     if "weights" not in scheme.fields:

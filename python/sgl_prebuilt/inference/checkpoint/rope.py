@@ -33,6 +33,9 @@ def read_ropes(config: JsonFields, family: Family, head_dim: int) -> tuple[Rope,
             config = _with(config, config.fields.get("rope_parameters", family.rope_scaling))
         return (_read_rope(config, head_dim, family.rope_theta),) * 2
     by_type = config.section("rope_parameters")
+    if by_type.keys() >= {FULL, SLIDING} and by_type.get("rope_type") == "default":
+        # GPTQModel adds these two beside the types, where transformers does not read them.
+        by_type = {k: v for k, v in by_type.items() if k not in ("rope_type", "rope_theta")}
     if by_type.keys() - {FULL, SLIDING}:
         config.refuse("rope_parameters", f"its keys must be {FULL} and {SLIDING}")
     # The older keys rope_theta and rope_scaling are for the layers that see every key.

@@ -9,16 +9,15 @@ from torch import Tensor
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.files import read_tensors
 from sgl_prebuilt.inference.checkpoint.four_bit_sources import Filler, FourBitSource
-from sgl_prebuilt.inference.checkpoint.fp8_sources import Fp8Source, Parts, own_name
+from sgl_prebuilt.inference.checkpoint.fp8_sources import UNUSED_VISION, Fp8Source, Parts, own_name
 from sgl_prebuilt.inference.checkpoint.kv_scales import is_for_the_cache
 from sgl_prebuilt.inference.checkpoint.matrix import Matrix, scales_shape
 from sgl_prebuilt.ops.common.fp8_scales import FP8
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-#: SmolVLM's, which transformers loads; and Gemma 3's, which nothing runs.
+#: SmolVLM's, which transformers loads.
 _VISION = ("vision_model.", "connector.")
-_UNUSED_VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 class Weights:
@@ -143,7 +142,7 @@ class Weights:
             is_extra = is_for_the_cache(name, tensor) or (fp8 and fp8.is_extra(name, tensor))
             if is_extra or name.endswith("rotary_emb.inv_freq"):
                 continue
-            if not (has_vision and name.startswith(_UNUSED_VISION + _VISION)):
+            if not (has_vision and name.startswith(UNUSED_VISION + _VISION)):
                 yield saved_name, tensor
             elif name.startswith(_VISION) and tensor.dtype in (FP8, torch.int32):
                 kind = "FP8" if tensor.dtype is FP8 else "quantised"

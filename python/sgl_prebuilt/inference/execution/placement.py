@@ -36,11 +36,11 @@ def choose_device(device: str | torch.device) -> torch.device:
     return torch.device("cuda", ordinal)
 
 
-def choose_dtype(dtype: str | torch.dtype, saved: str, device: torch.device) -> torch.dtype:
+def choose_dtype(dtype: str | torch.dtype, prefers_fp16: bool, device: torch.device) -> torch.dtype:
     if dtype == "auto":
         if device.type == "cpu":
             return torch.float32
-        return torch.float16 if _DTYPES.get(saved) is torch.float16 else torch.bfloat16
+        return torch.float16 if prefers_fp16 else torch.bfloat16
     name = str(dtype).removeprefix("torch.")
     if name not in _DTYPES:
         raise ValueError(f"dtype must be auto, bfloat16, float16 or float32, got {dtype!r}")

@@ -28,17 +28,18 @@ class PackedWeight(NamedTuple):
     #: `[..., groups, rows]`, of the inputs' type.
     scales: Operand
     zeros: Operand | None
+    width: int
     group_size: int
     is_mxfp4: bool
 
-    def dequantise(self, width: int) -> Tensor:
+    def dequantise(self) -> Tensor:
         """`[..., rows, width]`, rounded to the scales' type just as the kernels round it."""
         nibbles = torch.stack([self.values & 15, self.values >> 4], -1).flatten(-2)
         blocks = nibbles.unflatten(-1, (-1, 4, 4, 2, 4))  # lane, word, half, pair
-        codes = blocks.movedim((-3, -1, -4, -2), (-4, -3, -2, -1)).flatten(-5)[..., :width]
+        codes = blocks.movedim((-3, -1, -4, -2), (-4, -3, -2, -1)).flatten(-5)[..., : self.width]
 
         def by_column(by_group: Tensor) -> Tensor:
-            return by_group.mT.float().repeat_interleave(self.group_size, -1)[..., :width]
+            return by_group.mT.float().repeat_interleave(self.group_size, -1)[..., : self.width]
 
         if self.is_mxfp4:
             table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)
@@ -69,28 +70,33 @@ def pack_int4(
     if zeros is not None:
         _check_integers("zeros", zeros, 16)
         zeros = zeros.to(scales.dtype).mT.contiguous()
-    return PackedWeight(_packed(codes), scales.mT.contiguous(), zeros, group_size, False)
+    return PackedWeight(
+        _packed(codes), scales.mT.contiguous(), zeros, codes.shape[-1], group_size, False
+    )
 
 
 def pack_mxfp4(blocks: Tensor, exponents: Tensor, dtype: torch.dtype) -> PackedWeight:
     """For an MXFP4 matrix, and inputs of the type `dtype`.
 
-    `blocks` is uint8 `[..., rows, width / 2]`, with the even column in a byte's lower half.
+    `blocks` is uint8 `[..., rows, width / 32, 16]`, with the even column in a byte's lower half.
     `exponents` is uint8 `[..., rows, width / 32]`, and each scales 32 columns by `2 ** (it - 127)`.
+
+    gpt-oss saves gate and up rows alternately. The ops need all the gate rows first.
     """
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a torch.dtype for floats, got {dtype!r}")
     _check_integers("blocks", blocks, 255)
     _check_integers("exponents", exponents, 254)  # 255 stands for NaN
-    if [*exponents.shape[:-1], exponents.shape[-1] * _MXFP4_GROUP // 2] != list(blocks.shape):
-        raise ValueError(
-            f"exponents must have one for each 16 bytes of blocks, {list(blocks.shape)}, "
-            f"got {list(exponents.shape)}"
-        )
+    if list(blocks.shape) != (wanted := [*exponents.shape, _MXFP4_GROUP // 2]):
+        raise ValueError(f"blocks must have shape {wanted}, got {list(blocks.shape)}")
     # From its bits, since torch would compile a kernel for exp2. The least one is subnormal.
     scales = (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32).to(dtype)
     if not (scales * _E2M1[-1]).isfinite().all():
         raise ValueError(f"exponents of up to {int(exponents.max())} are too large for {dtype}")
-    codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)
-    return PackedWeight(_packed(codes), scales.mT.contiguous(), None, _MXFP4_GROUP, True)
+    codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-3)
+    return PackedWeight(
+        _packed(codes), scales.mT.contiguous(), None, codes.shape[-1], _MXFP4_GROUP, True
+    )
 
 
 def _packed(codes: Tensor) -> Tensor:
@@ -127,7 +133,9 @@ def packed_specs(name: str, like: str, rows: str, stack: str = "") -> dict[str, 
 
 def check_packed(name: str, weight: PackedWeight, width: int) -> None:
     """`weight` has layouts, and must have been packed from `width` columns."""
-    values, scales, zeros, group_size, is_mxfp4 = weight
+    values, scales, zeros, own_width, group_size, is_mxfp4 = weight
+    if own_width != width:
+        raise ValueError(f"{name} has {own_width} columns, but its input has {width}")
     _check_group_size(f"the group size of {name}", group_size)
     if not 0 < width <= _MAX_SIZE or values.shape[-2] > _MAX_SIZE:
         raise ValueError(
@@ -142,8 +150,13 @@ def check_packed(name: str, weight: PackedWeight, width: int) -> None:
         )
     if is_mxfp4 and group_size != _MXFP4_GROUP:
         raise ValueError(f"the group size of {name} must be {_MXFP4_GROUP}, got {group_size}")
-    if zeros and (is_mxfp4 or zeros.strides != scales.strides):
+    if zeros and (is_mxfp4 or _steps(zeros) != _steps(scales)):
         raise ValueError(f"the zero points of {name} must be for int4, and laid out as its scales")
+
+
+def _steps(layout: Operand) -> list[int]:
+    """A dimension of size 1 may have any stride."""
+    return [step for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1]
 
 
 def group_arguments(weight: PackedWeight | None) -> dict[str, Any]:

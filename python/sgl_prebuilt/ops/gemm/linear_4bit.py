@@ -20,6 +20,7 @@ def fused_linear_4bit(
     weight: Tensor,
     weight_scales: Tensor,
     weight_zeros: Tensor | None,
+    width: int,
     group_size: int,
     is_mxfp4: bool,
     bias: Tensor | None = None,
@@ -44,7 +45,7 @@ def fused_linear_4bit(
         shape = (input.shape[0], weight.shape[0] // (2 if gated else 1)) if sized else (0, 0)
         out = empty_beside(input, shape)
     _fused_linear_4bit(
-        *(input, weight, weight_scales, weight_zeros, group_size, is_mxfp4),
+        *(input, weight, weight_scales, weight_zeros, width, group_size, is_mxfp4),
         *(bias, norm_weight, eps, gated, residual, scale, constant_weight, out),
     )
     return out
@@ -55,6 +56,7 @@ class _Call(NamedTuple):
     values: Operand
     scales: Operand
     zeros: Operand | None
+    width: int
     group_size: int
     is_mxfp4: bool
     bias: Operand | None
@@ -68,7 +70,7 @@ class _Call(NamedTuple):
 
     @property
     def weight(self) -> PackedWeight:
-        return PackedWeight(self.values, self.scales, self.zeros, self.group_size, self.is_mxfp4)
+        return PackedWeight(*self[1:7])
 
 
 def _check(call: _Call) -> None:
@@ -93,7 +95,7 @@ def _plan(planner: Planner, call: _Call) -> Plan:
 
 
 def _reference(call: _Call) -> None:
-    weight = call.weight.dequantise(call.input.shape[1])
+    weight = call.weight.dequantise()
     fused = call.bias, call.gains, call.eps, call.gated, call.residual, call.scale
     fused_linear(call.input, weight, *fused, out=call.out)
 

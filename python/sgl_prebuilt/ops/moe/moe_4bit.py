@@ -29,11 +29,13 @@ def fused_moe_4bit(
     w1: Tensor,
     w1_scales: Tensor,
     w1_zeros: Tensor | None,
+    w1_width: int,
     w1_group_size: int,
     w1_is_mxfp4: bool,
     w2: Tensor,
     w2_scales: Tensor,
     w2_zeros: Tensor | None,
+    w2_width: int,
     w2_group_size: int,
     w2_is_mxfp4: bool,
     topk_weights: Tensor,
@@ -47,9 +49,10 @@ def fused_moe_4bit(
 ) -> Tensor:
     """`fused_moe` with two PackedWeights, as in `fused_moe_4bit(x, *w1, *w2, weights, ids)`.
 
-    The biases are `[experts, rows]`. The activation is `gate * sigmoid(gate_alpha * gate) * (up +
-    up_offset)`, after the gate is cut to at most `limit`, and `up` to within `limit` of zero. For
-    gpt-oss those three are 1.702, 1 and 7.
+    `w1` and `w1_bias` have all of an expert's gate rows first, and then its up rows. The biases are
+    `[experts, rows]`. The activation is `gate * sigmoid(gate_alpha * gate) * (up + up_offset)`,
+    after the gate is cut to at most `limit`, and `up` to within `limit` of zero. gpt-oss has
+    `gate_alpha=1.702`, `limit=7.0` and `up_offset=1.0`.
 
     `topk_weights` is fp32 and `topk_ids` int32, and both are contiguous. A GPU needs bf16 or fp16
     rows that are aligned and sized to 16 bytes. Hopper reads an expert once for every 128 of its
@@ -58,8 +61,8 @@ def fused_moe_4bit(
     if out is None:
         out = empty_like(hidden_states)
     _fused_moe_4bit(
-        *(hidden_states, w1, w1_scales, w1_zeros, w1_group_size, w1_is_mxfp4),
-        *(w2, w2_scales, w2_zeros, w2_group_size, w2_is_mxfp4, topk_weights, topk_ids),
+        *(hidden_states, w1, w1_scales, w1_zeros, w1_width, w1_group_size, w1_is_mxfp4),
+        *(w2, w2_scales, w2_zeros, w2_width, w2_group_size, w2_is_mxfp4, topk_weights, topk_ids),
         *(w1_bias, w2_bias, gate_alpha, limit, up_offset, out),
     )
     return out
@@ -84,7 +87,7 @@ class _Call(NamedTuple):
 
 
 def _bundle(hidden: Operand, *others: Operand) -> _Call:
-    return _Call(hidden, PackedWeight(*others[:5]), PackedWeight(*others[5:10]), *others[10:])
+    return _Call(hidden, PackedWeight(*others[:6]), PackedWeight(*others[6:12]), *others[12:])
 
 
 def _check(call: _Call) -> None:
@@ -162,8 +165,9 @@ def _reference(call: _Call) -> None:
     def product(x: Tensor, weight: PackedWeight, bias: Tensor | None, expert: int) -> Tensor:
         zeros = None if weight.zeros is None else weight.zeros[expert]
         own = PackedWeight(weight.values[expert], weight.scales[expert], zeros, *weight[3:])
-        matrix = own.dequantise(x.shape[1])
-        return x.float() @ matrix.float().T + (0 if bias is None else bias[expert].float())
+        return x.float() @ own.dequantise().float().T + (
+            0 if bias is None else bias[expert].float()
+        )
 
     for expert in call.ids.unique().tolist():
         if 0 <= expert < len(call.w1.values):
