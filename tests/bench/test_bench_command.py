@@ -36,3 +36,8 @@ def test_startup_on_saved_random_weights(tiny, tmp_path, monkeypatch):
     (tmp_path / "config.json").unlink()
     with pytest.raises(ValueError, match="first_token_s failed"):
         benchmark.measure_startup(tmp_path, "bfloat16", cpu)
+
+
+def test_startup_refuses_a_shape_whose_weights_it_cannot_save(capsys):
+    assert main(["bench", "--shape", "gpt-oss-20b", "--startup", "--device", "cpu"]) != 0
+    assert "--startup saves bf16 weights" in capsys.readouterr().err

@@ -11,6 +11,7 @@ from typing import Any
 
 from sgl_prebuilt._shared.extras import require_torch
 from sgl_prebuilt._version import __version__
+from sgl_prebuilt.bench.shapes import SHAPES
 
 #: What runs when neither a model nor a shape is named.
 _SUITE = {
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--model", help="a checkpoint's folder, or its name on the hub")
-    source.add_argument("--shape", choices=_SUITE, help="random weights of this shape")
+    source.add_argument("--shape", choices=SHAPES, help="random weights of this shape")
     add("--random-weights", action="store_true", help="read only the model's config.json")
     add("--cases", nargs="+", type=_case, metavar="BATCH/PROMPT", help="default: 1/128 for a model")
     add("--new-tokens", type=int, default=128, help="default: %(default)s")
@@ -52,6 +53,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.new_tokens < 2:
         raise ValueError(f"--new-tokens must be 2 or more, got {args.new_tokens}")
+    if args.startup and "quantization_config" in SHAPES.get(args.shape, {}):
+        raise ValueError(f"--startup saves bf16 weights, so it cannot go with --shape {args.shape}")
     if args.startup and args.model and args.random_weights:
         raise ValueError("--startup reads the weights, so it cannot go with --random-weights")
     device = choose_device(args.device)
@@ -80,12 +83,11 @@ def _measure(
     args: argparse.Namespace, model: str, device: Any, bandwidth: float
 ) -> Iterator[dict[str, Any]]:
     from sgl_prebuilt.bench import measure as benchmark
-    from sgl_prebuilt.bench.shapes import SHAPES
     from sgl_prebuilt.inference.checkpoint.config import read_config
     from sgl_prebuilt.inference.checkpoint.files import locate
     from sgl_prebuilt.inference.engine import Engine
 
-    cases = args.cases or ([(1, 128)] if args.model else _SUITE[model])
+    cases = args.cases or (None if args.model else _SUITE.get(model)) or [(1, 128)]
     with tempfile.TemporaryDirectory() as scratch:
         folder = locate(model, weights=not args.random_weights) if args.model else Path(scratch)
         if not args.model:
