@@ -128,7 +128,11 @@ def edit_json(path, *, drop=(), **changes):
 def load_oracle(folder, dtype=torch.float32, device="cpu"):
     if (dequantised := Path(folder, "dequantised")).exists():
         folder = dequantised
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    if limit := getattr(model.config, "swiglu_limit", None):  # transformers 5.17 ignores it
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = limit
+    return model.to(device).eval()
 
 
 @torch.inference_mode()
