@@ -18,13 +18,15 @@ from benchmarks.common.timing import device_us, print_machine
 from benchmarks.drawn.contest import Contest, Shape, checked, microseconds
 from benchmarks.drawn.experts import draw_experts
 from benchmarks.drawn.packed_products import draw_packed_product
-from benchmarks.drawn.paged_attention import draw_decode, draw_prefill
+from benchmarks.drawn.paged_attention import draw_decode, draw_prefill, draw_windowed
 from benchmarks.drawn.products import draw_product
 from benchmarks.drawn.report import Row, chart, summary
 
 OPS: dict[str, Callable[[random.Random], Shape]] = {
     "paged_prefill_attention": draw_prefill,
     "paged_decode_attention": draw_decode,
+    "windowed_prefill": partial(draw_windowed, draw_whole=draw_prefill),
+    "windowed_decode": partial(draw_windowed, draw_whole=draw_decode),
     "fused_linear": partial(draw_product, is_fp8=False),
     "fp8_scaled_mm": partial(draw_product, is_fp8=True),
     # It imports SGLang itself, so it must come before an op that stands in for parts of that.

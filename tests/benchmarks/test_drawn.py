@@ -20,6 +20,8 @@ SHAPES = {
     "ragged": (Attention(TINY, 4, (3, 1, 9), (3, 20, 11), False), OURS),
     "whole prompts": (Attention(TINY, 1, (5, 5), (5, 5), False), "SDPA"),
     "decoding": (Attention(TINY, 16, (1, 1), (19, 19), True), "SDPA"),
+    "a window": (Attention(TINY, 4, (3, 300), (3, 320), False, 7), OURS),
+    "a window and sinks": (Attention(TINY, 16, (1, 1), (19, 40), True, 7, True), OURS),
     "bf16": (Product("tiny", 3, 48, 64, False), "cuBLAS"),
     "FP8": (Product("tiny", 3, 48, 64, True), OURS),
     "4 bits": (PackedProduct("tiny", 3, 48, 80), OURS),
@@ -43,6 +45,18 @@ def test_attention_is_drawn_over_the_whole_range(op):
     assert {1, 16, 256} <= {shape.page_size for shape in shapes}
     assert {shape.model.head_dim for shape in shapes} == {64, 96, 128, 256}
     assert {7, 16} <= {shape.model.heads // shape.model.kv_heads for shape in shapes}
+
+
+@pytest.mark.parametrize("op", ["windowed_prefill", "windowed_decode"])
+def test_a_drawn_window_hides_some_keys(op):
+    shapes = shapes_of(op, 0, 60)
+    assert all(shape.window < max(shape.lengths) for shape in shapes)
+    assert {shape.has_sinks for shape in shapes} == {False, True}
+
+
+def test_only_the_keys_in_a_window_count_towards_the_limit():
+    contest = Attention(TINY, 4, (2,), (50,), False, 7).contest("cpu")
+    assert contest.operations == 4 * (2 * 7) * TINY.heads * TINY.head_dim
 
 
 @pytest.mark.parametrize(("shape", "peer"), SHAPES.values(), ids=SHAPES)
