@@ -19,7 +19,8 @@ def bar(x: float, y: float, length: float, colour: str) -> str:
 
 
 def chart(report: dict[str, Any]) -> str:
-    bottom = TOP + ROW * len(report["results"])
+    results = [result for result in report["results"] if "peer" in result["tokens_per_s"]]
+    bottom = TOP + ROW * len(results)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 8}" '
         'font-family="sans-serif" font-size="13" fill="#1f2933">',
@@ -28,7 +29,7 @@ def chart(report: dict[str, Any]) -> str:
         bar(LEFT + 240, 34, 15, DECODE) + text(LEFT + 261, 46, "decoding"),
         bar(LEFT + 340, 34, 15, FIRST_TOKEN) + text(LEFT + 361, 46, "first token"),
     ]
-    for row, result in enumerate(report["results"]):
+    for row, result in enumerate(results):
         y = TOP + ROW * row
         parts.append(text(LEFT - 10, y + 21, "{model}, {batch} / {prompt}".format(**result), "end"))
         rate, wait = result["tokens_per_s"], result["first_token_ms"]

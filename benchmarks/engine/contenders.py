@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import sgl_prebuilt as sp
+from sgl_prebuilt.inference.checkpoint.families import FAMILIES
 
 #: (prompts, new tokens for each) -> how many tokens each one got. It is greedy, and ignores EOS.
 Generate = Callable[[list[list[int]], int], list[int]]
@@ -25,9 +26,9 @@ class Setup(NamedTuple):
     port: int
 
     def save(self, folder: Path) -> None:
-        family = "".join(part.capitalize() for part in self.fields["model_type"].split("_"))
+        family = FAMILIES[self.fields["model_type"]]
         extra = {"torch_dtype": "bfloat16", "rope_theta": 5e5, "eos_token_id": 2}
-        config = self.fields | extra | {"architectures": [f"{family}ForCausalLM"]}
+        config = self.fields | extra | {"architectures": [family.architecture]}
         (folder / "config.json").write_text(json.dumps(config))
 
     def options(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """`Engine` beside SGLang's and vLLM's, on an 80 GB Hopper GPU.
 
 Each engine has a process of its own, and they are timed one at a time. The peers pin different
-packages, so each may have its own Python, which needs this repository on its path.
+packages, so each may have its own Python, which needs this repository on its path. A peer that
+fails with a model is named under "absent" in that model's rows.
 """
 
 import argparse
@@ -48,7 +49,12 @@ MODELS = {
     "Qwen2.5-7B": (_QWEN2_7B, _SHORT),
     "Qwen3-30B-A3B-8-layers": (_QWEN3_30B_A3B, _SHORT),
     "Llama-3.1-8B-FP8": (SHAPES["llama-3.1-8b"], [*_SHORT, (1, 8192)]),
+    "Llama-3.1-8B-int4": (SHAPES["llama-3.1-8b-int4"], _SHORT[:2]),
+    "gpt-oss-20b": (SHAPES["gpt-oss-20b"], _SHORT[:2]),
+    "Gemma-3-12B": (SHAPES["gemma-3-12b"], _SHORT[:2]),
 }
+#: The GPU holds only two engines with this model.
+_LEFT_OUT = {("Gemma-3-12B", "vLLM")}
 NEW_TOKENS, REPEATS = 128, 3
 _WARM_UPS = 2  # the second captures our graph for a short prefill
 _WORKER = "import benchmarks.engine.versus_engines as own; own.serve_cases({})"
@@ -97,12 +103,26 @@ def start_process(side: str, python: str, model: str, stack: ExitStack) -> Conne
     return pipe
 
 
+def answers(pipes: dict[str, Connection], case: tuple[int, int] | None = None) -> dict[str, Any]:
+    """Each engine's, in turn. A peer whose process has ended is taken out of `pipes`."""
+    found = {}
+    for side, pipe in list(pipes.items()):
+        try:
+            if case:
+                pipe.send(case)
+            found[side] = pipe.recv()
+        except (EOFError, ConnectionError):
+            if side == OURS:
+                raise
+            del pipes[side]
+    return found
+
+
 def measure(pipes: dict[str, Connection], batch: int, prompt: int) -> dict[str, Any]:
     """The entry "peer" is the best of the peers, in each figure by itself."""
     rates, waits = {}, {}
-    for side, pipe in pipes.items():
-        pipe.send((batch, prompt))
-        rates[side], waits[side] = pipe.recv()
+    for side, answer in answers(pipes, (batch, prompt)).items():
+        rates[side], waits[side] = answer
     if peers := pipes.keys() - {OURS}:
         rates["peer"], waits["peer"] = (
             max(map(rates.__getitem__, peers)),
@@ -117,13 +137,18 @@ def compare(
     """These models' engines start together, since each compiles for minutes. Returns versions."""
     with ExitStack() as stack:
         engines = {
-            model: {side: start_process(side, pythons[side], model, stack) for side in pythons}
+            model: {
+                side: start_process(side, python, model, stack)
+                for side, python in pythons.items()
+                if (model, side) not in _LEFT_OUT
+            }
             for model in models
         }
-        versions = {side: pipe.recv() for own in engines.values() for side, pipe in own.items()}
+        versions = {side: each for own in engines.values() for side, each in answers(own).items()}
         for model, pipes in engines.items():
             for case in sorted(MODELS[model][1], key=lambda case: case[::-1]):
-                results.append({"model": model} | measure(pipes, *case))
+                figures = measure(pipes, *case)
+                results.append({"model": model, **figures, "absent": sorted({*pythons} - {*pipes})})
                 print(json.dumps(results[-1]), flush=True)
             for pipe in pipes.values():
                 pipe.send(None)
@@ -146,8 +171,9 @@ def main() -> None:
     args = parser.parse_args()
     pythons = {OURS: sys.executable} | {peer: own for peer in peers if (own := getattr(args, peer))}
     results: list[dict[str, Any]] = []
+    versions: dict[str, str] = {}
     for first in range(0, len(args.models), args.at_once):
-        versions = compare(pythons, args.models[first : first + args.at_once], results)
+        versions |= compare(pythons, args.models[first : first + args.at_once], results)
         report = {
             "device": torch.cuda.get_device_name(),
             "version": versions.pop(OURS).partition("+")[0],

@@ -33,7 +33,14 @@ SHAPES = {
     "llama-3.1-8b-int4": shape(
         *("llama", 4096, 14_336, 32, (32, 8, 128)),
         vocab_size=128_256,
-        quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 128},
+        # Other engines have no defaults for the last two.
+        quantization_config={
+            "quant_method": "gptq",
+            "bits": 4,
+            "group_size": 128,
+            "sym": True,
+            "desc_act": False,
+        },
     ),
     "qwen3-0.6b": shape(
         "qwen3", 1024, 3072, 28, (16, 8, 128), vocab_size=151_936, tie_word_embeddings=True
