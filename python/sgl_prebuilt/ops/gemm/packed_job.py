@@ -32,7 +32,7 @@ class TokenBlocks(NamedTuple):
     """How the rows of `out` are shared out among blocks."""
 
     tokens: int
-    count: int
+    launched: int
     #: How many of them are likely to have any tokens.
     busy: int
     expert_ids: Layout | None = None
@@ -84,7 +84,7 @@ def _plan(kernel: LoadedVariant, job: PackedJob, blocks: TokenBlocks, split: int
     tiles = ceil_div(out.shape[1], kernel.constants["kRows"] >> job.gated)
     return (
         kernel.launch(
-            (tiles * split, *blocks_in_y_and_z(blocks.count, 1, "rows of input")),
+            (tiles * split, *blocks_in_y_and_z(blocks.launched, 1, "rows of input")),
             **job._asdict() | {"weight": values},
             sorted_ids=blocks.sorted_ids,
             expert_ids=blocks.expert_ids,
