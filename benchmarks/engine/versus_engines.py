@@ -15,7 +15,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections import ChainMap
+from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -28,7 +29,7 @@ from benchmarks.engine.contenders import ENGINES, OURS, Generate, Setup
 from sgl_prebuilt.bench.shapes import SHAPES, shape
 
 _SHORT = [(1, 128), (32, 128), (128, 128)]
-#: Eight of its 48 layers, so that three engines fit the GPU.
+#: Eight of its 48 layers, so that both peers fit the GPU.
 _QWEN3_30B_A3B = shape(
     *("qwen3_moe", 2048, 6144, 8, (32, 4, 128)),
     vocab_size=151_936,
@@ -53,8 +54,8 @@ MODELS = {
     "gpt-oss-20b": (SHAPES["gpt-oss-20b"], _SHORT[:2]),
     "Gemma-3-12B": (SHAPES["gemma-3-12b"], _SHORT[:2]),
 }
-#: The GPU holds only two engines with this model.
-_LEFT_OUT = {("Gemma-3-12B", "vLLM")}
+#: Tokens a second, and the milliseconds to the first token.
+Figures = tuple[int, float]
 NEW_TOKENS, REPEATS = 128, 3
 _WARM_UPS = 2  # the second captures our graph for a short prefill
 _WORKER = "import benchmarks.engine.versus_engines as own; own.serve_cases({})"
@@ -72,86 +73,97 @@ def milliseconds(generate: Generate, batch: int, prompt: int, new_tokens: int) -
 
 
 def serve_cases(descriptor: int) -> None:
-    """Answers each (batch, prompt) with the tokens a second, and the time to the first token."""
+    """Starts an engine, sends its version, and then answers a list of cases with their Figures."""
     with Connection(descriptor) as pipe, ExitStack() as stack:
         side, setup = pipe.recv()
         setup.save(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
         generate = ENGINES[side](setup, folder, stack)
         milliseconds(generate, 1, 128, 8)
         pipe.send(sp.__version__ if side == OURS else importlib.metadata.version(side))
-        while case := pipe.recv():
-            batch, prompt = case
-            for _ in range(_WARM_UPS):
-                milliseconds(generate, batch, prompt, 4)
-            first, whole = (
-                statistics.median(milliseconds(generate, batch, prompt, n) for _ in range(REPEATS))
-                for n in (1, NEW_TOKENS)
-            )
-            pipe.send((round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3), round(first, 1)))
+        pipe.send([measure(generate, *case) for case in pipe.recv()])
 
 
-def start_process(side: str, python: str, model: str, stack: ExitStack) -> Connection:
-    """Closing `stack` closes the pipe, which ends the process."""
-    (fields, cases), (pipe, theirs) = MODELS[model], Pipe()
-    with theirs:  # closed here, so that a process that dies ends the wait for it
-        command = [python, "-c", _WORKER.format(theirs.fileno())]
-        stack.enter_context(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
-    stack.callback(pipe.close)
-    tokens = max(batch * (prompt + NEW_TOKENS + 32) for batch, prompt in cases)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        pipe.send((side, Setup(fields, model.endswith("-FP8"), tokens, free.getsockname()[1])))
-    return pipe
+def measure(generate: Generate, batch: int, prompt: int) -> Figures:
+    for _ in range(_WARM_UPS):
+        milliseconds(generate, batch, prompt, 4)
+    first, whole = (
+        statistics.median(milliseconds(generate, batch, prompt, n) for _ in range(REPEATS))
+        for n in (1, NEW_TOKENS)
+    )
+    return round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3), round(first, 1)
 
 
-def answers(pipes: dict[str, Connection], case: tuple[int, int] | None = None) -> dict[str, Any]:
-    """Each engine's, in turn. A peer whose process has ended is taken out of `pipes`."""
-    found = {}
-    for side, pipe in list(pipes.items()):
-        try:
-            if case:
-                pipe.send(case)
-            found[side] = pipe.recv()
-        except (EOFError, ConnectionError):
-            if side == OURS:
-                raise
-            del pipes[side]
-    return found
+class Worker:
+    """A process for one engine. It takes no GPU memory before `start`, or after `time`."""
+
+    def __init__(self, side: str, python: str, model: str, stack: ExitStack) -> None:
+        self._side, self._model, (self._pipe, theirs) = side, model, Pipe()
+        self._tolerated = () if side == OURS else (EOFError, ConnectionError)
+        with theirs:  # closed here, so that a process that dies ends the wait for it
+            command = [python, "-c", _WORKER.format(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        stack.enter_context(self._process)
+        stack.callback(self._pipe.close)  # which ends the process
+
+    def start(self) -> None:
+        fields, cases = MODELS[self._model]
+        tokens = max(batch * (prompt + NEW_TOKENS + 32) for batch, prompt in cases)
+        with socket.create_server(("127.0.0.1", 0)) as free, suppress(*self._tolerated):
+            setup = Setup(fields, self._model.endswith("-FP8"), tokens, free.getsockname()[1])
+            self._pipe.send((self._side, setup))
+
+    def await_version(self) -> dict[str, str]:
+        with suppress(*self._tolerated):
+            return {self._side: self._pipe.recv()}
+        return {}
+
+    def time(self, cases: list[tuple[int, int]]) -> dict[str, list[Figures]]:
+        figures = {}
+        with suppress(*self._tolerated):
+            self._pipe.send(cases)
+            figures[self._side] = self._pipe.recv()
+        self._process.wait()
+        return figures
 
 
-def measure(pipes: dict[str, Connection], batch: int, prompt: int) -> dict[str, Any]:
+def side_by_side(figures: dict[str, Figures]) -> dict[str, Any]:
     """The entry "peer" is the best of the peers, in each figure by itself."""
-    rates, waits = {}, {}
-    for side, answer in answers(pipes, (batch, prompt)).items():
-        rates[side], waits[side] = answer
-    if peers := pipes.keys() - {OURS}:
-        rates["peer"], waits["peer"] = (
-            max(map(rates.__getitem__, peers)),
-            min(map(waits.__getitem__, peers)),
-        )
-    return {"batch": batch, "prompt": prompt, "tokens_per_s": rates, "first_token_ms": waits}
+    rates = {side: rate for side, (rate, _) in figures.items()}
+    waits = {side: wait for side, (_, wait) in figures.items()}
+    if peers := figures.keys() - {OURS}:
+        rates["peer"] = max(rates[side] for side in peers)
+        waits["peer"] = min(waits[side] for side in peers)
+    return {"tokens_per_s": rates, "first_token_ms": waits}
 
 
 def compare(
     pythons: dict[str, str], models: list[str], results: list[dict[str, Any]]
 ) -> dict[str, str]:
-    """These models' engines start together, since each compiles for minutes. Returns versions."""
+    """Returns the versions. These models' peers start together, since each compiles for minutes.
+
+    Ours starts in the memory that a model's peers have left.
+    """
     with ExitStack() as stack:
-        engines = {
-            model: {
-                side: start_process(side, python, model, stack)
-                for side, python in pythons.items()
-                if (model, side) not in _LEFT_OUT
-            }
+        workers = {
+            model: {side: Worker(side, python, model, stack) for side, python in pythons.items()}
             for model in models
         }
-        versions = {side: each for own in engines.values() for side, each in answers(own).items()}
-        for model, pipes in engines.items():
-            for case in sorted(MODELS[model][1], key=lambda case: case[::-1]):
-                figures = measure(pipes, *case)
-                results.append({"model": model, **figures, "absent": sorted({*pythons} - {*pipes})})
+        ours = {model: sides.pop(OURS) for model, sides in workers.items()}
+        peers = [worker for sides in workers.values() for worker in sides.values()]
+        for worker in peers:
+            worker.start()
+        versions = dict(ChainMap(*(worker.await_version() for worker in peers)))
+        for model in models:
+            cases = sorted(MODELS[model][1], key=lambda case: case[::-1])
+            timed = dict(ChainMap(*(worker.time(cases) for worker in workers[model].values())))
+            ours[model].start()
+            versions |= ours[model].await_version()
+            timed |= ours[model].time(cases)
+            for place, (batch, prompt) in enumerate(cases):
+                row = {"model": model, "batch": batch, "prompt": prompt}
+                row |= side_by_side({side: figures[place] for side, figures in timed.items()})
+                results.append(row | {"absent": sorted(pythons.keys() - timed.keys())})
                 print(json.dumps(results[-1]), flush=True)
-            for pipe in pipes.values():
-                pipe.send(None)
     return versions
 
 
@@ -177,7 +189,7 @@ def main() -> None:
         report = {
             "device": torch.cuda.get_device_name(),
             "version": versions.pop(OURS).partition("+")[0],
-            "peer": " or ".join(f"{side} {version}" for side, version in versions.items()),
+            "peer": " or ".join(map(" ".join, sorted(versions.items()))),
             "results": results,
         }
         args.report.write_text(json.dumps(report, indent=1) + "\n")

@@ -1,5 +1,4 @@
 import sys
-from multiprocessing import Pipe
 
 import pytest
 import transformers
@@ -23,10 +22,8 @@ def test_our_engine_is_timed_in_a_process_of_its_own_and_a_failed_peer_is_named(
 
 
 def test_a_failure_of_our_engine_ends_the_run():
-    pipe, theirs = Pipe()
-    theirs.close()
-    with pipe, pytest.raises(EOFError):
-        versus_engines.answers({OURS: pipe})
+    with pytest.raises((EOFError, ConnectionError)):
+        versus_engines.compare({OURS: "false"}, ["Qwen3-0.6B"], [])
 
 
 @pytest.mark.parametrize("model", versus_engines.MODELS)
@@ -41,10 +38,5 @@ def test_the_peers_read_the_same_model_from_a_config(model, tmp_path):
 
 
 def test_the_peer_is_the_best_in_each_figure():
-    class Answering:
-        def __init__(self, *answer):
-            self.send, self.recv = lambda case: None, lambda: answer
-
-    sides = {OURS: Answering(9, 1.0), "a": Answering(5, 3.0), "b": Answering(4, 2.0)}
-    result = versus_engines.measure(sides, 1, 128)
+    result = versus_engines.side_by_side({OURS: (9, 1.0), "a": (5, 3.0), "b": (4, 2.0)})
     assert (result["tokens_per_s"]["peer"], result["first_token_ms"]["peer"]) == (5, 2.0)
