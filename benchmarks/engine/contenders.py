@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import sgl_prebuilt as sp
+from benchmarks.common.tensors import randn
 from sgl_prebuilt.inference.checkpoint.families import FAMILIES
 
 #: (prompts, new tokens for each) -> how many tokens each one got. It is greedy, and ignores EOS.
@@ -61,7 +62,22 @@ def start_sglang(setup: Setup, folder: Path, stack: ExitStack) -> Generate:
         log_level="warning",
         **setup.options(),
     )
+    if setup.fields["model_type"] == "gpt_oss":
+        _route_by_token(engine, setup.fields)
     return _calling(engine, stack)
+
+
+def _route_by_token(engine: Any, fields: dict[str, Any]) -> None:
+    """Among SGLang's random weights the biases dominate, and send all tokens to the same experts."""
+    embedding = randn(fields["vocab_size"], fields["hidden_size"])
+    no_bias = embedding.new_zeros(fields["num_local_experts"])
+    layers = range(fields["num_hidden_layers"])
+    biases = [(f"model.layers.{layer}.mlp.router.bias", no_bias) for layer in layers]
+    done, why = engine.update_weights_from_tensor(
+        [("model.embed_tokens.weight", embedding), *biases], load_format="direct"
+    )
+    if not done:
+        raise RuntimeError(why)
 
 
 def start_vllm(setup: Setup, folder: Path, _stack: ExitStack) -> Generate:

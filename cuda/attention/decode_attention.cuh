@@ -68,8 +68,8 @@ __global__ void __maxnreg__(kRegisters)
                      int64_t out_head_stride, int64_t query_batch_stride, int64_t query_head_stride,
                      int64_t cos_sin_stride, int64_t cached_positions, int kv_heads, int group,
                      int head_dim, int even_splits, int runs, int long_share, int out_is_aligned,
-                     int takes_qkv, int streams_cache, float eps, float scale, float key_scale,
-                     float value_scale) {
+                     int takes_qkv, int streams_cache, float eps, float gain_offset, float scale,
+                     float key_scale, float value_scale) {
   using State = WarpSoftmax<kDim, kHeadsPerBlock>;
   constexpr int kWarps = kThreads / kWarp, kRound = kWarps * kTokenTile;
   constexpr int kStagesBytes = kTensorCores ? TileStages<Element, kDim>::kBytes : 0;
@@ -140,7 +140,7 @@ __global__ void __maxnreg__(kRegisters)
            query_head_stride, query_gains, key_gains,
            rotates ? cos_sin + last * cos_sin_stride : nullptr,
            stores ? cache.keys + slot : nullptr, cache.values + slot, heads, head_dim, eps,
-           key_scale, value_scale});
+           gain_offset, key_scale, value_scale});
     };
     if constexpr (kTensorCores) {
       attend_with_tensor_cores(task, state_of(warp), await_query);

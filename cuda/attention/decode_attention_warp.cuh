@@ -90,6 +90,8 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T, 
                                                          WarpSoftmax<kDim, kHeads>& result,
                                                          Await await_query) {
   using Stages = TileStages<Element, kDim>;
+  // FP8 widens to fp16 in one instruction, and the softmax's weights always fit it.
+  using Value = std::conditional_t<kIsFp8<Element>, __half, T>;
   constexpr int kChunk = 16 / sizeof(Element);
   constexpr int kSteps = kDim / 16, kLanesPerRow = kDim / kChunk, kHalves = kHeads / 8;
   constexpr uint32_t kAbsent = PagedCache<Element>::kAbsent;
@@ -175,18 +177,18 @@ __device__ __forceinline__ void attend_with_tensor_cores(const AttentionTask<T, 
       for (int i = 0; i < 4; ++i) mass[half] += scores[i] = relative_weight(scores[i], raised);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        weights[half][i] = round_pair<T>(scores[2 * i], scores[2 * i + 1]);
+        weights[half][i] = round_pair<Value>(scores[2 * i], scores[2 * i + 1]);
         decays[half][i] = __shfl_sync(kAllLanes, decay, 8 * t + 4 * i);
       }
     }
 #pragma unroll
     for (int s = 0; s < kSteps; ++s) {
-      Stages::template read<T, true>(m, keys, s, Stages::kTileBytes);
+      Stages::template read<Value, true>(m, keys, s, Stages::kTileBytes);
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) sum[half][s][i] *= decays[half][i % 2];
-        mma<T>(sum[half][s], m[0], m[1], m[2], m[3], weights[half][0], weights[half][1]);
+        mma<Value>(sum[half][s], m[0], m[1], m[2], m[3], weights[half][0], weights[half][1]);
       }
     }
     __syncwarp();  // before this stage is written again

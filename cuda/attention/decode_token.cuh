@@ -14,7 +14,7 @@ struct RawToken {
   const float* cos_sin;  // at the token's position
   Element *cached_key, *cached_value;
   int heads, head_dim;
-  float eps, key_scale, value_scale;
+  float eps, gain_offset, key_scale, value_scale;
 };
 
 // The token after its norm and rotary embedding, in shared memory. Its key and value are as the
@@ -53,7 +53,7 @@ struct alignas(16) DecodeToken {
       if (row >= kQueries + raw.heads) break;
       if (row != kValue) {
         heads[i] = rotate_head(heads[i], row == kKey ? raw.key_gains : raw.query_gains, gains[i],
-                               raw.cos_sin, angles, size, raw.eps);
+                               raw.cos_sin, angles, size, raw.eps, raw.gain_offset);
       }
       const auto cached =
           heads[i].template cached<Element>(row == kKey ? raw.key_scale : raw.value_scale);

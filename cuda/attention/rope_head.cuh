@@ -56,7 +56,8 @@ struct Halves {
 template <typename T, int kVec, int kPairs>
 __device__ __forceinline__ Halves<T, kVec, kPairs> rotate_head(
     const Halves<T, kVec, kPairs>& head, bool normalises, const Halves<T, kVec, kPairs>& gains,
-    bool rotates, const Halves<float, kVec, kPairs>& angles, int size, float eps) {
+    bool rotates, const Halves<float, kVec, kPairs>& angles, int size, float eps,
+    float gain_offset) {
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < kPairs; ++i) {
@@ -70,10 +71,10 @@ __device__ __forceinline__ Halves<T, kVec, kPairs> rotate_head(
 #pragma unroll
   for (int i = 0; i < kPairs; ++i) {
     auto x = [&](int j) {
-      return normalises ? head.xs[i][j] * rstd * gains.xs[i][j] : head.xs[i][j];
+      return normalises ? head.xs[i][j] * rstd * (gains.xs[i][j] + gain_offset) : head.xs[i][j];
     };
     auto y = [&](int j) {
-      return normalises ? head.ys[i][j] * rstd * gains.ys[i][j] : head.ys[i][j];
+      return normalises ? head.ys[i][j] * rstd * (gains.ys[i][j] + gain_offset) : head.ys[i][j];
     };
     auto cos = [&](int j) { return rotates ? angles.xs[i][j] : 1.f; };
     auto sin = [&](int j) { return rotates ? angles.ys[i][j] : 0.f; };

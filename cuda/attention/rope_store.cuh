@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads)
                const T* key_gains, int positions_are_int64, int slots_are_int64,
                int64_t qkv_token_stride, int64_t qkv_head_stride, int64_t cos_sin_stride,
                int64_t cached_positions, int query_heads, int kv_heads, int head_dim, float eps,
-               float key_scale, float value_scale) {
+               float gain_offset, float key_scale, float value_scale) {
   using Head = Halves<T, kVec, kPairs>;
   const int64_t token = blockIdx.x;
   const int head = block_in_y_and_z() * (kThreads / kWarp) + threadIdx.x / kWarp;
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads)
     const bool rotates = position >= 0 && position < cached_positions;
     const auto angles = Halves<float, kVec, kPairs>::read(
         rotates ? cos_sin + position * cos_sin_stride : nullptr, head_dim);
-    values = rotate_head(values, gains, own_gains, rotates, angles, head_dim, eps);
+    values = rotate_head(values, gains, own_gains, rotates, angles, head_dim, eps, gain_offset);
     values.write(row, head_dim);
   }
   const auto cache = SGLANG_CACHE(Element).at_head((head - query_heads) % kv_heads);

@@ -91,6 +91,15 @@ __device__ __forceinline__ float fast_sigmoid(float x) {
 
 __device__ __forceinline__ float fast_silu(float x) { return x * fast_sigmoid(x); }
 
+// SiLU is x * sigmoid(x), and GELU's form with tanh is x * sigmoid of a cubic.
+__device__ __forceinline__ float sigmoid_input(float x, bool gelu) {
+  return gelu ? x * (1.59576912f + 0.0713548163f * x * x) : x;
+}
+
+__device__ __forceinline__ float fast_gate(float x, bool gelu) {
+  return x * fast_sigmoid(sigmoid_input(x, gelu));
+}
+
 // kSize consecutive elements, moved with the widest accesses that their size allows.
 template <typename T, int kSize, bool kPaired = sizeof(T) == 2 && kSize % 2 == 0>
 struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vec {

@@ -19,7 +19,7 @@ struct DenseJob {
   Scales of_rows, of_columns;
   int row_count, column_count;
   float scale;
-  bool has_residual;
+  bool has_residual, gelu;
   uint32_t parity = 0;
 
   // These are for consume_tiles.
@@ -52,7 +52,8 @@ struct DenseJob {
     // Or each form's addresses would hold registers all through the products.
     const unsigned thread = computed_now(threadIdx.x);
     with_constant<kTokenRows, kGatedRows>(tiling.form, [&](auto form) {
-      stage_results<Form(form.value), T>(totals, places, factors, handover, has_residual, thread);
+      stage_results<Form(form.value), T>(totals, places, factors, handover, has_residual, gelu,
+                                         thread);
     });
     fence_async_proxy();
     handover.staged.arrive();

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
                 const float* rows_scales, const float* columns_scales, int64_t rows_row_stride,
                 int64_t rows_group_stride, int64_t columns_row_stride, int64_t columns_group_stride,
                 int rows_row_shift, int columns_row_shift, int row_count, int column_count,
-                int has_residual, float scale, int constant_weight, int across,
+                int has_residual, int gelu, float scale, int constant_weight, int across,
                 SGLANG_TILE_PARAMETERS) {
   const Tiling tiling{SGLANG_TILE_ARGUMENTS};
   auto& memory = held_in_register(dynamic_shared<GemmMemory, kSharedBytes>());
@@ -46,7 +46,8 @@ __global__ void __launch_bounds__((1 + kGemmConsumers) * kWarpgroup, 1)
             row_count,
             column_count,
             scale,
-            has_residual != 0};
+            has_residual != 0,
+            gelu != 0};
   };
   cluster_size() > 1 ? sync_cluster() : __syncthreads();
 

@@ -17,7 +17,7 @@ def variants(target: Target) -> Iterator[Variant | Excluded]:
                 bias: *const {dtype}, rows_scales: *const fp32, columns_scales: *const fp32,
                 rows_row_stride: i64, rows_group_stride: i64, columns_row_stride: i64,
                 columns_group_stride: i64, rows_row_shift: i32, columns_row_shift: i32,
-                row_count: i32, column_count: i32, has_residual: i32, scale: fp32,
+                row_count: i32, column_count: i32, has_residual: i32, gelu: i32, scale: fp32,
                 constant_weight: i32, across: i32,
                 form: i32, tile_columns: i32, stage_count: i32, staged_strips: i32, down: i32,
                 band: i32, tall: i32, wide: i32, steps: i32, streams_weight: i32, loaded_rows: i32,

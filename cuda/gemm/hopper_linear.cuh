@@ -1,15 +1,14 @@
 // linear.cuh's product on Hopper, for up to 64 tokens in one pass over the weights.
 //
 // The weights are wgmma's 64 rows and the tokens are its columns, so that few tokens waste little.
-// The first warpgroup multiplies, and the second loads. Several blocks fit on an SM, so the next
-// product can fill its ring with weights while this one runs.
+// The first warpgroup multiplies, and the other warps load. Several blocks fit on an SM, so the
+// next product can fill its ring with weights while this one runs.
 #pragma once
 
+#include "linear_packed.cuh"
 #include "linear_products.cuh"
 
 namespace sglang {
-
-constexpr int kLinearThreads = 2 * kWarpgroup;
 
 // Adds up the parts of a sum for a pair of tokens, always in the same order.
 template <int kParts, typename Part>
@@ -29,10 +28,11 @@ __device__ __forceinline__ Vec<float, 2> add_parts(Part part_from) {
 // may be packed.
 template <typename T, typename X, typename W, int kTokens, int kSplit, int kStages,
           int kResidentBlocks, int kSharedBytes>
-__global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
+__global__ void __launch_bounds__(LinearStages<X, W, kTokens, kSplit, kStages>::kThreads,
+                                  kResidentBlocks)
     hopper_linear(const __grid_constant__ CUtensorMap weight, T* out, const X* input, const T* bias,
                   const X* gains, const T* residual, int64_t out_stride, int64_t input_stride,
-                  int64_t residual_stride, int tokens, int outputs, int width, int gated,
+                  int64_t residual_stride, int tokens, int outputs, int width, int gated, int gelu,
                   int constant_weight, float eps, float scale, const float* weight_scales,
                   int64_t weight_row_stride, int64_t weight_group_stride, int weight_row_shift,
                   const float* input_scales, int64_t input_scales_stride,
@@ -48,19 +48,22 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
             first_step = rank * all_steps / kSplit;
   const int steps = (rank + 1) * all_steps / kSplit - first_step;
   const int first_column = first_step * Stages::kStepColumns;
-  const LinearLoader<X, W, kTokens, kSplit, kStages> loader{
-      stages,
-      weight,
-      {stages, input + first_token * input_stride + first_column,
-       gains ? gains + first_column : nullptr, input_stride, own_tokens, width - first_column},
-      gains,
-      SGLANG_GROUPS(X),
-      {first_output, first_output + (gated ? outputs : kBoxRows)},
-      outputs << gated,
-      first_step,
-      steps,
-      width,
-      __shfl_sync(kAllLanes, int(threadIdx.x) / kWarp - 4, 0)};
+  const int2 first_rows{first_output, first_output + (gated ? outputs : kBoxRows)};
+  const auto copier = [&] {
+    const X* own_input = input + first_token * input_stride + first_column;
+    const X* own_gains = gains ? gains + first_column : nullptr;
+    if constexpr (Stages::kIsPacked) {
+      return PackedInputCopier<X, kTokens, Stages>(stages, own_input, own_gains, input_stride,
+                                                   own_tokens, first_column, width,
+                                                   SGLANG_GROUPS(X), first_rows, outputs << gated);
+    } else {
+      return InputCopier<X, kTokens, Stages>(stages, own_input, own_gains, input_stride, own_tokens,
+                                             width - first_column);
+    }
+  }();
+  const LinearLoader<X, W, kTokens, kSplit, kStages, decltype(copier)> loader{
+      stages,     weight, copier, gains,           {first_rows.x, first_rows.y},
+      first_step, steps,  width,  warp_index() - 4};
 
   if (constant_weight) launch_dependents();
   if (threadIdx.x == 0) {
@@ -74,6 +77,9 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
     const int pair_bytes = 2 * sizeof(float) * (kTileRows + (gains != nullptr));
     if (kSplit > 1) stages.gathered.arrive_expecting(kSplit * own_pairs * pair_bytes);
   }
+  if constexpr (Stages::kIsPacked) {
+    if (!group_zeros) fill_default_zeros(stages.groups);
+  }
   __syncthreads();
   loader.prefetch_weights(constant_weight ? kStages : 0);
   if (!constant_weight) await_predecessor();
@@ -84,8 +90,6 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
       return WarpScales({weight_scales, weight_row_stride, weight_group_stride, weight_row_shift},
                         (warp < 2 ? loader.first_rows[0] : loader.first_rows[1]) + warp % 2 * 16,
                         outputs << gated, first_step, steps);
-    } else if constexpr (Stages::kIsPacked) {
-      return loader.groups;
     } else {
       return nullptr;
     }
@@ -95,10 +99,10 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
   loader.start_inputs();
 
   // In the end a thread writes one column of `out`, for some of the block's pairs of tokens.
-  constexpr int kItems = ceil_div(Stages::kOwnPairs * kTileRows, kLinearThreads);
+  constexpr int kItems = ceil_div(Stages::kOwnPairs * kTileRows, Stages::kThreads);
   const int row_bits = gated ? 5 : 6, row = threadIdx.x & (1 << row_bits) - 1;
   const int output = first_output + row;
-  auto pair_of = [&](int item) { return int(item * kLinearThreads + threadIdx.x) >> row_bits; };
+  auto pair_of = [&](int item) { return int(item * Stages::kThreads + threadIdx.x) >> row_bits; };
   auto token_of = [&](int item, int i) { return 2 * (pair_of(item) * kSplit + rank) + i; };
   const int written_tokens = Stages::early(output < outputs ? own_tokens : 0);
   auto writes = [&](int item, int i) { return token_of(item, i) < written_tokens; };
@@ -107,8 +111,11 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
   const int place = Stages::early((row / 16 * 8 + row % 8) * 4 + row / 8 % 2 * 2);
   T own_bias{}, up_bias{};
   Vec<T, 2> residuals[kItems] = {};
-  if (bias && output < outputs) own_bias = bias[output];
-  if (bias && output < outputs && gated) up_bias = bias[outputs + output];
+  auto load_biases = [&] {
+    if (bias && output < outputs) own_bias = bias[output];
+    if (bias && output < outputs && gated) up_bias = bias[outputs + output];
+  };
+  if (!Stages::kLacksRegisters) load_biases();
   if (residual) {
     const auto* column =
         reinterpret_cast<const uint16_t*>(residual) + first_token * residual_stride + output;
@@ -128,8 +135,12 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
     const TokenScales token_scales(input_scales + first_token * input_scales_stride,
                                    input_scales_stride, kQuantised ? own_tokens : 0);
     float products[kTokens / 2] = {};
-    multiply_stages(products, stages, gains ? stages.normalised : stages.ring.filled, steps,
-                    scales);
+    if constexpr (Stages::kIsPacked) {
+      multiply_packed(products, stages, steps, SGLANG_GROUPS(X), gains, rank, pairs);
+    } else {
+      multiply_stages(products, stages, gains ? stages.normalised : stages.ring.filled, steps,
+                      scales);
+    }
     if (kQuantised) token_scales.finish(products);
 #pragma unroll
     for (int i = 0; i < kTokens / 2; i += 4) {
@@ -139,6 +150,7 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
       }
     }
   }
+  if (Stages::kLacksRegisters) load_biases();
   kSplit > 1 ? stages.gathered.wait(0) : __syncthreads();
 
 #pragma unroll
@@ -155,7 +167,7 @@ __global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
     for (int i = 0; i < 2; ++i) {
       const float rstd = gains ? rsqrtf(__fdividef(squares[i], width) + eps) : 1.f;
       float y = sums[i] * rstd + static_cast<float>(own_bias);
-      if (gated) y = fast_silu(y) * (ups[i] * rstd + static_cast<float>(up_bias));
+      if (gated) y = fast_gate(y, gelu) * (ups[i] * rstd + static_cast<float>(up_bias));
       if (writes(item, i)) {
         out[token_of(item, i) * out_stride] = static_cast<T>(residuals[item][i] + scale * y);
       }

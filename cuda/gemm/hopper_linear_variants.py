@@ -29,7 +29,7 @@ def shapes(dtype: str, kind: str, most: int) -> Iterator[tuple[int, int, int]]:
         elif kind == "_w8a16" and tokens != 24:
             yield tokens, stages, {8: 4 if dtype == "bf16" else 3, 16: 3}.get(tokens, 2)
         elif kind == "_w4a16" and tokens != 24 and stages < 8:
-            yield tokens, stages, 3 if tokens <= 16 and stages == 4 else 2
+            yield tokens, stages, 3 if tokens == 8 and stages == 4 else 2
     if kind == "_w4a16":
         yield most, 3, 3 if most == 16 else 2
 
@@ -48,7 +48,7 @@ def variants(dtype: str, kind: str, most: int, target: Target) -> Iterator[Varia
             f"""weight: tensormap, out: *{dtype}, input: *const {input} % 16,
                 bias: *const {dtype}, gains: *const {input} % 16, residual: *const {dtype},
                 out_stride: i64, input_stride: i64, residual_stride: i64, tokens: i32,
-                outputs: i32, width: i32, gated: i32,
+                outputs: i32, width: i32, gated: i32, gelu: i32,
                 constant_weight: i32, eps: fp32, scale: fp32, weight_scales: *const fp32,
                 weight_row_stride: i64, weight_group_stride: i64, weight_row_shift: i32,
                 input_scales: *const fp32, input_scales_stride: i64,
@@ -64,7 +64,7 @@ def variants(dtype: str, kind: str, most: int, target: Target) -> Iterator[Varia
                 "kResidentBlocks": resident,
                 "kSharedBytes": shared,
             },
-            threads=256,
+            threads=192 if kind == "_w4a16" else 256,
             dynamic_shared=shared,
             cluster=(split,),
             pdl=True,

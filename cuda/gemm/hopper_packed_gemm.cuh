@@ -45,7 +45,7 @@ __device__ __forceinline__ void multiply_packed_stages(
             wideners[lower] = {stage.scales[word][row + 8 * lower],
                                stage.zeros[word][row + 8 * lower]};
           }
-          const uint4 pairs = wideners[lower](word_of(words[lower], word));
+          const uint4 pairs = wideners[lower].weights(word_of(words[lower], word));
 #pragma unroll
           for (int pair = 0; pair < 4; ++pair) {
             operands[half][i / 2 * 8 + 2 * pair + lower] = word_of(pairs, pair);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kWarpgroup + kPackedConsumers, kResidentBlocks
       prefetch_line(row + (first_step + step) * kPackedBlock / 2);
     }
   }
-  if (!group_zeros && !is_mxfp4) memory.fill_zeros();
+  if (!group_zeros && !is_mxfp4) fill_default_zeros(memory.stages);
   await_predecessor();
   if (!job.has_tokens()) return;
   job.select_expert();
@@ -172,7 +172,8 @@ __global__ void __launch_bounds__(kWarpgroup + kPackedConsumers, kResidentBlocks
   for (int i = 0; i < kRows / 128 * kTokens / 2; ++i) {
     const int slab = i / (kTokens / 2), own = i % (kTokens / 2);
     memory.sums[own / 4 * 8 + threadIdx.x % 4 * 2 + own % 2]
-               [128 * slab + first_packed_row() + own / 2 % 2 * 8] = sums[slab][own];
+               [128 * slab + first_packed_row() + own / 2 % 2 * 8] =
+        sums[slab][own] * weights_factor<T>(is_mxfp4);
   }
   blocks > 1 ? share_with_cluster() : named_sync(1, kPackedConsumers);
   gated ? store_packed_results<true>(job, memory) : store_packed_results<false>(job, memory);

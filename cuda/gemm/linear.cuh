@@ -20,7 +20,7 @@ template <typename T, typename W, bool kTensorCores, bool kNorm, int kRows, int 
 __global__ void __launch_bounds__(kThreads, 2)
     linear(T* out, const T* input, const W* weight, const T* bias, const T* gains,
            const T* residual, int64_t out_stride, int64_t input_stride, int64_t weight_stride,
-           int64_t residual_stride, int tokens, int outputs, int width, int gated,
+           int64_t residual_stride, int tokens, int outputs, int width, int gated, int gelu,
            int constant_weight, float eps, float scale, const float* weight_scales,
            int64_t weight_row_stride, int64_t weight_group_stride, int weight_row_shift) {
   static_assert(kRows == kLinearRows && kTokens == kLinearTokens,
@@ -131,7 +131,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   };
   const float rstd = kNorm ? rsqrtf(total(kLinearRows) / width + eps) : 1.f;
   float y = total(own_row) * rstd + static_cast<float>(own_bias);
-  if (gated) y = y / (1 + expf(-y)) * (total(own_row + 8) * rstd + static_cast<float>(up_bias));
+  if (gated)
+    y = y / (1 + expf(-sigmoid_input(y, gelu))) *
+        (total(own_row + 8) * rstd + static_cast<float>(up_bias));
   out[token * out_stride + output] = static_cast<T>(static_cast<float>(own_residual) + scale * y);
 }
 

@@ -132,69 +132,6 @@ __device__ __forceinline__ void multiply_stages(
   scales.finish(products);
 }
 
-// Packed weights are widened in registers too.
-template <bool kIsMxfp4, bool kIsByWord, typename T, int kTokens, int kSplit, int kStages>
-__device__ __forceinline__ void multiply_packed(
-    float (&products)[kTokens / 2], LinearStages<T, uint8_t, kTokens, kSplit, kStages>& stages,
-    Barrier* ready, int steps, bool has_zeros) {
-  const int lane = threadIdx.x % kWarp, row = threadIdx.x / kWarp * 16 + lane / 4;
-  constexpr int kEights = kTokens / 8, kChains = kTokens == 8 ? 2 : 1;
-  float sums[kChains][kEights][4] = {};
-  Cursor<kStages> at;
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, at.advance()) {
-    ready[at.stage].wait(at.parity);
-    const StepGroups<T>& own = stages.groups[at.stage];
-    uint4 words[2][2];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      words[i / 2][i % 2] = stages.weights[at.stage].chunk(row + i % 2 * 8, i / 2 * 4 + lane % 4);
-    }
-    Widener<T, kIsMxfp4> wideners[2];
-#pragma unroll
-    for (int word = 0; word < 8; ++word) {
-      uint4 pairs[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (const int place = kIsByWord ? word : word / 4; kIsByWord || word % 4 == 0) {
-          wideners[i] = {own.scales[place][row + 8 * i],
-                         has_zeros ? own.zeros[place][row + 8 * i] : T(kDefaultZero)};
-        }
-        pairs[i] = wideners[i](word_of(words[word / 4][i], word % 4));
-      }
-#pragma unroll
-      for (int i = 0; i < kEights; ++i) {
-        auto& inputs = stages.inputs[4 * at.stage + word / 2];
-        uint32_t x[4];
-        load_matrices<false>(
-            x, shared_address(&inputs.chunk(8 * i + lane % 8, word % 2 * 4 + lane / 8)));
-        mma_eight<T>(sums[word % kChains][i], pairs[0], pairs[1], {x[0], x[1], x[2], x[3]});
-      }
-    }
-    if (step + kStages < steps) {  // nothing is loaded after the last lap
-      fence_async_proxy();         // TMA will overwrite the weights that were just read
-      stages.ring.release_as_thread(at.stage);
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kChains * kTokens / 2; ++i) {
-    products[i / kChains] += sums[i % kChains][i / kChains / 4][i / kChains % 4];
-  }
-}
-
-template <typename T, int kTokens, int kSplit, int kStages>
-__device__ __forceinline__ void multiply_stages(
-    float (&products)[kTokens / 2], LinearStages<T, uint8_t, kTokens, kSplit, kStages>& stages,
-    Barrier* ready, int steps, const Groups<T>& groups) {
-  if (!groups.is_by_word) {
-    multiply_packed<false, false>(products, stages, ready, steps, groups.zeros);
-  } else if (groups.is_mxfp4) {
-    multiply_packed<true, true>(products, stages, ready, steps, false);
-  } else {
-    multiply_packed<false, true>(products, stages, ready, steps, groups.zeros);
-  }
-}
-
 // The scales of a block's FP8 inputs. A lane holds two, which load while the products run.
 class TokenScales {
  public:

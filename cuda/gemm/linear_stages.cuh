@@ -3,7 +3,6 @@
 
 #include "../common/cluster.cuh"
 #include "../common/fp8.cuh"
-#include "../common/packed_weights.cuh"
 #include "../common/tensor_core.cuh"
 #include "../common/wgmma.cuh"
 
@@ -23,11 +22,15 @@ struct NoGroups {};
 // T is the type of the inputs, and W that of the weights. Packed weights are plain bytes.
 template <typename T, typename W, int kTokens, int kSplit, int kStages>
 struct LinearStages {
-  // Each of these warps has stages of its own.
-  static constexpr int kLoaders = kStages % 4 ? 3 : 4;
-  static constexpr int kOwnPairs = ceil_div(kTokens / 2, kSplit);
-  static_assert(kStages % kLoaders == 0);
   static constexpr bool kIsPacked = std::is_same_v<W, uint8_t>;
+  // Packed weights need the registers of the other two warps.
+  static constexpr int kThreads = kWarpgroup + (kIsPacked ? 2 : 4) * kWarp;
+  static constexpr int kLoaders = kIsPacked ? 2 : kStages % 4 ? 3 : 4;
+  // The warps that apply the gains. If those are the loaders, each needs stages of its own.
+  static constexpr int kNormalisers = kIsPacked ? 4 : kLoaders;
+  static_assert(kIsPacked || kStages % kLoaders == 0);
+  static constexpr bool kLacksRegisters = kIsPacked && kTokens > 8;
+  static constexpr int kOwnPairs = ceil_div(kTokens / 2, kSplit);
   static constexpr int kStepColumns = kPanelRowBytes / sizeof(W) << kIsPacked;
   // Narrower weights are widened for 16-bit inputs, of which a step then has several panels.
   static constexpr int kPanels = kStepColumns * sizeof(T) / kPanelRowBytes;
@@ -40,7 +43,7 @@ struct LinearStages {
   // float4 is as wgmma gives it: two tokens of a row, and of the row 8 further on. Two are padding.
   float4 sums[kSplit][kOwnPairs][kTileRows / 2 + 2];
   float squares[kSplit][kOwnPairs][2];
-  float loader_squares[4][kTokens];
+  float warp_squares[4][kTokens];
   Ring<kStages> ring;
   Barrier normalised[kStages], gathered;
   std::conditional_t<kIsPacked, StepGroups<T>, NoGroups> groups[kStages];
@@ -49,13 +52,13 @@ struct LinearStages {
   // registers to spare for doing it earlier.
   template <typename Value>
   __device__ __forceinline__ static Value early(Value value) {
-    return kOwnPairs <= 8 ? computed_now(value) : value;
+    return kOwnPairs <= 8 && !kLacksRegisters ? computed_now(value) : value;
   }
 
-  // An unsplit block reads its loaders' sums of squares where they are.
-  static constexpr int kSquareParts = kSplit > 1 ? kSplit : kLoaders;
+  // An unsplit block reads its warps' sums of squares where they are.
+  static constexpr int kSquareParts = kSplit > 1 ? kSplit : kNormalisers;
   __device__ __forceinline__ const float* squares_of(int part, int own_pair) const {
-    return kSplit > 1 ? squares[part][own_pair] : &loader_squares[part][2 * own_pair];
+    return kSplit > 1 ? squares[part][own_pair] : &warp_squares[part][2 * own_pair];
   }
 
   template <typename Value>
@@ -64,6 +67,18 @@ struct LinearStages {
       send(pair % kSplit, to, gathered, value);
     } else {
       to = value;
+    }
+  }
+
+  // For the first `pairs` pairs of tokens. The warpgroup that has written warp_squares calls this.
+  __device__ __forceinline__ void hand_over_squares(int rank, int pairs) {
+    if (kSplit == 1) return;
+    named_sync(1, kWarpgroup);
+    if (const int token = threadIdx.x % kWarpgroup; token < 2 * pairs) {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < kNormalisers; ++i) sum += warp_squares[i][token];
+      hand_over(token / 2, squares[rank][token / 2 / kSplit][token % 2], sum);
     }
   }
 };
@@ -83,11 +98,10 @@ __device__ __forceinline__ float apply_gains(uint4& inputs, Vec<__nv_bfloat16, 8
 
 // A lane's share of copying the inputs and the gains: 16 bytes of every fourth token. They do
 // not go by TMA, where they would queue behind the weights of the next kernels' blocks.
-template <typename T, int kTokens>
+template <typename T, int kTokens, typename Stages>
 class InputCopier {
  public:
   // `input` and `gains` are at the block's first token and column.
-  template <typename Stages>
   __device__ __forceinline__ InputCopier(Stages& stages, const T* input, const T* gains,
                                          int64_t stride, int tokens, int columns) {
     const int lane = threadIdx.x % kWarp, token = lane / 8, chunk = lane % 8;
@@ -100,7 +114,17 @@ class InputCopier {
     columns_ = Stages::early(columns - kChunkColumns * chunk);
   }
 
-  __device__ __forceinline__ void copy(int panel, int place) const {
+  __device__ __forceinline__ void prefetch(int /* step */) const {}
+
+  __device__ __forceinline__ void copy(int step, int stage) const {
+#pragma unroll
+    for (int i = 0; i < Stages::kPanels; ++i) {
+      copy_panel(step * Stages::kPanels + i, stage * Stages::kPanels + i);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void copy_panel(int panel, int place) const {
     const int column = panel * 8 * kChunkColumns;
 #pragma unroll
     for (int i = 0; i < kTokens; i += 4) {
@@ -111,7 +135,6 @@ class InputCopier {
     if (gains_) copy_async(gains_to_ + place * kPanelRowBytes, gains_ + column, column < columns_);
   }
 
- private:
   static constexpr int kChunkColumns = 16 / sizeof(T);
   const T *input_, *gains_;
   int64_t stride_;
@@ -120,16 +143,15 @@ class InputCopier {
 };
 
 // A block's share of the product: two boxes of rows, and one panel of weights for each step.
-template <typename T, typename W, int kTokens, int kSplit, int kStages>
+template <typename T, typename W, int kTokens, int kSplit, int kStages, typename Copier>
 struct LinearLoader {
   using Stages = LinearStages<T, W, kTokens, kSplit, kStages>;
 
   Stages& stages;
   const CUtensorMap& weight;
-  InputCopier<T, kTokens> inputs;
+  Copier inputs;
   const T* gains;
-  Groups<T> groups;
-  int first_rows[2], rows, first_step, steps, width;
+  int first_rows[2], first_step, steps, width;
   // This warp's number among the loaders, which is negative in the other warpgroup.
   int loader;
 
@@ -140,25 +162,6 @@ struct LinearLoader {
   // As the tensor map counts.
   __device__ __forceinline__ int element_of(int step) const {
     return column_of(step) >> Stages::kIsPacked;
-  }
-
-  // Calls visit(the place in a StepGroups, the offset, whether there is one) for a lane's share of
-  // a step's scales, which is eight rows at a time.
-  template <typename Visit>
-  __device__ __forceinline__ void each_group(int step, Visit visit) const {
-    const int lane = threadIdx.x % kWarp;
-    const int row = (lane % 8 < 4 ? first_rows[0] : first_rows[1]) + lane % 4 * 8;
-    const int places = groups.is_by_word ? 8 : 2,
-              columns = groups.is_by_word ? kPackedWord : kPackedBlock;
-#pragma unroll
-    for (int first = 0; first < 8; first += 4) {
-      const int place = first + lane / 8, column = column_of(step) + place * columns;
-      const bool exists = row < rows && column < width;
-      if (place < places) {
-        visit(place * kTileRows + lane % 8 * 8, exists ? groups.offset_of(column) + row : 0,
-              exists);
-      }
-    }
   }
 
   __device__ __forceinline__ void load_weights(int step) const {
@@ -173,18 +176,7 @@ struct LinearLoader {
 
   __device__ __forceinline__ void load_inputs(int step) const {
     const unsigned stage = unsigned(step) % kStages;
-#pragma unroll
-    for (int i = 0; i < Stages::kPanels; ++i) {
-      inputs.copy(step * Stages::kPanels + i, stage * Stages::kPanels + i);
-    }
-    if constexpr (Stages::kIsPacked) {
-      auto& own = stages.groups[stage];
-      each_group(step, [&](int place, int64_t offset, bool exists) {
-        copy_async(shared_address(own.scales) + 2 * place, groups.scales + offset, exists);
-        if (!groups.zeros) return;
-        copy_async(shared_address(own.zeros) + 2 * place, groups.zeros + offset, exists);
-      });
-    }
+    inputs.copy(step, stage);
     stages.ring.filled[stage].arrive_after_copies();
   }
 
@@ -215,12 +207,7 @@ struct LinearLoader {
     for_first_lap([&](int step) {
       if (elect_one_lane()) load_weights(step);
       __syncwarp();
-      if constexpr (Stages::kIsPacked) {
-        each_group(step, [&](int, int64_t offset, bool) {
-          prefetch_line(groups.scales + offset);
-          if (groups.zeros) prefetch_line(groups.zeros + offset);
-        });
-      }
+      inputs.prefetch(step);
     });
     if (gains && threadIdx.x < 2 * Stages::kPanels * steps) {
       prefetch_line(gains + min(column_of(0) + threadIdx.x * 32, width - 1));
@@ -231,14 +218,15 @@ struct LinearLoader {
     for_first_lap([&](int step) { load_inputs(step); });
   }
 
-  // Keeps the ring full. With gains it also applies them, and hands over the sums of squares of the
-  // first `pairs` pairs of tokens.
+  // Keeps the ring full. Unless the weights are packed, it also applies any gains, and hands over
+  // the sums of squares of the first `pairs` pairs of tokens.
   __device__ __forceinline__ void run(int rank, int pairs) const {
     const int lane = threadIdx.x % kWarp;
+    const bool normalises = gains && !Stages::kIsPacked;
     float squares[kTokens / 8] = {};
 #pragma unroll 1
     for (int step = loader; step < steps && loads(); step += Stages::kLoaders) {
-      if (gains) normalise(step, squares);
+      if (normalises) normalise(step, squares);
       if (const int next = step + kStages; next < steps) {
         stages.ring.claim(Cursor<kStages>::at(next));
         if (elect_one_lane()) load_weights(next);
@@ -246,21 +234,14 @@ struct LinearLoader {
         load_inputs(next);
       }
     }
-    if (!gains) return;
+    if (!normalises) return;
 #pragma unroll
     for (int i = 0; i < kTokens / 8; ++i) {
       squares[i] += __shfl_xor_sync(kAllLanes, squares[i], 8);
       squares[i] += __shfl_xor_sync(kAllLanes, squares[i], 16);
-      if (lane < 8) stages.loader_squares[loader][8 * i + lane] = squares[i];
+      if (lane < 8) stages.warp_squares[loader][8 * i + lane] = squares[i];
     }
-    if (kSplit == 1) return;
-    named_sync(1, kWarpgroup);
-    if (const int token = threadIdx.x % kWarpgroup; token < 2 * pairs) {
-      float sum = 0;
-#pragma unroll
-      for (int i = 0; i < Stages::kLoaders; ++i) sum += stages.loader_squares[i][token];
-      stages.hand_over(token / 2, stages.squares[rank][token / 2 / kSplit][token % 2], sum);
-    }
+    stages.hand_over_squares(rank, pairs);
   }
 
   // Four lanes share a token.

@@ -21,7 +21,8 @@ def variants(target: Target) -> Iterator[Variant]:
                     weight: *const {weight} {aligned}, bias: *const {dtype},
                     gains: *const {dtype} {aligned}, residual: *const {dtype}, out_stride: i64,
                     input_stride: i64, weight_stride: i64, residual_stride: i64, tokens: i32,
-                    outputs: i32, width: i32, gated: i32, constant_weight: i32, eps: fp32,
+                    outputs: i32, width: i32, gated: i32, gelu: i32,
+                    constant_weight: i32, eps: fp32,
                     scale: fp32, weight_scales: *const fp32, weight_row_stride: i64,
                     weight_group_stride: i64, weight_row_shift: i32""",
                 {

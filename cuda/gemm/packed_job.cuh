@@ -14,12 +14,12 @@
       const int *sorted_ids, const int *expert_ids, const int *total, const float *pair_weights, \
       int64_t out_stride, int64_t input_stride, int64_t weight_stride, int64_t residual_stride,  \
       int64_t weight_expert_stride, int64_t groups_expert_stride, int64_t bias_expert_stride,    \
-      int experts, int pairs_per_row, int tokens, int outputs, int width, int gated,             \
+      int experts, int pairs_per_row, int tokens, int outputs, int width, int gated, int gelu,   \
       float gate_alpha, float limit, float up_offset, float scale, SGLANG_GROUP_PARAMETERS(T)
-#define SGLANG_PACKED_ARGUMENTS(T)                                                              \
-  out, input, weight, bias, residual, sorted_ids, expert_ids, total, pair_weights, out_stride,  \
-      input_stride, weight_stride, residual_stride, weight_expert_stride, groups_expert_stride, \
-      bias_expert_stride, experts, pairs_per_row, tokens, outputs, width, gated, gate_alpha,    \
+#define SGLANG_PACKED_ARGUMENTS(T)                                                                 \
+  out, input, weight, bias, residual, sorted_ids, expert_ids, total, pair_weights, out_stride,     \
+      input_stride, weight_stride, residual_stride, weight_expert_stride, groups_expert_stride,    \
+      bias_expert_stride, experts, pairs_per_row, tokens, outputs, width, gated, gelu, gate_alpha, \
       limit, up_offset, scale, SGLANG_GROUPS(T)
 
 namespace sglang {
@@ -36,7 +36,7 @@ struct PackedJob {
   const float* pair_weights;
   int64_t out_stride, input_stride, weight_stride, residual_stride;
   int64_t weight_expert_stride, groups_expert_stride, bias_expert_stride;
-  int experts, pairs_per_row, tokens, outputs, width, gated;
+  int experts, pairs_per_row, tokens, outputs, width, gated, gelu;
   float gate_alpha, limit, up_offset, scale;
   Groups<T> groups;
   int first_output;
@@ -78,7 +78,7 @@ struct PackedJob {
   __device__ __forceinline__ float activate(float gate, float up) const {
     // Not with fminf, which would drop a NaN.
     gate = gate > limit ? limit : gate;
-    return gate * fast_sigmoid(gate_alpha * gate) *
+    return gate * fast_sigmoid(sigmoid_input(gate_alpha * gate, gelu)) *
            ((fabsf(up) > limit ? copysignf(limit, up) : up) + up_offset);
   }
 

@@ -37,7 +37,7 @@ struct PackedStep {
       for (int i = 0; i < 4; ++i) {
         auto of_word = [&](T held) { return __shfl_sync(kAllLanes, held, word, 4); };
         const Widener<T, kIsMxfp4> widener(of_word(scales[i]), kIsMxfp4 ? T{} : of_word(zeros[i]));
-        pairs[i] = widener(word_of(words[i], word));
+        pairs[i] = widener.weights(word_of(words[i], word));
       }
 #pragma unroll
       for (int eight = 0; eight < kEights; ++eight) {
@@ -51,7 +51,7 @@ struct PackedStep {
 
 // A block's warps divide the columns.
 template <typename T, int kRows, int kTokens, int kThreads>
-__global__ void __launch_bounds__(kThreads, kTokens == 8 ? 4 : 3)
+__global__ void __launch_bounds__(kThreads, kTokens == 8 && !std::is_same_v<T, __half> ? 4 : 3)
     packed_linear(SGLANG_PACKED_PARAMETERS(T)) {
   static_assert(kRows == 32);
   constexpr int kWarps = kThreads / kWarp, kEights = kTokens / 8, kHalf = kRows / 2;
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads, kTokens == 8 ? 4 : 3)
   for (int i = 0; i < 8 * kEights; ++i) {
     const int half = i / 4 % 2, eight = i / 8;
     parts[warp][8 * eight + 2 * t + i % 2][kHalf * half + g + i / 2 % 2 * 8] =
-        sums[half][eight][i % 4];
+        sums[half][eight][i % 4] * weights_factor<T>(is_mxfp4);
   }
   __syncthreads();
 

@@ -24,7 +24,7 @@ def signature(dtype: str, aligned: str = "") -> str:
         out_stride: i64, input_stride: i64, weight_stride: i64, residual_stride: i64,
         weight_expert_stride: i64, groups_expert_stride: i64, bias_expert_stride: i64,
         experts: i32, pairs_per_row: i32, tokens: i32, outputs: i32, width: i32, gated: i32,
-        gate_alpha: fp32, limit: fp32, up_offset: fp32, scale: fp32,
+        gelu: i32, gate_alpha: fp32, limit: fp32, up_offset: fp32, scale: fp32,
         group_scales: *const {dtype}{aligned}, group_zeros: *const {dtype}{aligned},
         group_stride: i64, group_inverse: u32, is_by_word: i32, is_mxfp4: i32"""
 

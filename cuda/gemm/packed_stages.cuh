@@ -30,16 +30,6 @@ struct PackedMemory {
   int tokens[kTokens], input_rows[kTokens];
   float factors[kTokens];
   Ring<kStages> ring;
-
-  // For weights that have no zero points of their own. The whole block calls this.
-  __device__ __forceinline__ void fill_zeros() {
-    constexpr int kVectors = kBlockWords * kRows / 8;
-#pragma unroll 1
-    for (unsigned i = threadIdx.x; i < kStages * kVectors; i += blockDim.x) {
-      store(stages[i / kVectors].zeros[0] + i % kVectors * 8,
-            Vec<T, 8>::from([](int) { return kDefaultZero; }));
-    }
-  }
 };
 
 // A thread's share of copying a stage. Without TMA, the inputs may be any rows. The plan has

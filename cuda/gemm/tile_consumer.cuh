@@ -29,7 +29,7 @@ template <Form kForm, typename T, int kSize>
 __device__ __forceinline__ void stage_results(float (&totals)[kSize], const ResultPlaces& places,
                                               const RowFactors& factors,
                                               const ResultHandover& handover, bool has_residual,
-                                              unsigned thread = threadIdx.x) {
+                                              bool gelu = false, unsigned thread = threadIdx.x) {
   auto factors_of = [&](int strip, int i) {
     const int column = strip * kStripColumns + i / 4 * 8 + thread % 4 * 2;
     const auto both = load<4>(&handover.factors[column].x);
@@ -50,7 +50,7 @@ __device__ __forceinline__ void stage_results(float (&totals)[kSize], const Resu
 #pragma unroll
       for (int j = 0; j < kStripColumns / 4; ++j) {
         const int i = j / 2 * 4 + j % 2;
-        sums[j] = fast_silu(sums[i]) * sums[i + 2] * factors_of(strip, i).y;
+        sums[j] = fast_gate(sums[i], gelu) * sums[i + 2] * factors_of(strip, i).y;
       }
     });
   }

@@ -5,8 +5,9 @@
 
 namespace sglang {
 
-__device__ __forceinline__ float e2m1_value(uint32_t code) {
-  return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f;
+__device__ __forceinline__ float e2m1_value(uint32_t half, int pair) {
+  const uint32_t sign = half >> mxfp4_sign_bit(pair), others = half >> mxfp4_low_bit(pair) & 7;
+  return __uint_as_float(sign << 31 | others << 22) * 0x1p126f;
 }
 
 // A thread takes eight adjacent columns of kRows rows. The rows of `out` are padded as the
@@ -37,8 +38,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     store(out + row_at(i) * out_stride + column, Vec<T, 8>::from([&](int j) {
-            const uint32_t code = words[i][j / 2] >> 4 * pair >> j % 2 * 16 & 15;
-            return (is_mxfp4 ? e2m1_value(code) : float(code) - zeros[i]) * scales[i];
+            const uint32_t half = words[i][j / 2] >> j % 2 * 16, code = half >> 4 * pair & 15;
+            return (is_mxfp4 ? e2m1_value(half, pair) : float(code) - zeros[i]) * scales[i];
           }));
   }
 }

@@ -10,8 +10,9 @@ def variants(target: Target) -> Iterator[Variant]:
         for shape, vec, aligned in (("vector", widest, "% 16"), ("general", 1, "")):
             yield Variant(
                 f"{dtype}_{shape}",
-                f"""out: *{dtype} {aligned}, input: *const {dtype} {aligned}, out_stride: i64,
-                    token_stride: i64, slot_stride: i64, top_k: i32, width: i32""",
+                f"""out: *{dtype} {aligned}, input: *const {dtype} {aligned},
+                    residual: *const {dtype} {aligned}, out_stride: i64, residual_stride: i64,
+                    token_stride: i64, slot_stride: i64, top_k: i32, width: i32, scale: fp32""",
                 {"T": dtype, "kVec": vec, "kThreads": THREADS},
                 threads=THREADS,
                 pdl=target.has_pdl,

@@ -8,13 +8,13 @@ namespace sglang {
 // kLanes threads share a row, and each keeps kCached vectors of it in registers. Any part of the
 // row that does not fit there is read twice.
 //
-// Plain:     other = norm(input)
+// Plain:     other = norm(input), or other += norm(input) if it `adds`
 // kResidual: other += input; input = norm(that sum, before it is rounded)
 template <typename T, int kVec, int kLanes, int kCached, int kThreads, bool kResidual>
 __global__ void __launch_bounds__(kThreads)
     rmsnorm(T* input, T* other, const T* weight, int64_t rows, int64_t inner_rows,
             int64_t input_outer, int64_t input_inner, int64_t other_outer, int64_t other_inner,
-            int width, float eps, float weight_offset) {
+            int width, float eps, float weight_offset, int adds, int starts_next) {
   using Values = Vec<float, kVec>;
   constexpr int kStep = kLanes * kVec;
   const int64_t row = int64_t{blockIdx.x} * (kThreads / kLanes) + threadIdx.x / kLanes;
@@ -37,6 +37,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kVec; ++i) squares += values[i] * values[i];
   };
 
+  if (starts_next) launch_dependents();
   await_predecessor();
   // All the loads are issued before the first of them is used.
   Vec<T, kVec> inputs[kCached] = {}, residuals[kCached] = {}, weights[kCached] = {};
@@ -61,7 +62,12 @@ __global__ void __launch_bounds__(kThreads)
     auto sum = [&](int i) { return values[i]; };
     auto normed = [&](int i) { return values[i] * scale * (gains[i] + weight_offset); };
     if constexpr (kResidual) store(other + column, Vec<T, kVec>::from(sum));
-    store((kResidual ? input : other) + column, Vec<T, kVec>::from(normed));
+    if (!kResidual && adds) {
+      const auto old = load<kVec>(other + column);
+      store(other + column, Vec<T, kVec>::from([&](int i) { return old[i] + normed(i); }));
+    } else {
+      store((kResidual ? input : other) + column, Vec<T, kVec>::from(normed));
+    }
   };
 #pragma unroll
   for (int i = 0; i < kCached; ++i) {

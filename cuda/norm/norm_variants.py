@@ -17,7 +17,7 @@ def variants(target: Target) -> Iterator[Variant]:
                 f"""input: *{pointer}, other: *{pointer}, weight: *const {pointer},
                     rows: i64, inner_rows: i64, input_outer: i64, input_inner: i64,
                     other_outer: i64, other_inner: i64, width: i32, eps: fp32,
-                    weight_offset: fp32""",
+                    weight_offset: fp32, adds: i32, starts_next: i32""",
                 {
                     "T": dtype,
                     "kVec": vec,

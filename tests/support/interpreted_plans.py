@@ -49,8 +49,9 @@ def _layout(tensor, position):
     return Layout(position, tensor.dtype, tuple(tensor.shape), tuple(strides), alignment)
 
 
-def _moe_sum(out, input, out_stride, token_stride, slot_stride, top_k, width, *, tokens):
+def _moe_sum(out, input, out_stride, token_stride, slot_stride, top_k, width, *, tokens, **others):
     """The one CUDA kernel in a plan of Triton ones."""
+    assert (others["residual"], others["scale"]) == (None, 1)
     slots = input.as_strided((tokens, top_k, width), (token_stride, slot_stride, 1))
     out.as_strided((tokens, width), (out_stride, 1)).copy_(slots.float().sum(1))
 

@@ -1,6 +1,7 @@
 """Comparing with an fp64 oracle, and catching writes outside a view."""
 
 import torch
+from torch.nn import functional
 
 SENTINEL = 77
 
@@ -18,6 +19,11 @@ def assert_rounded(actual, oracle, *, row_slack=4e-6):
         f"{int(wrong.sum())} wrong elements, the first at {wrong.nonzero()[0].tolist()}: "
         f"{actual[wrong][0].item()} for {oracle[wrong][0].item()}"
     )
+
+
+def gated_halves(y, gelu=False):
+    gate, up = y.chunk(2, -1)
+    return up * (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate))
 
 
 class Framed:

@@ -9,8 +9,11 @@ FORMS = ["int4-128", "zeros-128", "zeros-32", "int4-96", "zeros-384", "mxfp4-32"
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def random_packed(*shape, form, dtype, device):
-    """The PackedWeight, and in fp64 its matrix, whose rows have norms of about 1."""
+def random_packed(*shape, form, dtype, device, short=False):
+    """The PackedWeight, and in fp64 its matrix, whose rows have norms of about 1.
+
+    `short` scales have four bits, so it makes no difference whether a kernel rounds the weights.
+    """
     (kind, group_size), width = form.split("-"), shape[-1]
     group_size, size = int(group_size), width**-0.5 / 4
     by_group = *shape[:-1], -(-width // group_size)
@@ -25,7 +28,10 @@ def random_packed(*shape, form, dtype, device):
         packed = sp.pack_mxfp4(blocks, (powers + 127).byte(), dtype)
         exact = _E2M1.to(device)[codes.long()] * by_column(powers).exp2()
     else:
-        scales = (size * torch.randn(by_group, device=device)).to(dtype)
+        scales = size * torch.randn(by_group, device=device)
+        if short:
+            scales = (scales.view(torch.int32) & -(2**20)).view(torch.float32)
+        scales = scales.to(dtype)
         zeros = torch.randint(17, by_group, device=device) if kind == "zeros" else None
         packed = sp.pack_int4(codes, scales, zeros, group_size=group_size)
         exact = (codes.double() - (8 if zeros is None else by_column(zeros))) * by_column(scales)

@@ -52,6 +52,7 @@ SHAPES = {
         *("gpt_oss", 2880, 2880, 24, (64, 8, 64)),
         vocab_size=201_088,
         num_local_experts=32,
+        swiglu_limit=7.0,
         quantization_config={"quant_method": "mxfp4"},
     ),
 }

@@ -134,13 +134,14 @@ def test_planted_faults_break_the_bound(device, tmp_path, monkeypatch):
     assert trial.error_ratio() <= BOUND
     attend = batch.rope_and_attend
 
-    def one_position_late(qkv, cos_sin, *others):
-        attend(qkv, cos_sin[1:], *others)
+    def one_position_late(qkv, cos_sin, *others, **options):
+        attend(qkv, cos_sin[1:], *others, **options)
 
-    def second_page_is_the_first(qkv, cos_sin, keys, values, table, *others):
+    def second_page_is_the_first(qkv, cos_sin, keys, values, table, *others, **options):
         table = table.clone()
         table[:, 1] = table[:, 0]
-        attend(qkv + 0, cos_sin, keys, values, table, *others)  # a kernel after the table's
+        qkv = qkv + 0  # a kernel after the table's
+        attend(qkv, cos_sin, keys, values, table, *others, **options)
 
     for fault in (one_position_late, second_page_is_the_first):
         monkeypatch.setattr(batch, "rope_and_attend", fault)

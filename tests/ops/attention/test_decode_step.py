@@ -34,12 +34,15 @@ def test_it_is_rope_then_attention(lengths, group, head_dim, page_size, normed, 
     slots = (pages * page_size + positions % page_size).where(positions >= 0, -1)
     problem.caches.flatten(1, 2)[:, slots[slots >= 0]] = torch.nan
     rotated, expected = qkv.clone(), problem.caches.clone()
-    sp.rope_and_store_kv(rotated, positions, cos_sin, *expected, slots, *gains, 1e-2)
+    norms = {"norm_offset": float(group % 2)}
+    sp.rope_and_store_kv(rotated, positions, cos_sin, *expected, slots, *gains, 1e-2, **norms)
 
     given = Framed(qkv, 0, 8).view
     out = Framed(poison(len(lengths), heads, head_dim, dtype=dtype, device=device))
     sequences = problem.table, problem.lengths
-    rope_and_attend(given, cos_sin, *problem.caches, *sequences, *gains, 1e-2, 0.2, out.view)
+    rope_and_attend(
+        given, cos_sin, *problem.caches, *sequences, *gains, 1e-2, 0.2, out.view, **norms
+    )
     assert torch.equal(given, qkv)
     torch.testing.assert_close(problem.caches, expected, equal_nan=True)
     exact = rotated[:, :heads].float(), *expected.float(), *sequences

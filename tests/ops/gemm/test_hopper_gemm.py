@@ -9,7 +9,7 @@ import sgl_prebuilt as sp
 from sgl_prebuilt.ops.gemm import hopper_gemm, hopper_products
 from sgl_prebuilt.ops.gemm.tiling import tilings
 from support.fp8 import WEIGHT_FORMS, random_fp8
-from support.numerics import Framed, assert_rounded, poison
+from support.numerics import Framed, assert_rounded, gated_halves, poison
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("seed", range(3))]
 CASES = 40
@@ -45,14 +45,14 @@ def test_16_bits_with_any_parts_fused(half, draw):
         weight /= width**0.5
         has_bias, gated, has_residual, in_place = (draw.random() < 0.5 for _ in range(4))
         scale, y = draw.choice([1.0, -0.7]), x.double() @ weight.double().T + bias * has_bias
+        gelu = gated and tokens % 2 == 0
         if gated:
-            gate, up = y.chunk(2, 1)
-            y = gate * gate.sigmoid() * up
+            y = gated_halves(y, gelu)
         out = Framed(poison(*y.shape, dtype=half, device="cuda"), 0, 8)
         residual = out.view.normal_() if in_place else torch.randn_like(y).to(half)
         expected = scale * y + residual * has_residual
         fused = {"gated": gated, "residual": residual if has_residual else None, "scale": scale}
-        sp.fused_linear(x, weight, bias if has_bias else None, out=out.view, **fused)
+        sp.fused_linear(x, weight, bias if has_bias else None, out=out.view, gelu=gelu, **fused)
         assert_rounded(out.view, expected, row_slack=2e-5)
         out.assert_frame_intact()
 

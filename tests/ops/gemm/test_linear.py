@@ -3,7 +3,7 @@ import torch
 
 import sgl_prebuilt as sp
 from support.fp8 import WEIGHT_FORMS, framed_fp8, random_fp8
-from support.numerics import Framed, assert_rounded, poison
+from support.numerics import Framed, assert_rounded, gated_halves, poison
 
 SHAPES = [(1, 16, 8), (1, 2048, 2048), (3, 50, 576), (8, 136, 5000), (19, 34, 64), (2, 6, 17)]
 # On Hopper these take each number of tokens that a block may have, and each split of the columns.
@@ -41,10 +41,10 @@ def test_the_product_alone(constant, dtype, device):
         )
 
 
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("gated", "gelu"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(("offset", "padding"), [(0, 8), (1, 3)])
-def test_everything_fused_in_place(offset, padding, normed, gated, dtype, device):
+def test_everything_fused_in_place(offset, padding, normed, gated, gelu, dtype, device):
     for shape in SHAPES:
         x, weight, bias, gains = operands(*shape, dtype, device)
         y = x.double()
@@ -52,8 +52,7 @@ def test_everything_fused_in_place(offset, padding, normed, gated, dtype, device
             y = y / (y.square().mean(1, keepdim=True) + 1e-3).sqrt() * gains
         y = y @ weight.double().T + bias
         if gated:
-            gate, up = y.chunk(2, 1)
-            y = gate * gate.sigmoid() * up
+            y = gated_halves(y, gelu)
         residual = Framed(torch.randn_like(y).to(dtype), offset, padding)
         expected = residual.view + 0.7 * y
         views = [Framed(tensor, offset, padding).view for tensor in (x, weight, bias, gains)]
@@ -65,11 +64,17 @@ def test_everything_fused_in_place(offset, padding, normed, gated, dtype, device
             residual.view,
             0.7,
             out=residual.view,
+            gelu=gelu,
         )
         # A normalised input is rounded to the dtype on its way to the tensor cores.
         slack = max(2 * torch.finfo(dtype).eps * normed, 2e-5)
         assert_rounded(residual.view, expected, row_slack=slack)
         residual.assert_frame_intact()
+
+
+def test_gelu_needs_a_gate():
+    with pytest.raises(ValueError, match="needs gated=True"):
+        sp.fused_linear(torch.ones(1, 8), torch.ones(2, 8), gelu=True)
 
 
 FP8_SHAPES = [(1, 16, 16), (2, 6, 17), (5, 200, 72), (8, 288, 4112), (16, 272, 2048), (3, 64, 9216)]

@@ -6,12 +6,12 @@ import torch
 import sgl_prebuilt as sp
 from sgl_prebuilt.ops.gemm import packed_job
 from sgl_prebuilt.ops.gemm.packed_tiling import PackedSizes, tiles
-from support.numerics import Framed, assert_rounded, poison
+from support.numerics import Framed, assert_rounded, gated_halves, poison
 from support.packed import FORMS, random_packed
 
 
 def check(tokens, rows, width, form, dtype, device, draw, offset=0):
-    weight, exact = random_packed(rows, width, form=form, dtype=dtype, device=device)
+    weight, exact = random_packed(rows, width, form=form, dtype=dtype, device=device, short=True)
     x, bias, gains = (
         torch.randn(shape, device=device).to(dtype) for shape in ((tokens, width), rows, width)
     )
@@ -20,9 +20,9 @@ def check(tokens, rows, width, form, dtype, device, draw, offset=0):
     if normed:
         y = y * (y.square().mean(1, keepdim=True) + 1e-6).rsqrt() * gains
     y = y @ exact.T + bias * has_bias
+    gelu = gated and draw.random() < 0.5
     if gated:
-        gate, up = y.chunk(2, 1)
-        y = gate * gate.sigmoid() * up
+        y = gated_halves(y, gelu)
     out = Framed(poison(*y.shape, dtype=dtype, device=device), 0, 8)
     residual = out.view.normal_() if has_residual else None
     expected = -0.7 * y + (residual if has_residual else 0)
@@ -32,6 +32,7 @@ def check(tokens, rows, width, form, dtype, device, draw, offset=0):
         *(Framed(x, offset, offset).view, *weight),
         *(bias if has_bias else None, gains if normed else None, 1e-6, gated, residual, -0.7),
         *(constant, out.view),
+        gelu=gelu,
     )
     # The normalised input is rounded. That error does not shrink in a row of small results.
     largest = expected.abs().amax(1, keepdim=True)
@@ -73,13 +74,22 @@ def test_real_layers(shape):
         check(tokens, *shape, form, torch.bfloat16, "cuda", random.Random(tokens))
 
 
-@pytest.mark.parametrize("form", ["zeros-32", "mxfp4-32"])
+@pytest.mark.parametrize("form", ["zeros-128", "zeros-32", "mxfp4-32"])
 @pytest.mark.parametrize("tokens", [32, 160, 1056])
 def test_each_weight_is_widened_exactly(form, tokens, dtype, device):
     weight, exact = random_packed(64, tokens, form=form, dtype=dtype, device=device)
     assert torch.equal(weight.dequantise().double(), exact)
     identity = torch.eye(tokens, dtype=dtype, device=device)
     assert torch.equal(sp.fused_linear_4bit(identity, *weight).double(), exact.T)
+
+
+@pytest.mark.parametrize("tokens", [8, 256])
+def test_mxfp4_with_small_and_large_exponents(tokens, device):
+    blocks = torch.randint(256, (128, 8, 16), dtype=torch.uint8, device=device)
+    exponents = torch.randint(28, 155, (128, 8), device=device)
+    weight = sp.pack_mxfp4(blocks, exponents, torch.bfloat16)
+    identity = torch.eye(tokens, 256, dtype=torch.bfloat16, device=device)
+    assert torch.equal(sp.fused_linear_4bit(identity, *weight), weight.dequantise().T[:tokens])
 
 
 def test_packing_refuses_what_it_could_not_represent():
@@ -94,9 +104,13 @@ def test_packing_refuses_what_it_could_not_represent():
             sp.pack_int4(*given, group_size=size)
     with pytest.raises(TypeError, match="zeros must be a matrix of integers"):
         sp.pack_int4(codes, scales, scales, group_size=32)
-    for exponent, message in ((255, "from 0 to 254"), (142, "too large for torch.float16")):
+    for exponent, dtype, message in (
+        (255, torch.float32, "from 0 to 254"),
+        (142, torch.float16, "too large for torch.float16"),
+        (155, torch.bfloat16, "too large for torch.bfloat16"),
+    ):
         with pytest.raises(ValueError, match=message):
-            sp.pack_mxfp4(codes.byte().view(4, 4, 16), torch.full((4, 4), exponent), torch.float16)
+            sp.pack_mxfp4(codes.byte().view(4, 4, 16), torch.full((4, 4), exponent), dtype)
 
 
 def test_a_weight_must_fit_the_input():

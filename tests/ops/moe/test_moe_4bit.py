@@ -27,6 +27,10 @@ def check(tokens, experts, top_k, hidden, intermediate, form, like_gpt_oss, dtyp
         own = (gate * (alpha * gate).sigmoid() * (up + offset)) @ exact2[expert].T
         expected += (weights * (ids == expert)).sum(1)[:, None] * (own + b2[expert] * like_gpt_oss)
     more = {"w1_bias": b1, "w2_bias": b2, **GPT_OSS} if like_gpt_oss else {}
+    if tokens % 2:
+        residual = torch.randn_like(x)
+        expected = residual + 0.7 * expected
+        more |= {"residual": residual, "scale": 0.7, "out": residual}
     result = sp.fused_moe_4bit(x, *w1, *w2, weights, ids, **more)
     assert_rounded(result, expected, row_slack=max(2 * torch.finfo(dtype).eps, 2e-5))
 

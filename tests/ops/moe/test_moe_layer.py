@@ -54,6 +54,20 @@ def test_values(shape, dtype, device):
     check(*shape, dtype, device)
 
 
+@pytest.mark.parametrize(("top_k", "offset"), [(1, 0), (3, 0), (3, 1)])
+def test_it_adds_to_its_own_output(top_k, offset, dtype, device):
+    x, w1, w2, old = (
+        (torch.randn(shape, device=device) / 8).to(dtype)
+        for shape in ((40, 64), (4, 128, 64), (4, 64, 64), (40, 64))
+    )
+    weights = torch.rand(40, top_k, device=device)
+    ids, out = torch.randint(4, (40, top_k), device=device), Framed(old, offset, 8)
+    sp.fused_moe(x, w1, w2, weights, ids, out.view, residual=out.view, scale=-3.0)
+    expected = old - 3 * per_expert_loop(x, w1, w2, weights, ids)
+    assert_rounded(out.view, expected, row_slack=max(torch.finfo(dtype).eps, 1e-5))
+    out.assert_frame_intact()
+
+
 @pytest.mark.gpu
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("tokens", [1, 32, 2048, 8192])

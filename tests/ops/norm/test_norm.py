@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import sgl_prebuilt as sp
+from sgl_prebuilt.ops.norm.norm_step import norm_between_products
 from support.numerics import Framed, assert_rounded, poison
 
 PLAIN = [(sp.rmsnorm, 0), (sp.gemma_rmsnorm, 1)]
@@ -26,6 +27,15 @@ def test_plain(op, offset, dtype, device):
     for width in WIDTHS:
         x, _, weight = operands(19, width, dtype, device)
         assert_rounded(op(x, weight, 1e-4), oracle(x, weight, offset, 1e-4))
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_between_products(adds, dtype, device):
+    for width in WIDTHS:
+        x, out, weight = operands(5, width, dtype, device)
+        expected = oracle(x, weight, 1, 1e-4) + out * adds
+        norm_between_products(x, weight, 1.0, 1e-4, out, adds)
+        assert_rounded(out, expected)
 
 
 @pytest.mark.parametrize(("op", "offset"), FUSED)

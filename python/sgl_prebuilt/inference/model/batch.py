@@ -16,6 +16,7 @@ class Heads(NamedTuple):
     query_heads: int
     #: The weights of an RMSNorm of each query head and of each key head.
     norms: tuple[Tensor | None, Tensor | None]
+    norm_offset: float
     eps: float
     scale: float
     #: The keywords `window`, `sinks`, `k_scale` and `v_scale`, each only if the layer has it.
@@ -41,6 +42,7 @@ class PrefillBatch(NamedTuple):
             self.slots,
             *heads.norms,
             heads.eps,
+            norm_offset=heads.norm_offset,
             **heads.kv_scales,
         )
         return self.attention(qkv[:, : heads.query_heads], *caches, heads.scale, **heads.options)
@@ -57,7 +59,9 @@ class DecodeBatch(NamedTuple):
     ) -> Tensor:
         out = qkv.new_empty((len(qkv), heads.query_heads, qkv.shape[2]))
         rope_and_attend(
-            qkv, cos_sin, *caches, *self, *heads.norms, heads.eps, heads.scale, out, **heads.options
+            *(qkv, cos_sin, *caches, *self, *heads.norms, heads.eps, heads.scale, out),
+            norm_offset=heads.norm_offset,
+            **heads.options,
         )
         return out
 

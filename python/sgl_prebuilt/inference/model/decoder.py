@@ -15,23 +15,29 @@ from sgl_prebuilt.inference.checkpoint.matrix import Matrix
 from sgl_prebuilt.inference.checkpoint.weights import Weights
 from sgl_prebuilt.inference.model.batch import Batch, Heads
 from sgl_prebuilt.inference.model.linear import Linear
+from sgl_prebuilt.ops.norm.norm_step import norm_between_products
 
 #: Each layer's keys and values.
 KvCache = list[tuple[Tensor, Tensor]]
 
 
 class Norm:
-    """An RMSNorm. The kernel after it includes it, unless it is Gemma's: that scales by
+    """An RMSNorm. The product after it includes it, unless it is Gemma's: that scales by
     `1 + weight`, a sum that must not be rounded to 16 bits."""
 
     def __init__(self, config: ModelConfig, weights: Weights, name: str, width: int) -> None:
         self.weight, self.eps = weights.tensor(f"{name}.weight", width), config.eps
-        self._op = ops.gemma_rmsnorm if config.gemma_norms else ops.rmsnorm
-        #: The weight to give to the next kernel.
+        self.offset = float(config.gemma_norms)
+        #: The weight to give to the next product.
         self.fused = None if config.gemma_norms else self.weight
 
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return self._op(x, self.weight, self.eps, out)
+    def __call__(self, x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        norm_between_products(x, self.weight, self.offset, self.eps, out, adds=False)
+        return out
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        norm_between_products(x, self.weight, self.offset, self.eps, residual, adds=True)
 
     def unless_fused(self, x: Tensor) -> Tensor:
         return self(x) if self.fused is None else x
@@ -56,23 +62,18 @@ class SelfAttention:
             *weights.projection({f"{name}.o_proj": config.hidden}, q, config.output_bias),
             scale=config.multipliers.residual,
         )
-        fused_norms: tuple[Tensor | None, Tensor | None] = None, None
-        #: The norms that run before RoPE's kernel, each with its heads.
-        self._head_norms: list[tuple[Norm, slice]] = []
+        norms: tuple[Tensor | None, Tensor | None] = None, None
         if config.qk_norm:
             q_norm, k_norm = (
-                Norm(config, weights, f"{name}.{p}_norm", self.head_dim) for p in "qk"
+                weights.tensor(f"{name}.{p}_norm.weight", self.head_dim) for p in "qk"
             )
-            fused_norms = q_norm.fused, k_norm.fused
-            if q_norm.fused is None:
-                keys = slice(config.heads, config.heads + config.kv_heads)
-                self._head_norms = [(q_norm, slice(config.heads)), (k_norm, keys)]
+            norms = q_norm, k_norm
         options: dict[str, Any] = {"window": window} if window else {}
         if config.sinks:
             options["sinks"] = weights.tensor(f"{name}.sinks", config.heads, dtype=torch.float32)
         scale = config.multipliers.attention
         self.heads = Heads(
-            config.heads, fused_norms, config.eps, scale, options | kv_scales, kv_scales
+            config.heads, norms, self.norm.offset, config.eps, scale, options | kv_scales, kv_scales
         )
 
     def __call__(
@@ -80,9 +81,6 @@ class SelfAttention:
     ) -> Tensor:
         """The input of `self.output`."""
         qkv = self.qkv(self.norm.unless_fused(x)).view(len(x), -1, self.head_dim)
-        for norm, heads in self._head_norms:
-            part = qkv[:, heads]
-            norm(part, out=part)
         return batch.attend(qkv, cos_sin, caches, self.heads).flatten(1)
 
 
@@ -121,20 +119,24 @@ class Experts:
         ids = torch.empty_like(weights, dtype=torch.int32)
         scores = self._scores(normed)
         ops.topk_softmax(weights, ids, scores, moe.renormalize, correction_bias=self.router_bias)
-        x.add_(self._mix(normed, weights, ids), alpha=self.config.multipliers.residual)
-
-    def _mix(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         w1, w2 = self.gate_up, self.down
+        adding: dict[str, Any] = {
+            "residual": x,
+            "scale": self.config.multipliers.residual,
+            "out": x,
+        }
         if w1.packed and w2.packed:
             (w1_bias, w2_bias), swiglu = self.biases, self.moe.swiglu
-            operands = x, *w1.packed, *w2.packed, weights, ids, w1_bias, w2_bias, *swiglu
-            return ops.fused_moe_4bit(*operands)
-        return ops.fused_moe(
-            *(x, w1.values, w2.values, weights, ids),
-            w1_scale=w1.scales,
-            w2_scale=w2.scales,
-            fp8_inputs=w1.quantises_inputs,
-        )
+            operands = normed, *w1.packed, *w2.packed, weights, ids, w1_bias, w2_bias, *swiglu
+            ops.fused_moe_4bit(*operands, **adding)
+        else:
+            ops.fused_moe(
+                *(normed, w1.values, w2.values, weights, ids),
+                w1_scale=w1.scales,
+                w2_scale=w2.scales,
+                fp8_inputs=w1.quantises_inputs,
+                **adding,
+            )
 
     def _scores(self, x: Tensor) -> Tensor:
         # In fp32: in 16 bits, close scores tie or swap, and the token gets another expert.
@@ -178,9 +180,8 @@ class PostNormLayer:
         self.mlp = Mlp(config, weights, name, self.before_mlp)
 
     def finish(self, x: Tensor, attended: Tensor) -> None:
-        y = self.after_attention(self.attention.output(attended))
-        ops.gemma_fused_add_rmsnorm(y, x, self.before_mlp.weight, self.before_mlp.eps)
-        x += self.after_mlp(self.mlp.down(self.mlp.gate_up(y)))
+        self.after_attention.add_to(x, self.attention.output(attended))
+        self.after_mlp.add_to(x, self.mlp.down(self.mlp.gate_up(self.before_mlp(x))))
 
 
 class Model:

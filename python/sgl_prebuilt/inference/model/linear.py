@@ -18,6 +18,7 @@ _ACTIVATIONS = {
     "gelu": ops.gelu_and_mul,
     "gelu_tanh": ops.gelu_tanh_and_mul,
 }
+_FUSED_ACTIVATIONS = None, "silu", "gelu_tanh"
 #: Up to so many tokens, a product with so many bytes of weights mostly waits for them.
 _STREAMING_TOKENS, _STREAMING_BYTES = 256, 24e6
 
@@ -60,7 +61,7 @@ class Linear:
     @cached_property
     def _most_in_one_pass(self) -> int:
         """`fused_linear` beats a GEMM for as long as it reads the weights once."""
-        suits = self.weight.values.itemsize <= 2 and self.activation in (None, "silu")
+        suits = self.weight.values.itemsize <= 2 and self.activation in _FUSED_ACTIVATIONS
         return tokens_per_pass(self.weight.values) if suits else 0
 
     @cached_property
@@ -76,7 +77,7 @@ class Linear:
 
     def _fuses(self, x: Tensor) -> bool:
         if self.weight.packed:
-            return self.activation in (None, "silu")
+            return self.activation in _FUSED_ACTIVATIONS
         # The tiles take only 16-bit inputs.
         return len(x) <= max(self._most_in_one_pass, self._most_in_tiles if x.itemsize == 2 else 0)
 
@@ -90,6 +91,7 @@ class Linear:
             out=out,
             weight_scale=self.weight.scales,
             fp8_inputs=self.weight.quantises_inputs,
+            gelu=self.activation == "gelu_tanh",
         )
 
     def _project(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -123,6 +125,7 @@ class Linear:
             *(gated, residual, scale),
             constant_weight=True,
             out=out,
+            gelu=self.activation == "gelu_tanh",
         )
 
     @cached_property

@@ -35,6 +35,7 @@ class NewToken(NamedTuple):
     query_gains: Layout | None = None
     key_gains: Layout | None = None
     eps: float = 0.0
+    gain_offset: float = 0.0
 
 
 class _Shares(NamedTuple):
@@ -83,7 +84,7 @@ def plan_rows_alone(
     if 0 in out.shape:
         return ()
     (rows, heads, head_dim), cache = out.shape, sequences.cache
-    angles, query_gains, key_gains, eps = token or NewToken()
+    angles, query_gains, key_gains, eps, gain_offset = token or NewToken()
     kernel = _choose_kernel(planner, query, sequences, heads, token is not None, starts is not None)
     head_tiles = _head_tiles(heads, sequences, kernel.constants["kHeadsPerBlock"])
     shares = _share(planner, kernel, rows, head_tiles, sequences.most_seen, token is not None)
@@ -120,6 +121,7 @@ def plan_rows_alone(
         takes_qkv=token is not None,
         streams_cache=starts is None and rows * sequences.most_seen * token_bytes > _KEPT_BYTES,
         eps=eps,
+        gain_offset=gain_offset,
         scale=log2_scale(scale, head_dim) * cache.key_scale,
         **cache.scale_arguments(),
     )

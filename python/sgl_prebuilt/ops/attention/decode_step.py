@@ -36,6 +36,7 @@ def rope_and_attend(
     sinks: Tensor | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    norm_offset: float = 0.0,
 ) -> None:
     """`rope_and_store_kv` for each sequence's last token, then `paged_decode_attention`.
 
@@ -45,6 +46,7 @@ def rope_and_attend(
     _rope_and_attend(
         *(qkv, cos_sin_cache, key_cache, value_cache, page_table, seq_lens),
         *(q_norm_weight, k_norm_weight, eps, scale, out, window, sinks, k_scale, v_scale),
+        norm_offset,
     )
 
 
@@ -64,6 +66,7 @@ class _Call(NamedTuple):
     sinks: Operand | None
     k_scale: float
     v_scale: float
+    norm_offset: float
 
 
 def _check(call: _Call) -> None:
@@ -75,7 +78,7 @@ def _check(call: _Call) -> None:
 
 
 def _plan(planner: Planner, call: _Call) -> Plan:
-    token = NewToken(call.cos_sin, call.query_gains, call.key_gains, call.eps)
+    token = NewToken(call.cos_sin, call.query_gains, call.key_gains, call.eps, call.norm_offset)
     return plan_rows_alone(
         planner, call.qkv, sequences_of(call), call.scale, call.sinks, call.out, token=token
     )
@@ -88,7 +91,8 @@ def _reference(call: _Call) -> None:
     last_slots = positions.new_tensor([int(own[-1]) if len(own) else -1 for own in slots])
     given = qkv, positions, call.cos_sin, call.key_cache, call.value_cache, last_slots
     scales: dict[str, Any] = {"k_scale": call.k_scale, "v_scale": call.v_scale}
-    rope_and_store_kv(*given, call.query_gains, call.key_gains, call.eps, **scales)
+    norms = call.query_gains, call.key_gains, call.eps
+    rope_and_store_kv(*given, *norms, norm_offset=call.norm_offset, **scales)
     paged = call.key_cache, call.value_cache, call.page_table, call.seq_lens
     paged_decode_attention(
         qkv[:, : out.shape[1]],

@@ -33,15 +33,17 @@ def rope_and_store_kv(
     *,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    norm_offset: float = 0.0,
 ) -> None:
     """An optional `rmsnorm` of each query and key head, NeoX `rotary_embedding`, then `store_kv`.
 
     `qkv` is `[tokens, heads + 2 * kv_heads, head_dim]`, and its queries and keys change in place.
-    `cos_sin_cache` is fp32, and covers the whole head.
+    `cos_sin_cache` is fp32, and covers the whole head. `norm_offset` is added to the norms' weights
+    in fp32, and is 1 for Gemma.
     """
     _rope_and_store_kv(
         *(qkv, positions, cos_sin_cache, key_cache, value_cache, slots),
-        *(q_norm_weight, k_norm_weight, eps, k_scale, v_scale),
+        *(q_norm_weight, k_norm_weight, eps, k_scale, v_scale, norm_offset),
     )
 
 
@@ -57,6 +59,7 @@ class _Call(NamedTuple):
     eps: float
     k_scale: float
     v_scale: float
+    norm_offset: float
 
 
 def _check(call: _Call) -> None:
@@ -109,6 +112,7 @@ def _plan(planner: Planner, call: _Call) -> Plan:
             kv_heads=cache.kv_heads,
             head_dim=head_dim,
             eps=call.eps,
+            gain_offset=call.norm_offset,
             **cache.scale_arguments(),
         ),
     )
@@ -119,7 +123,9 @@ def _reference(call: _Call) -> None:
     kv_heads = cache.kv_heads
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     for heads, gains in ((q, call.query_gains), (k, call.key_gains)):
-        exact = heads.float() if gains is None else normalise(heads.float(), gains, 0.0, call.eps)
+        exact = heads.float()
+        if gains is not None:
+            exact = normalise(exact, gains, call.norm_offset, call.eps)
         rotary_reference(call.positions, exact, None, qkv.shape[2], call.cos_sin, True)
         heads.copy_(exact)
     cache.store(k, v, call.slots)

@@ -15,6 +15,10 @@ BLOCK_COLUMNS, WORD_COLUMNS = 128, 32
 _MAX_SIZE = 2**20  # the kernels divide by the group size in 32 bits
 _MXFP4_GROUP = 32
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+#: For each of the four nibbles of 16 bits, where the kernels read its sign and its lowest bit.
+_MXFP4_BITS = (15, 6), (12, 3), (14, 0), (13, 9)
+#: The kernels multiply a scale in bf16 by this.
+_MXFP4_LIFT = 2.0**100
 
 
 class PackedWeight(NamedTuple):
@@ -33,8 +37,9 @@ class PackedWeight(NamedTuple):
     is_mxfp4: bool
 
     def dequantise(self) -> Tensor:
-        """`[..., rows, width]`, rounded to the scales' type just as the kernels round it."""
-        nibbles = torch.stack([self.values & 15, self.values >> 4], -1).flatten(-2)
+        """`[..., rows, width]`, rounded to the scales' type."""
+        values = _as_nibbles(self.values) if self.is_mxfp4 else self.values
+        nibbles = torch.stack([values & 15, values >> 4], -1).flatten(-2)
         blocks = nibbles.unflatten(-1, (-1, 4, 4, 2, 4))  # lane, word, half, pair
         codes = blocks.movedim((-3, -1, -4, -2), (-4, -3, -2, -1)).flatten(-5)[..., : self.width]
 
@@ -91,12 +96,11 @@ def pack_mxfp4(blocks: Tensor, exponents: Tensor, dtype: torch.dtype) -> PackedW
         raise ValueError(f"blocks must have shape {wanted}, got {list(blocks.shape)}")
     # From its bits, since torch would compile a kernel for exp2. The least one is subnormal.
     scales = (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32).to(dtype)
-    if not (scales * _E2M1[-1]).isfinite().all():
+    if not (scales * (_MXFP4_LIFT if dtype is torch.bfloat16 else _E2M1[-1])).isfinite().all():
         raise ValueError(f"exponents of up to {int(exponents.max())} are too large for {dtype}")
     codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-3)
-    return PackedWeight(
-        _packed(codes), scales.mT.contiguous(), None, codes.shape[-1], _MXFP4_GROUP, True
-    )
+    values = _as_mxfp4(_packed(codes))
+    return PackedWeight(values, scales.mT.contiguous(), None, codes.shape[-1], _MXFP4_GROUP, True)
 
 
 def _packed(codes: Tensor) -> Tensor:
@@ -104,6 +108,22 @@ def _packed(codes: Tensor) -> Tensor:
     blocks = padded.unflatten(-1, (-1, 4, 4, 4, 2))  # word, pair, lane, half
     nibbles: Tensor = blocks.movedim((-2, -4, -1, -3), (-4, -3, -2, -1)).flatten(-5)
     return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
+def _as_mxfp4(nibbles: Tensor) -> Tensor:
+    halves = nibbles.view(torch.int16)
+    moved = torch.zeros_like(halves)
+    for pair, (sign, lowest) in enumerate(_MXFP4_BITS):
+        moved |= (halves >> 4 * pair + 3 & 1) << sign | (halves >> 4 * pair & 7) << lowest
+    return moved.view(torch.uint8)
+
+
+def _as_nibbles(mxfp4: Tensor) -> Tensor:
+    halves = mxfp4.view(torch.int16)
+    moved = torch.zeros_like(halves)
+    for pair, (sign, lowest) in enumerate(_MXFP4_BITS):
+        moved |= ((halves >> sign & 1) << 3 | halves >> lowest & 7) << 4 * pair
+    return moved.view(torch.uint8)
 
 
 def _check_integers(name: str, values: Tensor, most: int) -> None:

@@ -19,6 +19,8 @@ class DenseProduct(NamedTuple):
     gains: Layout | None = None
     eps: float = 0.0
     gated: bool = False
+    #: Whether the gate is GELU's form with tanh, instead of SiLU.
+    gelu: bool = False
     residual: Layout | None = None
     scale: float = 1.0
     constant_weight: bool = False
@@ -41,6 +43,7 @@ class DenseProduct(NamedTuple):
             "input_stride": self.input.strides[0],
             "width": self.input.shape[1],
             "gated": self.gated,
+            "gelu": self.gelu,
             "constant_weight": self.constant_weight,
             "eps": self.eps,
             **self.weight_scales.launch_arguments("weight"),

@@ -66,6 +66,7 @@ def plan_hopper_gemm(planner: Planner, product: DenseProduct) -> Plan:
             out=tensor_map(product.out, box, swizzle=2 * box[1]),
             residual=tensor_map(product.residual or product.out, box, swizzle=2 * box[1]),
             has_residual=product.residual is not None,
+            gelu=product.gelu,
             bias=product.bias,
             scale=product.scale,
             constant_weight=product.constant_weight,

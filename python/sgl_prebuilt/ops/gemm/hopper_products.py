@@ -28,5 +28,6 @@ def with_separate_norm(planner: Planner, product: DenseProduct) -> tuple[Plan, D
     if not product.gains:
         return (), product
     normed = planner.scratch(product.input.dtype, *product.input.shape)
-    norm = plan_norm("plain", 0.0, planner, product.input, product.gains, product.eps, normed, None)
+    operands = product.input, product.gains, product.eps, normed
+    norm = plan_norm("plain", 0.0, planner, *operands, None, starts_next=product.constant_weight)
     return norm, product._replace(input=normed, gains=None)

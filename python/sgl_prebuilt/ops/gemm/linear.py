@@ -39,12 +39,15 @@ def fused_linear(
     *,
     weight_scale: Tensor | None = None,
     fp8_inputs: bool = False,
+    gelu: bool = False,
 ) -> Tensor:
     """`residual + scale * silu_and_mul(rmsnorm(input) @ weight.T + bias)`, each part optional.
 
     `out` may be `residual`, but not `input`. Hopper has kernels for any number of tokens. Other
     GPUs read the weights once for every 8 tokens. `constant_weight` promises that no kernel still
     in the stream writes `weight` or `weight_scale`, so they can be read while those kernels run.
+
+    With `gelu`, a `gated` product uses `gelu_tanh_and_mul` instead.
 
     An FP8 `weight` needs `weight_scale`: one scale, one for each row, or one for each 128 x 128
     block. `fp8_inputs` lets it round an input of over 8 tokens to FP8 too, where that is faster.
@@ -64,7 +67,7 @@ def fused_linear(
         out = empty_beside(input, shape)
     _fused_linear(
         *(input, weight, bias, norm_weight, eps, gated, residual, scale, constant_weight),
-        *(out, weight_scale, fp8_inputs),
+        *(out, weight_scale, fp8_inputs, gelu),
     )
     return out
 
@@ -95,6 +98,7 @@ class _Call(NamedTuple):
     out: Operand
     weight_scale: Operand | None
     fp8_inputs: bool
+    gelu: bool
 
 
 def _check(call: _Call) -> None:
@@ -106,10 +110,12 @@ def _check(call: _Call) -> None:
             f"weight must have from 1 to {_MAX_SIZE} columns and at most that many rows, "
             f"got {[rows, width]}"
         )
-    check_rows(rows, outputs, call.gated)
+    check_gate(rows, outputs, call.gated, call.gelu)
 
 
-def check_rows(rows: int, outputs: int, gated: bool) -> None:
+def check_gate(rows: int, outputs: int, gated: bool, gelu: bool) -> None:
+    if gelu and not gated:
+        raise ValueError("gelu chooses the activation of a gate, so it needs gated=True")
     if rows != outputs * (2 if gated else 1):
         each = "a gate and an up row" if gated else "a row"
         raise ValueError(
@@ -126,6 +132,7 @@ def _plan(planner: Planner, call: _Call) -> Plan:
         gains=call.gains,
         eps=call.eps,
         gated=call.gated,
+        gelu=call.gelu,
         residual=call.residual,
         scale=call.scale,
         constant_weight=call.constant_weight,
@@ -173,7 +180,7 @@ def _reference(call: _Call) -> None:
     y = functional.linear(x, weight, None if call.bias is None else call.bias.float())
     if call.gated:
         gate, up = y.tensor_split(2, dim=1)
-        y = functional.silu(gate) * up
+        y = (functional.gelu(gate, approximate="tanh") if call.gelu else functional.silu(gate)) * up
     y *= call.scale
     call.out.copy_(y if call.residual is None else call.residual.float() + y)
 

@@ -8,7 +8,7 @@ from sgl_prebuilt.ops.common.fp8_scales import Scales
 from sgl_prebuilt.ops.common.packed_weights import PackedWeight, check_packed, packed_specs
 from sgl_prebuilt.ops.common.rows import empty_beside, has_rows
 from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
-from sgl_prebuilt.ops.gemm.linear import check_rows, fused_linear
+from sgl_prebuilt.ops.gemm.linear import check_gate, fused_linear
 from sgl_prebuilt.ops.gemm.packed_products import plan_packed
 from sgl_prebuilt.runtime.contract import FLOATS, Spec
 from sgl_prebuilt.runtime.op import Operand, declare
@@ -31,10 +31,12 @@ def fused_linear_4bit(
     scale: float = 1.0,
     constant_weight: bool = False,
     out: Tensor | None = None,
+    *,
+    gelu: bool = False,
 ) -> Tensor:
     """`fused_linear` with a PackedWeight, as in `fused_linear_4bit(x, *weight, gated=True)`.
 
-    Each weight is rounded to the input's type, and the products are added in fp32.
+    The products are added in fp32. A weight may first be rounded to the input's type.
 
     On Hopper, a call with over 1,024 tokens first unpacks the weights into scratch memory, and then
     runs `fused_linear`'s kernel. So does any call in fp32, or whose input's rows are not aligned to
@@ -46,7 +48,7 @@ def fused_linear_4bit(
         out = empty_beside(input, shape)
     _fused_linear_4bit(
         *(input, weight, weight_scales, weight_zeros, width, group_size, is_mxfp4),
-        *(bias, norm_weight, eps, gated, residual, scale, constant_weight, out),
+        *(bias, norm_weight, eps, gated, residual, scale, constant_weight, out, gelu),
     )
     return out
 
@@ -67,6 +69,7 @@ class _Call(NamedTuple):
     scale: float
     constant_weight: bool
     out: Operand
+    gelu: bool
 
     @property
     def weight(self) -> PackedWeight:
@@ -75,7 +78,7 @@ class _Call(NamedTuple):
 
 def _check(call: _Call) -> None:
     check_packed("weight", call.weight, call.input.shape[1])
-    check_rows(call.values.shape[0], call.out.shape[1], call.gated)
+    check_gate(call.values.shape[0], call.out.shape[1], call.gated, call.gelu)
 
 
 def _plan(planner: Planner, call: _Call) -> Plan:
@@ -86,6 +89,7 @@ def _plan(planner: Planner, call: _Call) -> Plan:
         gains=call.gains,
         eps=call.eps,
         gated=call.gated,
+        gelu=call.gelu,
         residual=call.residual,
         scale=call.scale,
         constant_weight=call.constant_weight,
@@ -97,7 +101,7 @@ def _plan(planner: Planner, call: _Call) -> Plan:
 def _reference(call: _Call) -> None:
     weight = call.weight.dequantise()
     fused = call.bias, call.gains, call.eps, call.gated, call.residual, call.scale
-    fused_linear(call.input, weight, *fused, out=call.out)
+    fused_linear(call.input, weight, *fused, out=call.out, gelu=call.gelu)
 
 
 _fused_linear_4bit = declare(

@@ -20,6 +20,7 @@ class PackedJob(NamedTuple):
     gated: bool = False
     residual: Layout | None = None
     scale: float = 1.0
+    gelu: bool = False
     # The others are for experts.
     pair_weights: Layout | None = None
     pairs_per_row: int = 1

@@ -46,7 +46,7 @@ def plan_packed(planner: Planner, product: DenseProduct, weight: PackedWeight) -
         before, product = with_separate_norm(planner, product)
     if in_one_pass:
         return (*before, *plan_hopper_linear(planner, product))
-    fused = product.bias, product.gated, product.residual, product.scale
+    fused = product.bias, product.gated, product.residual, product.scale, product.gelu
     return (*before, *_plan_job(planner, PackedJob(product.input, weight, product.out, *fused)))
 
 

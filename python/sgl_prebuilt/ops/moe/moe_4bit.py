@@ -18,7 +18,7 @@ from sgl_prebuilt.ops.gemm.packed_job import (
     tiled_tokens,
 )
 from sgl_prebuilt.ops.moe.moe_alignment import MAX_EXPERTS, Alignment, slots_needed
-from sgl_prebuilt.ops.moe.moe_reduce import plan_sum
+from sgl_prebuilt.ops.moe.moe_reduce import plan_sum, sum_reference
 from sgl_prebuilt.runtime.contract import FLOAT32, FLOATS, INT32, Spec
 from sgl_prebuilt.runtime.op import Operand, declare
 from sgl_prebuilt.runtime.planner import Plan, Planner
@@ -46,6 +46,9 @@ def fused_moe_4bit(
     limit: float | None = None,
     up_offset: float = 0.0,
     out: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
     """`fused_moe` with two PackedWeights, as in `fused_moe_4bit(x, *w1, *w2, weights, ids)`.
 
@@ -63,7 +66,7 @@ def fused_moe_4bit(
     _fused_moe_4bit(
         *(hidden_states, w1, w1_scales, w1_zeros, w1_width, w1_group_size, w1_is_mxfp4),
         *(w2, w2_scales, w2_zeros, w2_width, w2_group_size, w2_is_mxfp4, topk_weights, topk_ids),
-        *(w1_bias, w2_bias, gate_alpha, limit, up_offset, out),
+        *(w1_bias, w2_bias, gate_alpha, limit, up_offset, out, residual, scale),
     )
     return out
 
@@ -80,6 +83,8 @@ class _Call(NamedTuple):
     limit: float | None
     up_offset: float
     out: Operand
+    residual: Operand | None
+    scale: float
 
     @property
     def intermediate(self) -> int:
@@ -135,7 +140,7 @@ def _plan(planner: Planner, call: _Call) -> Plan:
     plan = plan_tiled if tiled else plan_portable
     by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
     products = *plan(planner, first, blocks), *plan(planner, second, blocks)
-    return (*sorting, *products, *plan_sum(planner, by_token, call.out))
+    return (*sorting, *products, *plan_sum(planner, by_token, call.out, call.residual, call.scale))
 
 
 def _group_pairs(planner: Planner, call: _Call, sizes: list[int]) -> tuple[Plan, TokenBlocks]:
@@ -177,7 +182,7 @@ def _reference(call: _Call) -> None:
             activated = (gate * (call.gate_alpha * gate).sigmoid() * up).to(dtype)
             own = product(activated, call.w2, call.w2_bias, expert)
             down[pairs] = (own * call.weights[pairs][:, None]).to(dtype)
-    call.out.copy_(down.float().sum(1))
+    sum_reference(down, call.out, call.residual, call.scale)
 
 
 _fused_moe_4bit = declare(
@@ -191,6 +196,7 @@ _fused_moe_4bit = declare(
         "w1_bias": Spec("hidden_states", "experts gate_up"),
         "w2_bias": Spec("hidden_states", "experts hidden"),
         "out": Spec("hidden_states", "tokens hidden", written=True),
+        "residual": Spec("hidden_states", "tokens hidden"),
     },
     arguments=_bundle,
     check=_check,

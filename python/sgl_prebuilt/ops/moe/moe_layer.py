@@ -13,7 +13,7 @@ from sgl_prebuilt.ops.moe.hopper_experts import Way, choose_way, plan_hopper_exp
 from sgl_prebuilt.ops.moe.hopper_moe_gemm import MOST_ELEMENTS, suits_hopper
 from sgl_prebuilt.ops.moe.moe_alignment import MAX_EXPERTS, Alignment, moe_align, slots_needed
 from sgl_prebuilt.ops.moe.moe_gemm import moe_grouped_gemm, plan_gemm
-from sgl_prebuilt.ops.moe.moe_reduce import moe_sum, plan_sum
+from sgl_prebuilt.ops.moe.moe_reduce import plan_sum, sum_reference
 from sgl_prebuilt.ops.norm.activation import moe_silu_and_mul, plan_activation
 from sgl_prebuilt.runtime.contract import FLOATS, INDICES, Spec
 from sgl_prebuilt.runtime.op import Operand, declare
@@ -34,6 +34,8 @@ def fused_moe(
     w1_scale: Tensor | None = None,
     w2_scale: Tensor | None = None,
     fp8_inputs: bool = False,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
     """For each token, the weighted sum over its experts of `w2 @ (silu(gate) * up)`.
 
@@ -42,6 +44,8 @@ def fused_moe(
     need their scales, which have for each expert what `fused_linear` takes. `fp8_inputs` lets it
     round the products' inputs to FP8 too, where that is faster.
 
+    The result is `residual + scale * that sum`, and `out` may be `residual`.
+
     Intermediate results are rounded to the input's type, and take up to about `tokens * top_k * (3
     * intermediate + hidden)` elements of scratch memory. `fp8_inputs` adds FP8 copies of the
     products' inputs. Hopper's kernel is used for 16-bit weights, and with `fp8_inputs` above 12
@@ -49,7 +53,10 @@ def fused_moe(
     """
     if out is None:
         out = empty_like(hidden_states)
-    _fused_moe(hidden_states, w1, w2, topk_weights, topk_ids, out, w1_scale, w2_scale, fp8_inputs)
+    _fused_moe(
+        *(hidden_states, w1, w2, topk_weights, topk_ids, out),
+        *(w1_scale, w2_scale, fp8_inputs, residual, scale),
+    )
     return out
 
 
@@ -68,6 +75,8 @@ class _Call(NamedTuple):
     w1_scale: Operand | None
     w2_scale: Operand | None
     fp8_inputs: bool
+    residual: Operand | None
+    scale: float
 
 
 def _check(call: _Call) -> None:
@@ -109,7 +118,8 @@ def _plan(planner: Planner, call: _Call) -> Plan:
     alignment.check()
     rows = slots if way is Way.SORTED else pairs
     activated = planner.scratch(dtype, rows, intermediate)
-    is_direct = top_k == 1 and way in (Way.GATHERED, Way.WIDE) and fits_panels(call.out)
+    has_sum = top_k > 1 or call.residual or call.scale != 1
+    is_direct = not has_sum and way in (Way.GATHERED, Way.WIDE) and fits_panels(call.out)
     down = call.out if is_direct else planner.scratch(dtype, rows, width)
     blocks = sorted_ids, expert_ids, total, block_size
     first = GroupedProduct(call.hidden, call.w1, *blocks, top_k, activated, call.w1_scale)
@@ -124,7 +134,7 @@ def _plan(planner: Planner, call: _Call) -> Plan:
             *plan_gemm(planner, second, rounds),
         )
     by_token = down._replace(shape=(tokens, top_k, width), strides=(top_k * width, width, 1))
-    adding = () if is_direct else plan_sum(planner, by_token, call.out)
+    adding = () if is_direct else plan_sum(planner, by_token, call.out, call.residual, call.scale)
     return (*alignment.plan(planner), *products, *adding)
 
 
@@ -139,7 +149,7 @@ def _reference(call: _Call) -> None:
         gate_up, call.weights.flatten().contiguous(), use_interleaved=False
     )
     down = moe_grouped_gemm(activated, call.w2, *blocks, weight_scale=call.w2_scale)
-    moe_sum(down.view(*ids.shape, call.w2.shape[1]), call.out)
+    sum_reference(down.view(*ids.shape, call.w2.shape[1]), call.out, call.residual, call.scale)
 
 
 _fused_moe = declare(
@@ -153,6 +163,7 @@ _fused_moe = declare(
         "topk_weights": Spec(FLOATS, "tokens top_k"),
         "topk_ids": Spec(INDICES, "tokens top_k"),
         "out": Spec("hidden_states", "tokens hidden", written=True),
+        "residual": Spec("hidden_states", "tokens hidden"),
     },
     arguments=_Call,
     check=_check,

@@ -14,11 +14,13 @@ def moe_sum(input_tensor: Tensor, output_tensor: Tensor) -> None:
     _moe_sum(input_tensor, output_tensor)
 
 
-def plan_sum(planner: Planner, input: Layout, out: Layout) -> Plan:
+def plan_sum(
+    planner: Planner, input: Layout, out: Layout, residual: Layout | None = None, scale: float = 1.0
+) -> Plan:
     if 0 in out.shape:
         return ()
     tokens, top_k, width = input.shape
-    aligned = fits_vectors(width, out, input)
+    aligned = fits_vectors(width, out, input, residual or out)
     kernel = planner.variant(
         "moe_sum", f"{TYPE_NAMES[out.dtype]}_{'vector' if aligned else 'general'}"
     )
@@ -28,17 +30,23 @@ def plan_sum(planner: Planner, input: Layout, out: Layout) -> Plan:
             grid,
             out=out,
             input=input,
+            residual=residual,
             out_stride=out.strides[0],
+            residual_stride=(residual or out).strides[0],
             token_stride=input.strides[0],
             slot_stride=input.strides[1],
             top_k=top_k,
             width=width,
+            scale=scale,
         ),
     )
 
 
-def _reference(input: Tensor, out: Tensor) -> None:
-    out.copy_(input.float().sum(1))
+def sum_reference(
+    input: Tensor, out: Tensor, residual: Tensor | None = None, scale: float = 1.0
+) -> None:
+    sums = scale * input.float().sum(1)
+    out.copy_(sums if residual is None else residual + sums)
 
 
 _moe_sum = declare(
@@ -48,5 +56,5 @@ _moe_sum = declare(
         "output_tensor": Spec("input_tensor", "tokens hidden", written=True),
     },
     plan=plan_sum,
-    reference=_reference,
+    reference=sum_reference,
 )

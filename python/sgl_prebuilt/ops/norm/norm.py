@@ -72,7 +72,10 @@ def plan_norm(
     eps: float,
     other: Layout,
     enable_pdl: bool | None,
+    adds: bool = False,
+    starts_next: bool = False,
 ) -> Plan:
+    """With `starts_next`, the next kernel may start while those before this one still run."""
     if 0 in input.shape:
         return ()
     width = input.shape[-1]
@@ -101,6 +104,8 @@ def plan_norm(
             width=width,
             eps=eps,
             weight_offset=weight_offset,
+            adds=adds,
+            starts_next=starts_next,
             pdl=enable_pdl,
         ),
     )
