@@ -8,6 +8,7 @@ from sgl_prebuilt.build import CudaKernel, Excluded, Target, Variant
 MAX_SHARED = 113 * 1024
 #: By the kind of kernel, which names the bits of its weights and of its inputs.
 WEIGHT_TYPES = {"_w8a8": "fp8e4nv", "_w8a16": "fp8e4nv", "_w4a16": "u8"}
+PACKED_SHAPES = {16: [(8, 4, 3), (8, 6, 2), (16, 3, 3), (16, 4, 2)], 32: [(24, 4, 2), (32, 3, 2)]}
 
 
 def shared_bytes(kind: str, tokens: int, split: int, stages: int) -> int:
@@ -28,14 +29,20 @@ def shapes(dtype: str, kind: str, most: int) -> Iterator[tuple[int, int, int]]:
             yield tokens, stages, {48: 3, 64: 2}.get(tokens, 4)
         elif kind == "_w8a16" and tokens != 24:
             yield tokens, stages, {8: 4 if dtype == "bf16" else 3, 16: 3}.get(tokens, 2)
-        elif kind == "_w4a16" and tokens != 24 and stages < 8:
-            yield tokens, stages, 3 if tokens == 8 and stages == 4 else 2
     if kind == "_w4a16":
-        yield most, 3, 3 if most == 16 else 2
+        yield from PACKED_SHAPES[most]
+
+
+def splits(kind: str, resident: int) -> tuple[int, ...]:
+    if kind != "_w4a16":
+        return 1, 2, 4, 8
+    return (1, 2, 4) if resident == 3 else (1, 2, 3, 4, 8)
 
 
 def variants(dtype: str, kind: str, most: int, target: Target) -> Iterator[Variant | Excluded]:
-    for (tokens, stages, resident), split in product(shapes(dtype, kind, most), (1, 2, 4, 8)):
+    for (tokens, stages, resident), split in product(shapes(dtype, kind, most), (1, 2, 3, 4, 8)):
+        if split not in splits(kind, resident):
+            continue
         name = f"tokens{tokens}_split{split}_stages{stages}"
         input = "fp8e4nv" if kind == "_w8a8" else dtype
         if (shared := shared_bytes(kind, tokens, split, stages)) > MAX_SHARED:

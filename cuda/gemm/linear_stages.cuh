@@ -191,8 +191,8 @@ struct LinearLoader {
   // Up to a few steps past the ring go to the L2 cache. That is coherent, so this is safe even
   // while another kernel writes the weights.
   __device__ __forceinline__ void prefetch_weights(int first) const {
-    constexpr int kAhead = 4;
-    if (loader == -4 && elect_one_lane()) {  // the first warp
+    constexpr int kAhead = Stages::kIsPacked ? 0 : 4;  // packed weights were slower with any
+    if (loader == -4 && elect_one_lane()) {            // the first warp
 #pragma unroll 1
       for (int step = first; step < min(kStages + kAhead, steps); ++step) {
         prefetch_box(weight, element_of(step), first_rows[0]);

@@ -42,7 +42,10 @@ def test_hopper_reads_packed_weights_for_few_tokens_and_unpacks_them_for_many(dr
     for _ in range(100):
         tokens = int(1024 ** draw.random())
         linear(tokens, 8 * int(4000 ** draw.random()), 32 * int(500 ** draw.random()))
-        assert kernels(driver) == ["hopper_linear" if tokens <= 32 else "hopper_packed_gemm"]
+        (kernel,) = kernels(driver)
+        assert kernel == "hopper_packed_gemm" or (kernel == "hopper_linear" and tokens <= 64)
+    linear(1, 4096, 4096), linear(64, 28_672, 4096)
+    assert kernels(driver) == ["hopper_linear", "hopper_packed_gemm"]
     linear(1, rows=250), linear(2000), linear(1, dtype=torch.float32)
     unpacking = ["unpack_weights", "hopper_gemm", "unpack_weights", "linear"]
     assert kernels(driver) == ["packed_linear", *unpacking]

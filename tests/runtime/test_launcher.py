@@ -54,6 +54,7 @@ def test_what_reaches_the_driver(driver, use_table):
         4096,
         float_bits(0.25),
         float_bits(1),
+        0,
     ]
 
 
@@ -68,7 +69,7 @@ def test_a_cached_plan_takes_new_addresses_streams_and_scalars(driver, use_table
     sp.rmsnorm(other, weight, 1, other, enable_pdl=False)
     _, second, third = driver.launches
     assert (second.params[0], second.stream) == (other.data_ptr(), 7)
-    assert (third.params[-2], third.pdl) == (float_bits(1), False)
+    assert (third.params[-3], third.pdl) == (float_bits(1), False)
     assert "cuLibraryLoadData" not in driver.calls and "cuKernelGetFunction" not in driver.calls
 
 

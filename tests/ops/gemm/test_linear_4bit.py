@@ -5,7 +5,6 @@ import torch
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.ops.gemm import packed_job
-from sgl_prebuilt.ops.gemm.packed_tiling import PackedSizes, tiles
 from support.numerics import Framed, assert_rounded, gated_halves, poison
 from support.packed import FORMS, random_packed
 
@@ -51,13 +50,23 @@ def test_drawn_shapes_with_any_parts_fused(form, dtype, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [16, 32, 64, 128])
+@pytest.mark.parametrize("tokens", [8, 16, 24, 32, 64, 128])
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_each_of_hoppers_tiles(tokens, half, monkeypatch):
-    draw = random.Random(f"{tokens} {half}")
-    for tile in tiles(PackedSizes(rows=1, steps=8), tokens):
-        monkeypatch.setattr(packed_job, "choose_tile", lambda *_, tile=tile: tile)
-        shape = draw.randint(33, 300), 16 * draw.randint(1, 40), 32 * draw.randint(29, 100)
+    draw, tried = random.Random(f"{tokens} {half}"), set()
+
+    def untried(_, choices, __):
+        own = [tile for tile, _ in choices if tile.tokens == tokens]
+        left[:] = sorted(set(own) - tried)
+        tried.update(left[:1])
+        return (left or [choices[0][0]])[0]
+
+    monkeypatch.setattr(packed_job, "choose_tile", untried)
+    left = [None]
+    while left:
+        left.clear()  # without Hopper's kernels, nothing is chosen
+        count = draw.randint(tokens - 7, tokens) + (tokens > 32) * draw.randint(0, 2) * tokens
+        shape = count, 16 * draw.randint(1, 40), 32 * draw.randint(29, 100)
         check(*shape, draw.choice(FORMS), half, "cuda", draw)
 
 

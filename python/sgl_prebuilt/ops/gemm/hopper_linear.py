@@ -14,7 +14,7 @@ from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 
 MOST_TOKENS = 64
 #: For FP8 or packed weights that are widened to the input's type.
-MOST_WIDENED_TOKENS = 32
+_MOST_WIDENED_TOKENS = 32
 _TILE_ROWS = 64
 #: Bytes of shared memory that the hardware reserves for a block.
 _RESERVED = 1024
@@ -22,8 +22,9 @@ _RESERVED = 1024
 _USABLE_BY_CLUSTERS = 0.8
 
 
-class _Variant(NamedTuple):
+class LinearVariant(NamedTuple):
     name: str
+    tokens: int
     split: int
     stages: int
     #: Its blocks that an SM holds at once.
@@ -46,20 +47,32 @@ def suits_hopper_linear(planner: Planner, product: DenseProduct) -> bool:
 
 
 def plan_hopper_linear(planner: Planner, product: DenseProduct) -> Plan:
-    tokens, weight, (name, wanted) = product.out.shape[0], product.weight, _kernel(product)
-    block_tokens = planner.smallest(name, "kTokens", wanted)
-    tiles = ceil_div(weight.shape[0], _TILE_ROWS)
+    """The weights are not packed."""
+    tokens, weight, variants = product.out.shape[0], product.weight, variants_for(planner, product)
+    block_tokens = variants[0].tokens
+    tiles = ceil_div(weight.shape[0], _TILE_ROWS) * ceil_div(tokens, block_tokens)
     panels = ceil_div(weight.shape[1], panel_columns(weight))
-    variants = _variants(planner.device, name, block_tokens)
-    sizes = tiles * ceil_div(tokens, block_tokens), panels, planner.device.gpu.multiprocessors
+    sizes = tiles, panels, planner.device.gpu.multiprocessors
     variant = (
         _for_constant_weights(variants, block_tokens, *sizes)
         if product.constant_weight
         else _for_other_weights(variants, *sizes)
     )
+    return plan_variant(planner, product, variant.name)
+
+
+def variants_for(planner: Planner, product: DenseProduct) -> tuple[LinearVariant, ...]:
+    name, wanted = _kernel(product)
+    return _variants(planner.device, name, planner.smallest(name, "kTokens", wanted))
+
+
+def plan_variant(planner: Planner, product: DenseProduct, name: str) -> Plan:
+    kernel, weight = planner.variant(_kernel(product)[0], name), product.weight
+    across = ceil_div(weight.shape[0], _TILE_ROWS) * kernel.constants["kSplit"]
+    down = blocks_in_y_and_z(product.out.shape[0], kernel.constants["kTokens"], "rows of input")
     return (
-        planner.variant(name, variant.name).launch(
-            (tiles * variant.split, *blocks_in_y_and_z(tokens, block_tokens, "rows of input")),
+        kernel.launch(
+            (across, *down),
             weight=in_panels(weight, _TILE_ROWS // 2),
             input_scales=product.input_scales.layout,
             input_scales_stride=product.input_scales.row_stride,
@@ -75,15 +88,15 @@ def _kernel(product: DenseProduct) -> tuple[str, int]:
     if product.input.dtype is FP8:
         types += "_w8a8"
     elif product.weight.dtype is FP8:
-        types, most = f"{types}_w8a16", MOST_WIDENED_TOKENS
+        types, most = f"{types}_w8a16", _MOST_WIDENED_TOKENS
     elif product.packed:
-        types, most = f"{types}_w4a16", MOST_WIDENED_TOKENS
+        types, most = f"{types}_w4a16", _MOST_WIDENED_TOKENS
     wanted = ceil_div(tokens, ceil_div(tokens, most))
     return f"hopper_linear_{types}_{round_up(wanted, 16)}", wanted
 
 
 @functools.lru_cache(256)
-def _variants(device: Device, kernel: str, tokens: int) -> tuple[_Variant, ...]:
+def _variants(device: Device, kernel: str, tokens: int) -> tuple[LinearVariant, ...]:
     variants = []
     for name, entry in device.unit(kernel).variants.items():
         own_tokens, split, stages, by_registers = (
@@ -92,18 +105,20 @@ def _variants(device: Device, kernel: str, tokens: int) -> tuple[_Variant, ...]:
         )
         by_memory = (device.gpu.max_shared + _RESERVED) // (entry.shared + _RESERVED)
         if own_tokens == tokens:
-            variants.append(_Variant(name, split, stages, min(by_memory, by_registers)))
+            variants.append(
+                LinearVariant(name, tokens, split, stages, min(by_memory, by_registers))
+            )
     return tuple(variants)
 
 
 @functools.lru_cache(1024)
 def _for_constant_weights(
-    variants: tuple[_Variant, ...], tokens: int, tiles: int, panels: int, multiprocessors: int
-) -> _Variant:
+    variants: tuple[LinearVariant, ...], tokens: int, tiles: int, panels: int, multiprocessors: int
+) -> LinearVariant:
     """Speed comes from having many weights on their way at once, in a single wave of blocks."""
     wanted, ranks = _split_for_a_short_end(tiles, panels, tokens, multiprocessors), {}
     for variant in variants:
-        _, split, stages, resident = variant
+        _, _, split, stages, resident = variant
         places, blocks = resident * multiprocessors, tiles * split
         fits = split == 1 or (blocks <= _USABLE_BY_CLUSTERS * places and panels >= 3 * split)
         if not (split == wanted if wanted else fits):
@@ -123,8 +138,8 @@ def _split_for_a_short_end(tiles: int, panels: int, tokens: int, multiprocessors
 
 
 def _for_other_weights(
-    variants: tuple[_Variant, ...], tiles: int, panels: int, multiprocessors: int
-) -> _Variant:
+    variants: tuple[LinearVariant, ...], tiles: int, panels: int, multiprocessors: int
+) -> LinearVariant:
     """They cannot be loaded early, so more blocks than about one for each SM only add work."""
     most = max(min(1.25 * multiprocessors / tiles, panels), 1)
     split = max(variant.split for variant in variants if variant.split <= most)

@@ -1,12 +1,13 @@
 """The launch of a product with packed weights, dense or of experts. See packed_job.cuh."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from sgl_prebuilt.ops.common.hopper_panels import fits_panels
 from sgl_prebuilt.ops.common.packed_weights import BLOCK_COLUMNS, PackedWeight, group_arguments
 from sgl_prebuilt.ops.common.rows import blocks_in_y_and_z, ceil_div, fits_vectors
-from sgl_prebuilt.ops.gemm.packed_tiling import PackedSizes, PackedTile, choose_tile
+from sgl_prebuilt.ops.gemm.packed_tiling import PackedSizes, PackedTile, choose_tile, tiles
 from sgl_prebuilt.runtime.device import LoadedVariant
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES, Layout
@@ -61,13 +62,22 @@ def sizes_of(job: PackedJob) -> PackedSizes:
     return PackedSizes(job.weight.values.shape[-2], ceil_div(job.input.shape[1], BLOCK_COLUMNS))
 
 
-def best_tile(planner: Planner, job: PackedJob, *choices: TokenBlocks) -> PackedTile:
-    counts = tuple((blocks.tokens, blocks.busy) for blocks in choices)
-    return choose_tile(sizes_of(job), counts, planner.device.gpu.multiprocessors)
+def best_tile(
+    planner: Planner,
+    job: PackedJob,
+    choices: Iterable[TokenBlocks],
+    others: Iterable[tuple[PackedTile, int]] = (),
+) -> PackedTile:
+    """`others` are further choices for `choose_tile`."""
+    sizes = sizes_of(job)
+    own = ((tile, blocks.busy) for blocks in choices for tile in tiles(sizes, blocks.tokens))
+    return choose_tile(sizes, (*own, *others), planner.device.gpu.multiprocessors)
 
 
-def plan_tiled(planner: Planner, job: PackedJob, blocks: TokenBlocks) -> Plan:
-    tile = best_tile(planner, job, blocks)
+def plan_tiled(
+    planner: Planner, job: PackedJob, blocks: TokenBlocks, tile: PackedTile | None = None
+) -> Plan:
+    tile = tile or best_tile(planner, job, [blocks])
     return _plan(planner.variant(_tiled_kernel(job), tile.name), job, blocks, tile.split)
 
 
@@ -82,10 +92,10 @@ def _tiled_kernel(job: PackedJob) -> str:
 
 def _plan(kernel: LoadedVariant, job: PackedJob, blocks: TokenBlocks, split: int) -> Plan:
     out, values, is_stack = job.out, job.weight.values, blocks.expert_ids is not None
-    tiles = ceil_div(out.shape[1], kernel.constants["kRows"] >> job.gated)
+    across = ceil_div(out.shape[1], kernel.constants["kRows"] >> job.gated)
     return (
         kernel.launch(
-            (tiles * split, *blocks_in_y_and_z(blocks.launched, 1, "rows of input")),
+            (across * split, *blocks_in_y_and_z(blocks.launched, 1, "rows of input")),
             **job._asdict() | {"weight": values},
             sorted_ids=blocks.sorted_ids,
             expert_ids=blocks.expert_ids,

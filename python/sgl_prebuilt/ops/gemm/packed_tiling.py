@@ -1,17 +1,24 @@
-"""Chooses the tile of a product with packed weights on Hopper, by an estimate of its time."""
+"""Chooses the tile of a product with packed weights on Hopper, by an estimate of its time.
+
+The estimate is fitted to the times of every tile at about 200 shapes, on an H100.
+"""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sgl_prebuilt.ops.common.packed_weights import BLOCK_COLUMNS
 from sgl_prebuilt.ops.common.rows import ceil_div
 
-#: By a tile's tokens and rows, how many blocks an SM holds.
+#: The rows of hopper_linear's tiles. The others are hopper_packed_gemm's.
+LINEAR_ROWS = 64
+#: By a tile's tokens and rows, how many of hopper_packed_gemm's blocks an SM holds.
 _RESIDENT = {(16, 128): 2, (32, 128): 2, (64, 128): 2, (64, 256): 1, (128, 128): 1, (128, 256): 1}
 #: By its size, the share of the SMs that clusters can fill, since each lies in one group of SMs.
 _USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.85}
 #: Bytes in a nanosecond, for the whole GPU.
-_L2_RATE = 7000
+_MEMORY_RATE, _L2_RATE = 3140, 9100
 
 
 class PackedSizes(NamedTuple):
@@ -26,38 +33,54 @@ class PackedTile(NamedTuple):
     rows: int
     #: The blocks that divide its columns.
     split: int
-
-    @property
-    def name(self) -> str:
-        return f"tokens{self.tokens}_rows{self.rows}_split{self.split}"
+    #: Its blocks that an SM holds at once.
+    resident: int
+    #: The variant's.
+    name: str
 
 
 @functools.lru_cache(4096)
 def choose_tile(
-    sizes: PackedSizes, counts: tuple[tuple[int, int], ...], multiprocessors: int
+    sizes: PackedSizes, choices: tuple[tuple[PackedTile, int], ...], multiprocessors: int
 ) -> PackedTile:
-    """`counts` has the choices for a tile's tokens, each with the blocks that it makes."""
-    times = {
-        tile: _nanoseconds(sizes, tile, count, multiprocessors)
-        for tokens, count in counts
-        for tile in tiles(sizes, tokens)
-    }
+    """Each choice has the number of blocks of tokens that its tile makes."""
+    times = {tile: _nanoseconds(sizes, tile, count, multiprocessors) for tile, count in choices}
     return min(times, key=times.__getitem__)
 
 
 def tiles(sizes: PackedSizes, tokens: int) -> Iterator[PackedTile]:
-    for own_tokens, rows in _RESIDENT:
-        if own_tokens == tokens:
-            yield from (PackedTile(tokens, rows, n) for n in _USABLE if n <= sizes.steps)
+    """Those of hopper_packed_gemm."""
+    for (own_tokens, rows), resident in _RESIDENT.items():
+        for split in _USABLE if own_tokens == tokens else ():
+            if split <= sizes.steps:
+                name = f"tokens{tokens}_rows{rows}_split{split}"
+                yield PackedTile(tokens, rows, split, resident, name)
 
 
 def _nanoseconds(sizes: PackedSizes, tile: PackedTile, count: int, multiprocessors: int) -> float:
-    tokens, rows, split = tile
-    blocks, resident = ceil_div(sizes.rows, rows) * count * split, _RESIDENT[tokens, rows]
-    on_each = ceil_div(blocks, int(multiprocessors * _USABLE[split]) // split * split)
-    # With few tokens, widening the weights takes longer than multiplying them.
-    multiplying = rows / 128 * max(4.9 * tokens, 300 + tokens) * (1.2 if on_each < resident else 1)
-    loading = (256 * tokens + 64 * rows) * blocks / on_each / _L2_RATE
-    step = float((multiplying**6 + loading**6) ** (1 / 6))
-    ends = 1500 + rows * tokens / 10 + 1200 * (split > 1)
-    return on_each * ceil_div(sizes.steps, split) * step + ceil_div(on_each, resident) * ends
+    tokens, rows, split, resident, _ = tile
+    # An SM's time for one block's step; the blocks' worth that it idles if it is not full; and the
+    # time to start and end a block.
+    if rows == LINEAR_ROWS:
+        step_blocks, work, idle, ends = 2, 128 + 10.3 * tokens, 0.73, 1370 + 200 * math.log2(split)
+    else:
+        step_blocks, work, idle = 1, rows / 128 * max(5.26 * tokens, 313 + 2.8 * tokens), 0.1
+        ends = 1830 + 0.16 * rows * tokens + 1820 * (split > 1)
+    steps, columns = ceil_div(sizes.steps, step_blocks * split), step_blocks * BLOCK_COLUMNS
+    usable = int(multiprocessors * _USABLE[split]) // split * split
+    of_weights, of_inputs = rows * columns / 2, 2 * tokens * columns
+
+    def wave(blocks: int) -> float:
+        on_each = ceil_div(blocks, usable)
+        limits = (
+            (on_each + idle * (on_each < resident)) * work,
+            blocks * of_weights / count / _MEMORY_RATE,
+            blocks * (of_weights + of_inputs) / _L2_RATE,
+        )
+        return steps * float(sum(limit**4 for limit in limits) ** 0.25) + ends
+
+    places = usable * resident
+    full, rest = divmod(ceil_div(sizes.rows, rows) * count * split, places)
+    # Waves overlap a little, so a last one takes less than it would alone.
+    alone = 0.78 if full else 1
+    return (full + (1 - alone) * rest / places) * wave(places) + (rest and alone * wave(rest))

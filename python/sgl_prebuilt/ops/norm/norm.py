@@ -72,7 +72,6 @@ def plan_norm(
     eps: float,
     other: Layout,
     enable_pdl: bool | None,
-    adds: bool = False,
     starts_next: bool = False,
 ) -> Plan:
     """With `starts_next`, the next kernel may start while those before this one still run."""
@@ -104,7 +103,6 @@ def plan_norm(
             width=width,
             eps=eps,
             weight_offset=weight_offset,
-            adds=adds,
             starts_next=starts_next,
             pdl=enable_pdl,
         ),

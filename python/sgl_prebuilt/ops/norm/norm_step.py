@@ -31,9 +31,8 @@ class _Call(NamedTuple):
 
 def _plan(planner: Planner, call: _Call) -> Plan:
     operands = call.input, call.weight, call.eps, call.out
-    return plan_norm(
-        "plain", call.weight_offset, planner, *operands, None, call.adds, starts_next=True
-    )
+    form = "adding" if call.adds else "plain"
+    return plan_norm(form, call.weight_offset, planner, *operands, None, starts_next=True)
 
 
 def _reference(call: _Call) -> None:
