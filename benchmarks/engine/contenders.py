@@ -68,7 +68,7 @@ def start_sglang(setup: Setup, folder: Path, stack: ExitStack) -> Generate:
 
 
 def _route_by_token(engine: Any, fields: dict[str, Any]) -> None:
-    """Among SGLang's random weights the biases dominate, and send all tokens to the same experts."""
+    """In SGLang's random weights the biases dominate, and send all tokens to the same experts."""
     embedding = randn(fields["vocab_size"], fields["hidden_size"])
     no_bias = embedding.new_zeros(fields["num_local_experts"])
     layers = range(fields["num_hidden_layers"])

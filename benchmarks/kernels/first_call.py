@@ -19,12 +19,14 @@ def calls() -> Iterator[tuple[str, Callable[[], object]]]:
     experts, cache = (randn(8, 1024, 4096), randn(8, 4096, 512)), randn(64, 16, 8, 128)
     table = torch.arange(64, dtype=torch.int32, device="cuda")[None]
     pages = cache, cache, table, table.new_tensor([1024])
+    packed = sp.pack_int4(weight.gt(0).byte(), weight[:, :32], group_size=128)
     for tokens in (1, 1024):
         x, ids = randn(tokens, 4096), table.new_zeros(tokens, 2)
         query, starts = x.view(tokens, 32, 128), table.new_tensor([0, tokens])
         scaled = x.to(FP8), weight.to(FP8).T, one, one, x.dtype
         ops: dict[Callable[..., object], tuple[object, ...]] = {
             sp.fused_linear: (x, weight),
+            sp.fused_linear_4bit: (x, *packed),
             sp.fp8_scaled_mm: scaled,
             sp.fused_moe: (x, *experts, ids.float(), ids),
             sp.paged_prefill_attention: (query, *pages, starts),

@@ -70,7 +70,8 @@ def variants(fp8: bool, target: Target) -> Iterator[Variant]:
                     query_head_stride: i64, cos_sin_stride: i64, cached_positions: i64,
                     kv_heads: i32, group: i32, head_dim: i32, even_splits: i32, runs: i32,
                     long_share: i32, out_is_aligned: i32, takes_qkv: i32, streams_cache: i32,
-                    eps: fp32, gain_offset: fp32, scale: fp32, key_scale: fp32, value_scale: fp32""",
+                    eps: fp32, gain_offset: fp32, scale: fp32, key_scale: fp32,
+                    value_scale: fp32""",
                 {
                     "T": dtype,
                     "Element": element,

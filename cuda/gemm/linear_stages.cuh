@@ -25,10 +25,10 @@ struct LinearStages {
   static constexpr bool kIsPacked = std::is_same_v<W, uint8_t>;
   // Packed weights need the registers of the other two warps.
   static constexpr int kThreads = kWarpgroup + (kIsPacked ? 2 : 4) * kWarp;
+  // Each of these warps has stages of its own.
   static constexpr int kLoaders = kIsPacked ? 2 : kStages % 4 ? 3 : 4;
-  // The warps that apply the gains. If those are the loaders, each needs stages of its own.
+  // The warps that apply the gains.
   static constexpr int kNormalisers = kIsPacked ? 4 : kLoaders;
-  static_assert(kIsPacked || kStages % kLoaders == 0);
   static constexpr bool kLacksRegisters = kIsPacked && kTokens > 8;
   static constexpr int kOwnPairs = ceil_div(kTokens / 2, kSplit);
   static constexpr int kStepColumns = kPanelRowBytes / sizeof(W) << kIsPacked;
@@ -159,6 +159,11 @@ struct LinearLoader {
   __device__ __forceinline__ int column_of(int step) const {
     return (first_step + step) * Stages::kStepColumns;
   }
+  __device__ __forceinline__ int own_step_after(int step) const {
+    const int stage = step % kStages;
+    const bool ends_lap = kStages % Stages::kLoaders && stage + Stages::kLoaders >= kStages;
+    return step + (ends_lap ? kStages - stage + loader : Stages::kLoaders);
+  }
   // As the tensor map counts.
   __device__ __forceinline__ int element_of(int step) const {
     return column_of(step) >> Stages::kIsPacked;
@@ -225,7 +230,7 @@ struct LinearLoader {
     const bool normalises = gains && !Stages::kIsPacked;
     float squares[kTokens / 8] = {};
 #pragma unroll 1
-    for (int step = loader; step < steps && loads(); step += Stages::kLoaders) {
+    for (int step = loader; step < steps && loads(); step = own_step_after(step)) {
       if (normalises) normalise(step, squares);
       if (const int next = step + kStages; next < steps) {
         stages.ring.claim(Cursor<kStages>::at(next));

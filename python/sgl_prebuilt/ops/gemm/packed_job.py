@@ -58,18 +58,16 @@ def tiled_tokens(planner: Planner, job: PackedJob) -> list[int]:
     return planner.shipped(_tiled_kernel(job), "kTokens") if aligned and addressable else []
 
 
-def sizes_of(job: PackedJob) -> PackedSizes:
-    return PackedSizes(job.weight.values.shape[-2], ceil_div(job.input.shape[1], BLOCK_COLUMNS))
-
-
 def best_tile(
     planner: Planner,
     job: PackedJob,
     choices: Iterable[TokenBlocks],
     others: Iterable[tuple[PackedTile, int]] = (),
+    has_norm: bool = False,
 ) -> PackedTile:
     """`others` are further choices for `choose_tile`."""
-    sizes = sizes_of(job)
+    rows, width = job.weight.values.shape[-2], job.input.shape[1]
+    sizes = PackedSizes(rows, ceil_div(width, BLOCK_COLUMNS), has_norm)
     own = ((tile, blocks.busy) for blocks in choices for tile in tiles(sizes, blocks.tokens))
     return choose_tile(sizes, (*own, *others), planner.device.gpu.multiprocessors)
 

@@ -41,7 +41,7 @@ def plan_packed(planner: Planner, product: DenseProduct, weight: PackedWeight) -
     job, tile = _job_of(product, weight), None
     choices = [_blocks_of(tokens, size) for size in tiled_tokens(planner, job)]
     if choices or streamed:
-        tile = best_tile(planner, job, choices, streamed)
+        tile = best_tile(planner, job, choices, streamed, product.gains is not None)
     if tile and tile.rows == LINEAR_ROWS:
         return (*before, *plan_variant(planner, product, tile.name))
     norm, product = with_separate_norm(planner, product)

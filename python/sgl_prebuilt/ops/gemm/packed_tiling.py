@@ -18,7 +18,7 @@ _RESIDENT = {(16, 128): 2, (32, 128): 2, (64, 128): 2, (64, 256): 1, (128, 128):
 #: By its size, the share of the SMs that clusters can fill, since each lies in one group of SMs.
 _USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.85}
 #: Bytes in a nanosecond, for the whole GPU.
-_MEMORY_RATE, _L2_RATE = 3140, 9100
+_MEMORY_RATE, _L2_RATE = 3150, 9100
 
 
 class PackedSizes(NamedTuple):
@@ -26,6 +26,8 @@ class PackedSizes(NamedTuple):
     rows: int
     #: The blocks of columns in a row.
     steps: int
+    #: hopper_linear includes a norm. Otherwise that is a launch of its own.
+    has_norm: bool = False
 
 
 class PackedTile(NamedTuple):
@@ -62,10 +64,12 @@ def _nanoseconds(sizes: PackedSizes, tile: PackedTile, count: int, multiprocesso
     # An SM's time for one block's step; the blocks' worth that it idles if it is not full; and the
     # time to start and end a block.
     if rows == LINEAR_ROWS:
-        step_blocks, work, idle, ends = 2, 128 + 10.3 * tokens, 0.73, 1370 + 200 * math.log2(split)
+        step_blocks, work, idle, ends = 2, 127 + 9 * tokens, 0.73, 1370 + 200 * math.log2(split)
+        work += sizes.has_norm * 4 * tokens
+        ends += 400 * (resident < 3)  # they leave no room for the next kernel to start
     else:
-        step_blocks, work, idle = 1, rows / 128 * max(5.26 * tokens, 313 + 2.8 * tokens), 0.1
-        ends = 1830 + 0.16 * rows * tokens + 1820 * (split > 1)
+        step_blocks, work, idle = 1, rows / 128 * max(5.9 * tokens, 357 + 2.8 * tokens), 0.1
+        ends = 1800 + 0.19 * rows * tokens + 1800 * (split > 1) + 1300 * sizes.has_norm
     steps, columns = ceil_div(sizes.steps, step_blocks * split), step_blocks * BLOCK_COLUMNS
     usable = int(multiprocessors * _USABLE[split]) // split * split
     of_weights, of_inputs = rows * columns / 2, 2 * tokens * columns
@@ -82,5 +86,5 @@ def _nanoseconds(sizes: PackedSizes, tile: PackedTile, count: int, multiprocesso
     places = usable * resident
     full, rest = divmod(ceil_div(sizes.rows, rows) * count * split, places)
     # Waves overlap a little, so a last one takes less than it would alone.
-    alone = 0.78 if full else 1
+    alone = 0.55 if full else 1
     return (full + (1 - alone) * rest / places) * wave(places) + (rest and alone * wave(rest))
