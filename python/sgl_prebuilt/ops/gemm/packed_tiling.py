@@ -64,7 +64,7 @@ def _nanoseconds(sizes: PackedSizes, tile: PackedTile, count: int, multiprocesso
     # An SM's time for one block's step; the blocks' worth that it idles if it is not full; and the
     # time to start and end a block.
     if rows == LINEAR_ROWS:
-        step_blocks, work, idle, ends = 2, 127 + 9 * tokens, 0.73, 1370 + 200 * math.log2(split)
+        step_blocks, work, idle, ends = 2, 127 + 9.0 * tokens, 0.73, 1370 + 200 * math.log2(split)
         work += sizes.has_norm * 4 * tokens
         ends += 400 * (resident < 3)  # they leave no room for the next kernel to start
     else:
