@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-WIDTH, LEFT, PEER_BAR, TOP, ROW = 860, 210, 110, 62, 42
+WIDTH, LEFT, PEER_BAR, TOP, ROW = 860, 250, 110, 62, 42
 DECODE, FIRST_TOKEN = "#0b6bcb", "#a3adb8"
 
 
@@ -25,7 +25,7 @@ def chart(report: dict[str, Any]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 8}" '
         'font-family="sans-serif" font-size="13" fill="#1f2933">',
         '<rect width="100%" height="100%" fill="white"/>',
-        text(16, 22, f"Speed as a multiple of {report['peer']}'s ({report['device']})"),
+        text(16, 22, f"Speed as a multiple of the faster peer's ({report['device']})"),
         bar(LEFT + 240, 34, 15, DECODE) + text(LEFT + 261, 46, "decoding"),
         bar(LEFT + 340, 34, 15, FIRST_TOKEN) + text(LEFT + 361, 46, "first token"),
     ]
