@@ -85,6 +85,7 @@ def pack_mxfp4(blocks: Tensor, exponents: Tensor, dtype: torch.dtype) -> PackedW
 
     `blocks` is uint8 `[..., rows, width / 32, 16]`, with the even column in a byte's lower half.
     `exponents` is uint8 `[..., rows, width / 32]`, and each scales 32 columns by `2 ** (it - 127)`.
+    It may be at most 154 for bf16, and 140 for fp16.
 
     gpt-oss saves gate and up rows alternately. The ops need all the gate rows first.
     """
