@@ -8,6 +8,7 @@ from sgl_prebuilt.build import CudaKernel, Excluded, Target, Variant
 MAX_SHARED = 113 * 1024
 #: By the kind of kernel, which names the bits of its weights and of its inputs.
 WEIGHT_TYPES = {"_w8a8": "fp8e4nv", "_w8a16": "fp8e4nv", "_w4a16": "u8"}
+#: What `shapes` gives for packed weights, by the kernel's most tokens.
 PACKED_SHAPES = {16: [(8, 4, 3), (8, 6, 2), (16, 3, 3), (16, 4, 2)], 32: [(24, 4, 2), (32, 3, 2)]}
 
 

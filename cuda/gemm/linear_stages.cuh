@@ -29,6 +29,8 @@ struct LinearStages {
   static constexpr int kLoaders = kIsPacked ? 2 : kStages % 4 ? 3 : 4;
   // The warps that apply the gains.
   static constexpr int kNormalisers = kIsPacked ? 4 : kLoaders;
+  // If so, the biases and the output's addresses wait until after the products, or they would
+  // spill.
   static constexpr bool kLacksRegisters = kIsPacked && kTokens > 8;
   static constexpr int kOwnPairs = ceil_div(kTokens / 2, kSplit);
   static constexpr int kStepColumns = kPanelRowBytes / sizeof(W) << kIsPacked;
