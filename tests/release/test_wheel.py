@@ -38,7 +38,7 @@ params = tuple((p.name, kind(p), p.bits, 1, p.offset, None) for p in entry.param
 library = _launcher.load_library(pack.cubin(entry), "")
 settings = 64, 0, (1, 1, 1), False, False, True, 0
 variant = _launcher.load_variant(library, entry.symbol, "", 0, settings, params)
-rest = {param[0]: value for param, value in zip(params[1:], (None, 1, 2, 3, 4, 5))}
+rest = {param[0]: value for param, value in zip(params[1:], (None, None, 1, 2, 3, 4, 5, 6, 0.0))}
 plan = lambda device, given: (((variant, given[0].shape, {"out": given[0], **rest}, None),), 0)
 assert _launcher.make_dispatcher("T", plan)(Tensor())
 print(driver.launches[0].grid, driver.launches[0].stream, driver.launches[0].params)
@@ -108,6 +108,8 @@ def test_one_wheel_launches_under_every_python(version, wheel, driver, tmp_path)
             command, env=environment, capture_output=True, text=True, check=True
         ).stdout
 
-    assert run("-c", LAUNCH_WITHOUT_TORCH, driver) == "(4, 1, 1) 9 [4096, 0, 1, 2, 3, 4, 5]\n"
+    assert (
+        run("-c", LAUNCH_WITHOUT_TORCH, driver) == "(4, 1, 1) 9 [4096, 0, 0, 1, 2, 3, 4, 5, 6, 0]\n"
+    )
     assert "torch is not installed" in run("-m", "sgl_prebuilt", "doctor")
     assert ": ok;" in run("-m", "sgl_prebuilt", "verify")

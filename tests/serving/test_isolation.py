@@ -91,9 +91,18 @@ def test_uploads_that_never_end_fill_a_bounded_space(lone):
     head = b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % (2 * MIB)
     medium = BRIEF | {"user": "a" * 2**15}
     with ExitStack() as stack:
+
+        def upload():
+            with suppress(ConnectionError):  # it may be refused
+                stack.enter_context(lone.connect()).sendall(head + b" " * (2 * MIB - 1))
+
+        def is_full():
+            # The last question may have had an upload refused that was still being read.
+            return lone.client.post("/generate", json=medium).status_code == 429 or upload()
+
         for _ in range(32):
-            stack.enter_context(lone.connect()).sendall(head + b" " * (2 * MIB - 1))
-        wait_for(lambda: lone.client.post("/generate", json=medium).status_code == 429, 10)
+            upload()
+        wait_for(is_full, 10)
         lone.post("/generate", BRIEF)
     wait_for(lambda: lone.client.post("/generate", json=medium).status_code == 200)
 
