@@ -41,9 +41,8 @@ def splits(kind: str, resident: int) -> tuple[int, ...]:
 
 
 def variants(dtype: str, kind: str, most: int, target: Target) -> Iterator[Variant | Excluded]:
-    for (tokens, stages, resident), split in product(shapes(dtype, kind, most), (1, 2, 3, 4, 8)):
-        if split not in splits(kind, resident):
-            continue
+    each = ((*own, split) for own in shapes(dtype, kind, most) for split in splits(kind, own[2]))
+    for tokens, stages, resident, split in each:
         name = f"tokens{tokens}_split{split}_stages{stages}"
         input = "fp8e4nv" if kind == "_w8a8" else dtype
         if (shared := shared_bytes(kind, tokens, split, stages)) > MAX_SHARED:

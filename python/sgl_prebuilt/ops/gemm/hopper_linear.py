@@ -15,7 +15,7 @@ from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 MOST_TOKENS = 64
 #: For FP8 or packed weights that are widened to the input's type.
 _MOST_WIDENED_TOKENS = 32
-_TILE_ROWS = 64
+LINEAR_ROWS = 64
 #: Bytes of shared memory that the hardware reserves for a block.
 _RESERVED = 1024
 #: A cluster must lie within one group of SMs, so clusters cannot fill every place.
@@ -50,7 +50,7 @@ def plan_hopper_linear(planner: Planner, product: DenseProduct) -> Plan:
     """The weights are not packed."""
     tokens, weight, variants = product.out.shape[0], product.weight, variants_for(planner, product)
     block_tokens = variants[0].tokens
-    tiles = ceil_div(weight.shape[0], _TILE_ROWS) * ceil_div(tokens, block_tokens)
+    tiles = ceil_div(weight.shape[0], LINEAR_ROWS) * ceil_div(tokens, block_tokens)
     panels = ceil_div(weight.shape[1], panel_columns(weight))
     sizes = tiles, panels, planner.device.gpu.multiprocessors
     variant = (
@@ -68,12 +68,12 @@ def variants_for(planner: Planner, product: DenseProduct) -> tuple[LinearVariant
 
 def plan_variant(planner: Planner, product: DenseProduct, name: str) -> Plan:
     kernel, weight = planner.variant(_kernel(product)[0], name), product.weight
-    across = ceil_div(weight.shape[0], _TILE_ROWS) * kernel.constants["kSplit"]
+    across = ceil_div(weight.shape[0], LINEAR_ROWS) * kernel.constants["kSplit"]
     down = blocks_in_y_and_z(product.out.shape[0], kernel.constants["kTokens"], "rows of input")
     return (
         kernel.launch(
             (across, *down),
-            weight=in_panels(weight, _TILE_ROWS // 2),
+            weight=in_panels(weight, LINEAR_ROWS // 2),
             input_scales=product.input_scales.layout,
             input_scales_stride=product.input_scales.row_stride,
             **product.linear_arguments(),

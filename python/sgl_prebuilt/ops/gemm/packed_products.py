@@ -7,7 +7,12 @@ from sgl_prebuilt.ops.common.packed_weights import BLOCK_COLUMNS, PackedWeight, 
 from sgl_prebuilt.ops.common.rows import ceil_div, round_up
 from sgl_prebuilt.ops.gemm.dense_product import DenseProduct
 from sgl_prebuilt.ops.gemm.hopper_gemm import suits_hopper_gemm
-from sgl_prebuilt.ops.gemm.hopper_linear import plan_variant, suits_hopper_linear, variants_for
+from sgl_prebuilt.ops.gemm.hopper_linear import (
+    LINEAR_ROWS,
+    plan_variant,
+    suits_hopper_linear,
+    variants_for,
+)
 from sgl_prebuilt.ops.gemm.hopper_products import with_separate_norm
 from sgl_prebuilt.ops.gemm.linear import plan_product
 from sgl_prebuilt.ops.gemm.packed_job import (
@@ -19,7 +24,7 @@ from sgl_prebuilt.ops.gemm.packed_job import (
     takes_packed,
     tiled_tokens,
 )
-from sgl_prebuilt.ops.gemm.packed_tiling import LINEAR_ROWS, PackedTile
+from sgl_prebuilt.ops.gemm.packed_tiling import PackedTile
 from sgl_prebuilt.runtime.planner import Plan, Planner
 from sgl_prebuilt.runtime.tensors import TYPE_NAMES
 

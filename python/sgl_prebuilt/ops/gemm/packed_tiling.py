@@ -1,6 +1,7 @@
 """Chooses the tile of a product with packed weights on Hopper, by an estimate of its time.
 
-The estimate is fitted to the times of every tile at about 200 shapes, on an H100.
+The estimate is fitted to the tiles' times at about 200 shapes on an H100, and then adjusted
+to their times within a layer.
 """
 
 import functools
@@ -10,9 +11,8 @@ from typing import NamedTuple
 
 from sgl_prebuilt.ops.common.packed_weights import BLOCK_COLUMNS
 from sgl_prebuilt.ops.common.rows import ceil_div
+from sgl_prebuilt.ops.gemm.hopper_linear import LINEAR_ROWS
 
-#: The rows of hopper_linear's tiles. The others are hopper_packed_gemm's.
-LINEAR_ROWS = 64
 #: By a tile's tokens and rows, how many of hopper_packed_gemm's blocks an SM holds.
 _RESIDENT = {(16, 128): 2, (32, 128): 2, (64, 128): 2, (64, 256): 1, (128, 128): 1, (128, 256): 1}
 #: By its size, the share of the SMs that clusters can fill, since each lies in one group of SMs.
@@ -32,6 +32,7 @@ class PackedSizes(NamedTuple):
 
 class PackedTile(NamedTuple):
     tokens: int
+    #: hopper_linear's tiles have LINEAR_ROWS, and hopper_packed_gemm's have more.
     rows: int
     #: The blocks that divide its columns.
     split: int
