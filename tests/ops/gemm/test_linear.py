@@ -97,11 +97,11 @@ def test_fp8_weights(form, fused, offset, dtype, device):
             assert_rounded(result, x.double() @ exact.T)
             continue
         y = x.double() / (x.double().square().mean(1, keepdim=True) + 1e-3).sqrt() * gains
-        gate, up = (y @ exact.T + bias).chunk(2, 1)
-        residual = torch.randn_like(up).to(dtype)
+        gated = gated_halves(y @ exact.T + bias)
+        residual = torch.randn_like(gated).to(dtype)
         result = sp.fused_linear(x, weight, bias, gains, 1e-3, True, residual, weight_scale=scales)
         slack = max(2 * torch.finfo(dtype).eps, 2e-5)
-        assert_rounded(result, residual + gate * gate.sigmoid() * up, row_slack=slack)
+        assert_rounded(result, residual + gated, row_slack=slack)
 
 
 @pytest.mark.parametrize("form", ["row", "block"])
@@ -124,9 +124,9 @@ def test_fp8_inputs(form, fused, half, device):
         gains = (torch.randint(2, (width,), device=device) * 4 - 2).to(half)
         bias, residual = torch.randn(rows, device=device).to(half), x.new_ones(tokens, rows // 2)
         y = y / (y.square().mean(1, keepdim=True) + 1e-3).sqrt() * gains
-        gate, up = (y @ exact.T + bias).chunk(2, 1)
+        gated = gated_halves(y @ exact.T + bias)
         result = sp.fused_linear(x, weight, bias, gains, 1e-3, True, residual, **options)
-        assert_rounded(result, 1 + gate * gate.sigmoid() * up, row_slack=2**-6)
+        assert_rounded(result, 1 + gated, row_slack=2**-6)
 
 
 @pytest.mark.gpu

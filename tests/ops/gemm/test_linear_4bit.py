@@ -5,6 +5,8 @@ import torch
 
 import sgl_prebuilt as sp
 from sgl_prebuilt.ops.gemm import packed_job
+from sgl_prebuilt.ops.gemm.hopper_linear import LINEAR_ROWS
+from sgl_prebuilt.ops.gemm.packed_tiling import PackedSizes, tiles
 from support.numerics import Framed, assert_rounded, gated_halves, poison
 from support.packed import FORMS, random_packed
 
@@ -50,22 +52,31 @@ def test_drawn_shapes_with_any_parts_fused(form, dtype, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [8, 16, 24, 32, 64, 128])
+@pytest.mark.parametrize("tokens", [16, 32, 64, 128])
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_each_of_hoppers_tiles(tokens, half, monkeypatch):
-    draw, tried = random.Random(f"{tokens} {half}"), set()
+    draw = random.Random(f"{tokens} {half}")
+    for tile in tiles(PackedSizes(rows=1, steps=8), tokens):
+        monkeypatch.setattr(packed_job, "choose_tile", lambda *_, tile=tile: tile)
+        shape = draw.randint(33, 300), 16 * draw.randint(1, 40), 32 * draw.randint(29, 100)
+        check(*shape, draw.choice(FORMS), half, "cuda", draw)
 
-    def untried(_, choices, __):
-        own = [tile for tile, _ in choices if tile.tokens == tokens]
-        left[:] = sorted(set(own) - tried)
-        tried.update(left[:1])
-        return (left or [choices[0][0]])[0]
 
-    monkeypatch.setattr(packed_job, "choose_tile", untried)
-    left = [None]
-    while left:
-        left.clear()  # without Hopper's kernels, nothing is chosen
-        count = draw.randint(tokens - 7, tokens) + (tokens > 32) * draw.randint(0, 2) * tokens
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [8, 16, 24, 32])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_each_of_hoppers_variants_for_a_few_tokens(tokens, half, monkeypatch):
+    draw, most = random.Random(f"{tokens} {half}"), 8
+
+    def choose(_, choices, __):
+        own = [tile for tile, _ in choices if tile.rows == LINEAR_ROWS]
+        assert 0 < len(own) <= most
+        return own[next(places) % len(own)]
+
+    places = iter(range(most))
+    monkeypatch.setattr(packed_job, "choose_tile", choose)
+    for _ in range(most):
+        count = draw.randint(tokens - 7, tokens)
         shape = count, 16 * draw.randint(1, 40), 32 * draw.randint(29, 100)
         check(*shape, draw.choice(FORMS), half, "cuda", draw)
 

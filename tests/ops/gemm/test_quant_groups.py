@@ -3,7 +3,7 @@ import torch
 
 import sgl_prebuilt as sp
 from support.fp8 import FP8
-from support.numerics import Framed, assert_rounded, poison
+from support.numerics import Framed, assert_rounded, gated_halves, poison
 
 CASES = [(128, 128), (7168, 128), (960, 128), (96, 16), (17, 5), (1200, 600), (72, 24), (8, 999)]
 
@@ -40,8 +40,7 @@ def test_values(layout, dtype, device):
 def test_silu_and_mul_joins_it(dtype, device):
     for width, size in CASES:
         x = torch.randn(5, 2 * width, device=device).to(dtype)
-        gate, up = x.double().chunk(2, 1)
-        check(*quantise(x, width, size, fuse_silu_and_mul=True), gate * gate.sigmoid() * up, size)
+        check(*quantise(x, width, size, fuse_silu_and_mul=True), gated_halves(x.double()), size)
 
 
 def test_powers_of_two_and_a_narrower_range(device):

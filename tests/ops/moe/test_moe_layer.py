@@ -5,15 +5,14 @@ import torch
 
 import sgl_prebuilt as sp
 from support.fp8 import WEIGHT_FORMS, random_fp8
-from support.numerics import Framed, assert_rounded
+from support.numerics import Framed, assert_rounded, gated_halves
 
 
 def per_expert_loop(x, w1, w2, weights, ids):
     out = torch.zeros_like(x, dtype=torch.float64)
     for expert in range(len(w1)):
         tokens, slots = (ids == expert).nonzero().unbind(1)
-        gate, up = (x[tokens].double() @ w1[expert].double().T).chunk(2, 1)
-        result = (gate * gate.sigmoid() * up) @ w2[expert].double().T
+        result = gated_halves(x[tokens].double() @ w1[expert].double().T) @ w2[expert].double().T
         out.index_add_(0, tokens, result * weights[tokens, slots, None])
     return out
 
