@@ -178,9 +178,10 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
     if (!rows) break;
     const int seen = uniform(max(item.run.seen_by(item.run.first_row), -p.tiling.tile_tokens));
     const int first_seen = p.tiling.queries.first_seen(seen);
-    const unsigned skipped = unsigned(first_seen) / kKeys;
-    const unsigned blocks = ceil_div<unsigned>(max(seen + rows - 1, 0), kKeys) - skipped;
-    int first_block = skipped * kKeys, end_block = first_block + blocks * kKeys;
+    // A window takes the fewest blocks if they start where it does, or as near as a box can.
+    int first_block = first_seen & -max(p.box_keys, 1);
+    const unsigned blocks = ceil_div<unsigned>(max(seen + rows - 1 - first_block, 0), kKeys);
+    int end_block = first_block + blocks * kKeys;
     if (item.splits > 1) {
       end_block = first_block + blocks * (item.split + 1) / item.splits * kKeys;
       first_block += blocks * item.split / item.splits * kKeys;
