@@ -6,14 +6,17 @@ from torch.nn import functional
 SENTINEL = 77
 
 
-def assert_rounded(actual, oracle, *, row_slack=4e-6):
-    """Every element is the oracle rounded once, give or take `row_slack` of its row's largest."""
+def assert_rounded(actual, oracle, *, row_slack=4e-6, typical=0):
+    """Every element is the oracle rounded once, give or take `row_slack` of its row's largest.
+
+    A short row of sums can be small by chance. `typical` is the size that its terms would suggest.
+    """
     assert actual.shape == oracle.shape
     if not actual.numel():
         return
     info = torch.finfo(actual.dtype)
     allowed = oracle.abs() * info.eps / 2 + info.smallest_normal * info.eps
-    allowed = allowed + row_slack * oracle.abs().amax(-1, keepdim=True)
+    allowed = allowed + row_slack * oracle.abs().clamp(min=typical).amax(-1, keepdim=True)
     wrong = ~((actual.double() - oracle).abs() <= allowed)
     assert not wrong.any(), (
         f"{int(wrong.sum())} wrong elements, the first at {wrong.nonzero()[0].tolist()}: "

@@ -8,12 +8,14 @@ from support.fp8 import WEIGHT_FORMS, random_fp8
 from support.numerics import Framed, assert_rounded, gated_halves
 
 
-def per_expert_loop(x, w1, w2, weights, ids):
+def per_expert_loop(x, w1, w2, weights, ids, power=1):
+    """Each term of the last sums is raised to `power`."""
     out = torch.zeros_like(x, dtype=torch.float64)
     for expert in range(len(w1)):
         tokens, slots = (ids == expert).nonzero().unbind(1)
-        result = gated_halves(x[tokens].double() @ w1[expert].double().T) @ w2[expert].double().T
-        out.index_add_(0, tokens, result * weights[tokens, slots, None])
+        gated = gated_halves(x[tokens].double() @ w1[expert].double().T)
+        weighted = gated * weights[tokens, slots, None]
+        out.index_add_(0, tokens, weighted**power @ w2[expert].double().T ** power)
     return out
 
 
@@ -31,6 +33,7 @@ def check(tokens, experts, top_k, hidden, intermediate, dtype, device, skew=Fals
         sp.fused_moe(x, w1, w2, weights, ids),
         per_expert_loop(x, w1, w2, weights, ids),
         row_slack=slack,
+        typical=per_expert_loop(x, w1, w2, weights, ids, power=2).sqrt(),
     )
 
 
