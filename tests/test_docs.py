@@ -122,7 +122,7 @@ def test_the_comparison_with_sglang_is_the_measured_one(name):
             + f"{rate['ours']:,} | {rate['peer']:,} | {rate['ours'] / rate['peer']:.2f} | "
             + f"{mark}{wait['ours']}{mark} | {wait['peer']} |"
         )
-    shown = set(re.findall(r"^\| (?:Llama|Qwen)[\w.-]+, .*", page(name), re.M))
+    shown = set(re.findall(r"^\| (?:Llama|Qwen|Gemma|gpt)[\w.-]+, .*", page(name), re.M))
     assert {row for row in measured if "**" in row} <= shown <= measured
 
 
@@ -146,7 +146,7 @@ def test_the_drawn_shapes_tables_and_chart_are_the_measured_ones():
     rows = [report.Row(**row, limit=0, absent={}) for row in json.loads(page("docs/drawn.json"))]
     assert page("docs/drawn.svg") == report.chart(rows)
     for op in {row.op for row in rows}:
-        speeds = [row.speed() for row in rows if row.op == op]
+        speeds = [row.speed() for row in rows if row.op == op and row.peer()]
         figures = [f"{summary(speeds):.2f}" for summary in (geometric_mean, min, max)]
         figures += [str(sum(speed < bound for speed in speeds)) for bound in (1, 0.95)]
         for name in ("README.md", "docs/performance.md"):
