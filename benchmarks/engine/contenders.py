@@ -4,16 +4,18 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import sgl_prebuilt as sp
 from benchmarks.common.tensors import randn
 from sgl_prebuilt.inference.checkpoint.families import FAMILIES
+from sgl_prebuilt.integrations.sglang import SWITCH
 
 #: (prompts, new tokens for each) -> how many tokens each one got. It is greedy, and ignores EOS.
 Generate = Callable[[list[list[int]], int], list[int]]
-OURS = "ours"
+OURS, PLUGGED, PEERS = "ours", "plugin", ("SGLang", "vLLM")
 _CONTEXT, _LARGEST_BATCH = 20_000, 128
 
 
@@ -46,7 +48,8 @@ def start_ours(setup: Setup, folder: Path, stack: ExitStack) -> Generate:
     return _calling(sp.Engine(folder, **setup.options()), stack)
 
 
-def start_sglang(setup: Setup, folder: Path, stack: ExitStack) -> Generate:
+def start_sglang(setup: Setup, folder: Path, stack: ExitStack, plugin: bool = False) -> Generate:
+    os.environ[SWITCH] = str(int(plugin))
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     import sglang
 
@@ -121,4 +124,9 @@ def _calling(engine: Any, stack: ExitStack) -> Generate:
     return generate
 
 
-ENGINES = {OURS: start_ours, "SGLang": start_sglang, "vLLM": start_vllm}
+ENGINES: dict[str, Callable[[Setup, Path, ExitStack], Generate]] = {
+    OURS: start_ours,
+    PLUGGED: partial(start_sglang, plugin=True),
+    "SGLang": start_sglang,
+    "vLLM": start_vllm,
+}

@@ -6,26 +6,17 @@ fails with a model is named under "absent" in that model's rows.
 """
 
 import argparse
-import importlib.metadata
 import json
-import random
-import socket
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from collections import ChainMap
-from contextlib import ExitStack, suppress
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import sgl_prebuilt as sp
-from benchmarks.engine.contenders import ENGINES, OURS, Generate, Setup
+from benchmarks.engine.contenders import OURS, PEERS
+from benchmarks.engine.workers import Figures, Worker
 from sgl_prebuilt.bench.shapes import SHAPES, shape
 
 _SHORT = [(1, 128), (32, 128), (128, 128)]
@@ -54,76 +45,6 @@ MODELS = {
     "gpt-oss-20b": (SHAPES["gpt-oss-20b"], _SHORT[:2]),
     "Gemma-3-12B": (SHAPES["gemma-3-12b"], _SHORT[:2]),
 }
-#: Tokens a second, and the milliseconds to the first token.
-Figures = tuple[int, float]
-NEW_TOKENS, REPEATS = 128, 3
-_WARM_UPS = 2  # the second captures our graph for a short prefill
-_WORKER = "import benchmarks.engine.versus_engines as own; own.serve_cases({})"
-
-
-def milliseconds(generate: Generate, batch: int, prompt: int, new_tokens: int) -> float:
-    """Fresh ids each time, so that no prefix is cached."""
-    ids = [random.choices(range(10_000), k=prompt) for _ in range(batch)]
-    start = time.perf_counter()
-    counts = generate(ids, new_tokens)
-    elapsed = time.perf_counter() - start
-    if counts != [new_tokens] * batch:
-        raise RuntimeError("a request did not get all its tokens")
-    return elapsed * 1e3
-
-
-def serve_cases(descriptor: int) -> None:
-    """Starts an engine, sends its version, and then answers a list of cases with their Figures."""
-    with Connection(descriptor) as pipe, ExitStack() as stack:
-        side, setup = pipe.recv()
-        setup.save(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        generate = ENGINES[side](setup, folder, stack)
-        milliseconds(generate, 1, 128, 8)
-        pipe.send(sp.__version__ if side == OURS else importlib.metadata.version(side))
-        pipe.send([measure(generate, *case) for case in pipe.recv()])
-
-
-def measure(generate: Generate, batch: int, prompt: int) -> Figures:
-    for _ in range(_WARM_UPS):
-        milliseconds(generate, batch, prompt, 4)
-    first, whole = (
-        statistics.median(milliseconds(generate, batch, prompt, n) for _ in range(REPEATS))
-        for n in (1, NEW_TOKENS)
-    )
-    return round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3), round(first, 1)
-
-
-class Worker:
-    """A process for one engine. It takes no GPU memory before `start`, or after `time`."""
-
-    def __init__(self, side: str, python: str, model: str, stack: ExitStack) -> None:
-        self._side, self._model, (self._pipe, theirs) = side, model, Pipe()
-        self._tolerated = () if side == OURS else (EOFError, ConnectionError)
-        with theirs:  # closed here, so that a process that dies ends the wait for it
-            command = [python, "-c", _WORKER.format(theirs.fileno())]
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        stack.enter_context(self._process)
-        stack.callback(self._pipe.close)  # which ends the process
-
-    def start(self) -> None:
-        fields, cases = MODELS[self._model]
-        tokens = max(batch * (prompt + NEW_TOKENS + 32) for batch, prompt in cases)
-        with socket.create_server(("127.0.0.1", 0)) as free, suppress(*self._tolerated):
-            setup = Setup(fields, self._model.endswith("-FP8"), tokens, free.getsockname()[1])
-            self._pipe.send((self._side, setup))
-
-    def await_version(self) -> dict[str, str]:
-        with suppress(*self._tolerated):
-            return {self._side: self._pipe.recv()}
-        return {}
-
-    def time(self, cases: list[tuple[int, int]]) -> dict[str, list[Figures]]:
-        figures = {}
-        with suppress(*self._tolerated):
-            self._pipe.send(cases)
-            figures[self._side] = self._pipe.recv()
-        self._process.wait()
-        return figures
 
 
 def side_by_side(figures: dict[str, Figures]) -> dict[str, Any]:
@@ -145,20 +66,25 @@ def compare(
     """
     with ExitStack() as stack:
         workers = {
-            model: {side: Worker(side, python, model, stack) for side, python in pythons.items()}
+            model: {side: Worker(side, python, stack) for side, python in pythons.items()}
             for model in models
         }
         ours = {model: sides.pop(OURS) for model, sides in workers.items()}
         peers = [worker for sides in workers.values() for worker in sides.values()]
-        for worker in peers:
-            worker.start()
+        for model, sides in workers.items():
+            for worker in sides.values():
+                worker.start(model, *MODELS[model])
         versions = dict(ChainMap(*(worker.await_version() for worker in peers)))
         for model in models:
             cases = sorted(MODELS[model][1], key=lambda case: case[::-1])
-            timed = dict(ChainMap(*(worker.time(cases) for worker in workers[model].values())))
-            ours[model].start()
+            timed: dict[str, list[Figures]] = {}
+            for worker in workers[model].values():
+                timed |= worker.time(cases)
+                worker.stop()
+            ours[model].start(model, *MODELS[model])
             versions |= ours[model].await_version()
             timed |= ours[model].time(cases)
+            ours[model].stop()
             for place, (batch, prompt) in enumerate(cases):
                 row = {"model": model, "batch": batch, "prompt": prompt}
                 row |= side_by_side({side: figures[place] for side, figures in timed.items()})
@@ -172,8 +98,7 @@ def main() -> None:
     parser.add_argument("report", type=Path)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--at-once", type=int, default=1, help="models that share the GPU")
-    peers = [side for side in ENGINES if side != OURS]
-    for peer in peers:
+    for peer in PEERS:
         parser.add_argument(
             f"--{peer.lower()}",
             dest=peer,
@@ -181,7 +106,7 @@ def main() -> None:
             help="its Python, or '' for none",
         )
     args = parser.parse_args()
-    pythons = {OURS: sys.executable} | {peer: own for peer in peers if (own := getattr(args, peer))}
+    pythons = {OURS: sys.executable} | {peer: own for peer in PEERS if (own := getattr(args, peer))}
     results: list[dict[str, Any]] = []
     versions: dict[str, str] = {}
     for first in range(0, len(args.models), args.at_once):

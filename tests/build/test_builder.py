@@ -339,15 +339,15 @@ def test_an_interrupted_fetch_starts_afresh(tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        toolchain._fetch_once("tool", partial(install, "partial"))
+        toolchain.fetch_once("tool", partial(install, "partial"))
     for name in ("whole", "again"):
-        folder = toolchain._fetch_once("tool", partial(install, name))
+        folder = toolchain.fetch_once("tool", partial(install, name))
     assert [path.name for path in folder.glob("[a-z]*")] == ["whole"]
 
 
 @pytest.mark.timeout(60)
 def test_a_fetched_toolchain_does_not_wait_for_another_download(tmp_path, monkeypatch):
     monkeypatch.setenv("SGL_PREBUILT_CACHE", str(tmp_path))
-    fetched = toolchain._fetch_once("tool", Path.mkdir)
+    fetched = toolchain.fetch_once("tool", Path.mkdir)
     with locked(tmp_path):
-        assert toolchain._fetch_once("tool", Path.mkdir) == fetched
+        assert toolchain.fetch_once("tool", Path.mkdir) == fetched

@@ -222,6 +222,14 @@ def test_only_harmless_values_of_variables_are_written(monkeypatch):
     assert program.variables_of() == ({"VLLM_USE_X": "1", "PYTHONPATH": "/app/src"}, ["VLLM_Y"])
 
 
+@pytest.mark.parametrize("name", ["SGLPREBUILT_SGLANG", "SGL_PREBUILT_SGLANG"])
+def test_the_image_has_the_sglang_plugin_if_the_recording_had(monkeypatch, name):
+    monkeypatch.setattr(os, "environ", {name: "on"})
+    assert program.variables_of() == ({"SGLPREBUILT_SGLANG": "1"}, [])
+    monkeypatch.setattr(os, "environ", {name: "0"})
+    assert program.variables_of() == ({}, [])
+
+
 def install(site, name, version, origin=None):
     files = {f"{name}.py": "", f"__pycache__/{name}.pyc": ""}
     info = f"{name}-{version}.dist-info"

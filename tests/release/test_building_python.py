@@ -24,7 +24,7 @@ def pretend_to_be(minor):
 @pytest.mark.parametrize(("minor", "triton"), [(10, "3.9.0"), (15, "3.6.0"), (16, "3.9.0")])
 def test_build_refuses_before_it_fetches(tmp_path, monkeypatch, capsys, minor, triton):
     write_project(tmp_path, "demo", "triton")
-    monkeypatch.setattr(toolchain, "_fetch_once", lambda name, _: pytest.fail(f"fetched {name}"))
+    monkeypatch.setattr(toolchain, "fetch_once", lambda name, _: pytest.fail(f"fetched {name}"))
     monkeypatch.setattr(toolchain.importlib.metadata, "distributions", lambda name: [])
     with monkeypatch.context() as patch:
         patch.setattr(sys, "version_info", (3, minor, 0, "final", 0))

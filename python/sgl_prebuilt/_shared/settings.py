@@ -13,6 +13,7 @@ VARIABLES = {
     "SGLPREBUILT": "`on` (or `1`), `strict` or `off`: whether the installed wheels are served",
     "SGLPREBUILT_ALLOW": "Names of what may compile all the same, separated by commas",
     "SGLPREBUILT_MISSES": "A folder to collect misses in, for `freeze --misses`",
+    "SGLPREBUILT_SGLANG": "`1` (or `on`): SGLang runs its decoder layers on this package's kernels",
     "SGL_PREBUILT_CUDA": "The flavour to build, such as `cu129`",
     "SGL_PREBUILT_ARCHS": "The targets to build, such as `80,90a`, `all` or `recorded`",
     "SGL_PREBUILT_TRITON": "The release of Triton that declared kernels are built with",

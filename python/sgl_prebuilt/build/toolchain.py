@@ -88,7 +88,7 @@ def cuda_toolchain(matrix: Matrix, flavour: Flavour) -> CudaToolchain:
 
 
 def conda_environment(name: str, specs: list[str]) -> Path:
-    return _fetch_once(name, lambda prefix: _install_from_conda(specs, prefix))
+    return fetch_once(name, lambda prefix: _install_from_conda(specs, prefix))
 
 
 def triton_toolchain(version: str) -> TritonToolchain:
@@ -109,7 +109,7 @@ def triton_toolchain(version: str) -> TritonToolchain:
         )
 
     name = f"triton-{version}-{sys.implementation.cache_tag}"
-    return TritonToolchain(_fetch_once(name, install), version)
+    return TritonToolchain(fetch_once(name, install), version)
 
 
 class ToolFailure(BuildError):
@@ -139,7 +139,7 @@ def run_tool(
     return result.stdout
 
 
-def _fetch_once(name: str, install: Callable[[Path], None]) -> Path:
+def fetch_once(name: str, install: Callable[[Path], None]) -> Path:
     # A conda prefix cannot be renamed into place, so a file marks a download as complete.
     path = cache_root() / name
     if (path / ".complete").exists():  # without the lock, which another download may hold for long

@@ -13,6 +13,7 @@ from sgl_prebuilt import machine
 from sgl_prebuilt._shared.extras import OLDEST_TORCH, is_new_enough_torch
 from sgl_prebuilt._version import __version__
 from sgl_prebuilt.errors import DriverError, Error, PackError
+from sgl_prebuilt.integrations.sglang import verdict as sglang_verdict
 from sgl_prebuilt.pack.manifest import Manifest
 from sgl_prebuilt.pack.reader import installed_pack
 
@@ -40,6 +41,7 @@ def examine(*, require_gpu: bool) -> dict[str, Any]:
         "torch": _installed_torch(),
         "driver_cuda": None,
         "gpus": [],
+        "sglang": sglang_verdict.examine(),
         "problems": [],
         "notes": [],
     }
@@ -124,6 +126,8 @@ def _print(report: dict[str, Any]) -> None:
     for gpu in report["gpus"]:
         served = f"runs the {gpu['target']} code" if gpu["target"] else "not supported"
         rows.append((f"cuda:{gpu['ordinal']}", f"{gpu['name']}, sm_{gpu['capability']}: {served}"))
+    if report["sglang"]:
+        rows.append(("sglang", sglang_verdict.describe(report["sglang"])))
     rows += [("note", note) for note in report["notes"]]
     rows += [("PROBLEM", problem) for problem in report["problems"]]
     if report["ok"]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sgl_prebuilt.capture.values import is_idle
 from sgl_prebuilt.freezing.secrets import Span, is_secret, secrets_of, starts_a_script, words_of
+from sgl_prebuilt.integrations import sglang
 
 #: Where the current folder is in the image.
 HOME = Path("/app")
@@ -40,6 +41,8 @@ def variables_of() -> tuple[dict[str, str], list[str]]:
     names = sorted(n for n in os.environ if _DECIDES_CODE.fullmatch(n) and not is_idle(n))
     names = [name for name in names if not is_secret(name)]
     plain = {n: os.environ[n] for n in names if _HARMLESS_VALUE.fullmatch(os.environ[n])}
+    if sglang.is_switched_on():  # without the plugin, SGLang would compile other kernels
+        plain[sglang.SWITCH] = "1"
     entries = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     if own := [_in_the_image(entry) for entry in entries if Path(entry).is_relative_to(Path.cwd())]:
         plain["PYTHONPATH"] = os.pathsep.join(own)

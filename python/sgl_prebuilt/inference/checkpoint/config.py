@@ -1,6 +1,6 @@
 """Reads config.json, and refuses whatever the model would otherwise get silently wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,16 +91,16 @@ class ModelConfig:
     context_length: int
     moe: MoeConfig | None
     multipliers: Multipliers
-    eos_ids: frozenset[int]
     #: Whether a GPU runs it in fp16 by default, and not in bf16.
     prefers_fp16: bool
     #: Whether the checkpoint also holds a vision tower.
     has_vision: bool
     #: The token that stands for an image feature, in a model that takes images.
     image_token: int | None
-    quantization: Quantization | None
+    eos_ids: frozenset[int] = frozenset()
+    quantization: Quantization | None = None
     #: What the checkpoint says that its KV cache's scales are for, such as "fp8".
-    kv_cache_scheme: str | None
+    kv_cache_scheme: str | None = None
 
     @property
     def attention_weights(self) -> int:
@@ -122,20 +122,31 @@ class ModelConfig:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    whole = config = read_settings(folder / "config.json")
-    vision, image_token = VISION_FAMILIES.get(str(whole.fields.get("model_type"))), None
-    if vision:
-        config = _language_model(whole, vision)
-        image_token = vision.image_token and whole.count("image_token_id", vision.image_token)
-    family, name = find_family(config), config.fields["model_type"]
-    config = config.with_defaults(family.defaults)
-    _refuse_unsupported(whole)
-    _refuse_unsupported(config)
+    whole = read_settings(folder / "config.json")
+    model, text = parse_config(whole), _decoder_settings(whole)
     if (folder / "adapter_config.json").exists():
         raise CheckpointError(
             f"{folder} has an adapter_config.json, and adapters are not supported; "
             "merge the adapter into the weights, or remove it"
         )
+    generation = read_settings(folder / "generation_config.json", optional=True)
+    return replace(
+        model,
+        eos_ids=frozenset(i for s in (whole, text, generation) for i in s.ids("eos_token_id")),
+        quantization=read_quantization(folder, whole, text),
+        kv_cache_scheme=read_kv_cache_scheme(folder, whole, text),
+    )
+
+
+def parse_config(whole: JsonFields) -> ModelConfig:
+    """The architecture alone: the fields that depend on a checkpoint's other files are empty."""
+    config, vision = _decoder_settings(whole), _vision_family(whole)
+    image_token = None
+    if vision and vision.image_token:
+        image_token = whole.count("image_token_id", vision.image_token)
+    family, name = find_family(config), config.fields["model_type"]
+    _refuse_unsupported(whole)
+    _refuse_unsupported(config)
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     head_dim = config.count("head_dim", hidden // heads)
@@ -153,7 +164,6 @@ def read_config(folder: Path) -> ModelConfig:
     full_rope, window_rope = read_ropes(config, family, head_dim)
     ropes = tuple(window_rope if window else full_rope for window in windows)
     biases = [key for key in family.bias_keys if config.flag(key)]
-    generation = read_settings(folder / "generation_config.json", optional=True)
     saved_dtype = config.fields.get("dtype", config.fields.get("torch_dtype"))
     return ModelConfig(
         family=name,
@@ -178,12 +188,9 @@ def read_config(folder: Path) -> ModelConfig:
         context_length=unwindowed_limit(config, family, min(r.context_length for r in ropes)),
         moe=_moe(config, name, layers),
         multipliers=_multipliers(config, name, hidden, head_dim),
-        eos_ids=frozenset(i for s in (whole, config, generation) for i in s.ids("eos_token_id")),
         prefers_fp16=saved_dtype in ("float16", "fp16", "half") and not family.overflows_fp16,
         has_vision=vision is not None,
         image_token=image_token,
-        quantization=read_quantization(folder, whole, config),
-        kv_cache_scheme=read_kv_cache_scheme(folder, whole, config),
     )
 
 
@@ -191,6 +198,16 @@ def read_generation_settings(folder: Path) -> JsonFields:
     """Older checkpoints keep them in config.json."""
     own = folder / "generation_config.json"
     return read_settings(own if own.exists() else folder / "config.json")
+
+
+def _vision_family(whole: JsonFields) -> VisionFamily | None:
+    return VISION_FAMILIES.get(str(whole.fields.get("model_type")))
+
+
+def _decoder_settings(whole: JsonFields) -> JsonFields:
+    vision = _vision_family(whole)
+    config = _language_model(whole, vision) if vision else whole
+    return config.with_defaults(find_family(config).defaults)
 
 
 def _refuse_unsupported(config: JsonFields) -> None:

@@ -1,7 +1,7 @@
 """The names under which checkpoints keep a layer's router and experts."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from sgl_prebuilt.inference.checkpoint.fp8_sources import Parts
 from sgl_prebuilt.inference.checkpoint.matrix import Matrix
 from sgl_prebuilt.inference.checkpoint.mxfp4_sources import GROUP_SIZE
 from sgl_prebuilt.inference.checkpoint.quantization import Mxfp4Config
-from sgl_prebuilt.inference.checkpoint.weights import Weights
+
+if TYPE_CHECKING:
+    from sgl_prebuilt.inference.checkpoint.weights import Weights
 
 
 class ExpertWeights(NamedTuple):
@@ -53,7 +55,7 @@ def check_expert_format(config: ModelConfig) -> None:
 
 
 def expect_experts(
-    weights: Weights, config: ModelConfig, moe: MoeConfig, layer: str
+    weights: "Weights", config: ModelConfig, moe: MoeConfig, layer: str
 ) -> ExpertWeights:
     """A checkpoint may have a tensor for each expert, or one stack of them: under transformers 5's
     name, or under Granite's own."""
@@ -90,7 +92,7 @@ def expect_experts(
     return ExpertWeights(router, None, gate_up, down, None, None)
 
 
-def _gpt_oss_experts(weights: Weights, hidden: int, moe: MoeConfig, block: str) -> ExpertWeights:
+def _gpt_oss_experts(weights: "Weights", hidden: int, moe: MoeConfig, block: str) -> ExpertWeights:
     router = weights.tensor(f"{block}.router.weight", moe.experts, hidden)
     router_bias = weights.tensor(f"{block}.router.bias", moe.experts, dtype=torch.float32)
     first, second = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from sgl_prebuilt.errors import CheckpointError
+from sgl_prebuilt.inference.checkpoint.config import ModelConfig, MoeConfig
+from sgl_prebuilt.inference.checkpoint.experts import ExpertWeights, expect_experts
 from sgl_prebuilt.inference.checkpoint.files import read_tensors
 from sgl_prebuilt.inference.checkpoint.four_bit_sources import Filler, FourBitSource
 from sgl_prebuilt.inference.checkpoint.fp8_sources import UNUSED_VISION, Fp8Source, Parts, own_name
@@ -78,6 +80,9 @@ class Weights:
         biases, names = Matrix(self._empty((sum(rows),))), [f"{name}.bias" for name in outputs]
         self.matrices.update(zip(names, biases.split(rows), strict=True))
         return weight, biases.values
+
+    def experts(self, config: ModelConfig, moe: MoeConfig, layer: str) -> ExpertWeights:
+        return expect_experts(self, config, moe, layer)
 
     def randomise(self, *, tied: bool) -> Tensor:
         """Instead of `load`, for benchmarks."""

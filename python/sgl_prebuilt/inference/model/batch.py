@@ -1,6 +1,6 @@
 """The tokens of one step, from all its sequences, and how they enter and attend to the cache."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -23,6 +23,13 @@ class Heads(NamedTuple):
     options: dict[str, Any]
     #: The last two of those, which storing a token needs too.
     kv_scales: KvScales
+
+
+class Batch(Protocol):
+    def attend(
+        self, qkv: Tensor, cos_sin: Tensor, caches: tuple[Tensor, Tensor], heads: Heads
+    ) -> Tensor:
+        """Rotates and stores the tokens, and gives `[tokens, heads, head_dim]`."""
 
 
 class PrefillBatch(NamedTuple):
@@ -64,6 +71,3 @@ class DecodeBatch(NamedTuple):
             **heads.options,
         )
         return out
-
-
-Batch = PrefillBatch | DecodeBatch

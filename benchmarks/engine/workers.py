@@ -1,0 +1,93 @@
+"""Times an engine in a process of its own, which may have its own Python."""
+
+import importlib.metadata
+import random
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import sgl_prebuilt as sp
+from benchmarks.engine.contenders import ENGINES, OURS, PLUGGED, Generate, Setup
+
+#: A batch size, and the tokens of each prompt.
+Case = tuple[int, int]
+#: Tokens a second, and the milliseconds to the first token.
+Figures = tuple[int, float]
+NEW_TOKENS, REPEATS = 128, 3
+_WARM_UPS = 2  # the second captures our graph for a short prefill
+_WORKER = "import benchmarks.engine.workers as own; own.serve_cases({})"
+
+
+def milliseconds(generate: Generate, batch: int, prompt: int, new_tokens: int) -> float:
+    """Fresh ids each time, so that no prefix is cached."""
+    ids = [random.choices(range(10_000), k=prompt) for _ in range(batch)]
+    start = time.perf_counter()
+    counts = generate(ids, new_tokens)
+    elapsed = time.perf_counter() - start
+    if counts != [new_tokens] * batch:
+        raise RuntimeError("a request did not get all its tokens")
+    return elapsed * 1e3
+
+
+def serve_cases(descriptor: int) -> None:
+    """Starts an engine, sends its version, and then answers a list of cases with their Figures."""
+    with Connection(descriptor) as pipe, ExitStack() as stack:
+        side, setup = pipe.recv()
+        setup.save(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        generate = ENGINES[side](setup, folder, stack)
+        milliseconds(generate, 1, 128, 8)
+        pipe.send(sp.__version__ if side in (OURS, PLUGGED) else importlib.metadata.version(side))
+        pipe.send([measure(generate, *case) for case in pipe.recv()])
+        pipe.poll(None)  # until it is closed
+
+
+def measure(generate: Generate, batch: int, prompt: int) -> Figures:
+    for _ in range(_WARM_UPS):
+        milliseconds(generate, batch, prompt, 4)
+    first, whole = (
+        statistics.median(milliseconds(generate, batch, prompt, n) for _ in range(REPEATS))
+        for n in (1, NEW_TOKENS)
+    )
+    return round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3), round(first, 1)
+
+
+class Worker:
+    """A process for one engine. It takes no GPU memory before `start`, or after `stop`."""
+
+    def __init__(self, side: str, python: str, stack: ExitStack) -> None:
+        self._side, (self._pipe, theirs) = side, Pipe()
+        self._tolerated = () if side in (OURS, PLUGGED) else (EOFError, ConnectionError)
+        with theirs:  # closed here, so that a process that dies ends the wait for it
+            command = [python, "-c", _WORKER.format(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        stack.enter_context(self._process)
+        stack.callback(self._pipe.close)  # which ends the process
+
+    def start(self, model: str, fields: dict[str, Any], cases: list[Case]) -> None:
+        tokens = max(batch * (prompt + NEW_TOKENS + 32) for batch, prompt in cases)
+        with socket.create_server(("127.0.0.1", 0)) as free, suppress(*self._tolerated):
+            setup = Setup(fields, model.endswith("-FP8"), tokens, free.getsockname()[1])
+            self._pipe.send((self._side, setup))
+
+    def await_version(self) -> dict[str, str]:
+        with suppress(*self._tolerated):
+            return {self._side: self._pipe.recv()}
+        return {}
+
+    def time(self, cases: list[Case]) -> dict[str, list[Figures]]:
+        figures = {}
+        with suppress(*self._tolerated):
+            self._pipe.send(cases)
+            figures[self._side] = self._pipe.recv()
+        return figures
+
+    def stop(self) -> None:
+        self._pipe.close()
+        self._process.wait()
