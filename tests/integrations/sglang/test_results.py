@@ -92,7 +92,7 @@ def test_updated_weights_are_used(engines, tmp_path):
             parameter.data = parameter.flip(-1)
     oracle.save_pretrained(after)
     calls, updating = requests(), ("update_weights_from_disk", {"model_path": str(after)})
-    ran = engines.run(before, [updating, *calls])
+    ran = engines.run(before, [updating, *calls], **STRESSED)
     assert ran.lines[0].startswith("replaced") and ran.results[0][0] is True
     assert rms(errors_of(ran._replace(results=ran.results[1:]), calls, oracle)) < bound(engines)
 
