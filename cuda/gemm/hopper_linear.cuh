@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(LinearStages<X, W, kTokens, kSplit, kStages>::
     constexpr int kArrivals = Stages::kWidens ? kWarp : 1;  // see Ring::release_as_thread
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) stages.normalised[stage].init(kArrivals);
-    stages.gathered.init(1);
+    stages.gathered.init(Stages::kGathersByArrivals ? kWarpgroup : 1);
     stages.ring.init(1 + kWarp, 4 * kArrivals);
     const int own_pairs = (pairs + kSplit - 1 - rank) / kSplit;
     const int pair_bytes = 2 * sizeof(float) * (kTileRows + (gains != nullptr));
@@ -149,9 +149,10 @@ __global__ void __launch_bounds__(LinearStages<X, W, kTokens, kSplit, kStages>::
                          float4{products[i], products[i + 1], products[i + 2], products[i + 3]});
       }
     }
+    if (Stages::kGathersByArrivals) stages.gathered.arrive();
   }
   if (Stages::kLacksRegisters) load_biases();
-  kSplit > 1 ? stages.gathered.wait(0) : __syncthreads();
+  kSplit > 1 || Stages::kGathersByArrivals ? stages.gathered.wait(0) : __syncthreads();
 
 #pragma unroll
   for (int item = 0; item < kItems; ++item) {

@@ -32,6 +32,9 @@ struct LinearStages {
   // If so, the biases and the output's addresses wait until after the products, or they would
   // spill.
   static constexpr bool kLacksRegisters = kIsPacked && kTokens > 8;
+  // In place of a __syncthreads(), at which the loaders would wait while the other warps pass named
+  // barriers. racecheck reports a hazard across that one.
+  static constexpr bool kGathersByArrivals = kIsPacked && kSplit == 1;
   static constexpr int kOwnPairs = ceil_div(kTokens / 2, kSplit);
   static constexpr int kStepColumns = kPanelRowBytes / sizeof(W) << kIsPacked;
   // Narrower weights are widened for 16-bit inputs, of which a step then has several panels.
