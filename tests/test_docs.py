@@ -126,6 +126,21 @@ def test_the_comparison_with_sglang_is_the_measured_one(name):
     assert {row for row in measured if "**" in row} <= shown <= measured
 
 
+@pytest.mark.parametrize("name", ["README.md", "docs/performance.md"])
+def test_the_plugins_table_is_the_measured_one(name):
+    measured = set()
+    for result in json.loads(page("docs/plugin.json"))["results"]:
+        rate, wait = result["tokens_per_s"], result["first_token_ms"]
+        slower, later = "**" * (rate["on"] < rate["off"]), "**" * (wait["on"] > wait["off"])
+        measured.add(
+            "| {model} | {batch} / {prompt} | ".format(**result)
+            + f"{slower}{rate['on']:,}{slower} | {rate['off']:,} | {rate['on'] / rate['off']:.2f} | "
+            + f"{later}{wait['on']}{later} | {wait['off']} |"
+        )
+    shown = set(re.findall(r"^\| (?:Llama|Qwen)[\w.-]+ \| \d+ / .*", page(name), re.M))
+    assert shown and {row for row in measured if "**" in row} <= shown <= measured
+
+
 def test_every_benchmark_command_finds_its_file():
     names = set(re.findall(r"python -m benchmarks\.(\w+)", page("docs/performance.md")))
     assert names
