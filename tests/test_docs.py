@@ -134,8 +134,8 @@ def test_the_plugins_table_is_the_measured_one(name):
         slower, later = "**" * (rate["on"] < rate["off"]), "**" * (wait["on"] > wait["off"])
         measured.add(
             "| {model} | {batch} / {prompt} | ".format(**result)
-            + f"{slower}{rate['on']:,}{slower} | {rate['off']:,} | {rate['on'] / rate['off']:.2f} | "
-            + f"{later}{wait['on']}{later} | {wait['off']} |"
+            + f"{slower}{rate['on']:,}{slower} | {rate['off']:,} | "
+            + f"{rate['on'] / rate['off']:.2f} | {later}{wait['on']}{later} | {wait['off']} |"
         )
     shown = set(re.findall(r"^\| (?:Llama|Qwen)[\w.-]+ \| \d+ / .*", page(name), re.M))
     assert shown and {row for row in measured if "**" in row} <= shown <= measured

@@ -24,7 +24,7 @@ _FIGURES = (
     *("completed", "output_throughput", "median_ttft_ms", "p99_ttft_ms"),
     *("median_tpot_ms", "p99_tpot_ms", "median_itl_ms", "p99_itl_ms"),
 )
-_CACHED_TOKENS = 100_000
+_CACHED_TOKENS = 65_536
 
 
 def save_tokenizer(folder: Path, vocabulary: int) -> None:

@@ -32,9 +32,11 @@ def run(job, device):
         "log_level": "warning",
     }
     engine = sglang.Engine(**options | job["options"])
-    results = [getattr(engine, method)(**arguments) for method, arguments in job["calls"]]
-    Path(job["results"]).write_text(json.dumps(results, default=str))
-    engine.shutdown()
+    try:
+        results = [getattr(engine, method)(**arguments) for method, arguments in job["calls"]]
+        Path(job["results"]).write_text(json.dumps(results, default=str))
+    finally:
+        engine.shutdown()
 
 
 if __name__ == "__main__":

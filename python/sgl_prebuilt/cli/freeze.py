@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
     from sgl_prebuilt.freezing.request_file import read_requests
     from sgl_prebuilt.freezing.rounds import Freezer
     from sgl_prebuilt.freezing.runs import Runner
+    from sgl_prebuilt.integrations.sglang import is_switched_on
     from sgl_prebuilt.recording.collecting import check_output
 
     command = command_of(args)
@@ -61,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--only-my-requests needs --requests FILE")
     if args.port is not None and args.port not in range(1, 2**16):
         raise ValueError(f"{args.port} is no port")
+    is_switched_on()  # refuses a bad value now, and not when the Dockerfile is written
     check_output((output := Output(args.output)).recording)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the server is stopped too
         signal.signal(number, lambda received, _: sys.exit(128 + received))

@@ -1,5 +1,7 @@
 """Whatever the plugin does not take, SGLang runs by itself, and one line says why."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -10,6 +12,8 @@ from support.fp8_checkpoints import WIDE
 from support.sglang_models import MODELS, errors_of, plain, requests, rms
 
 OWN_LAYERS = "SGLang runs its own layers: "
+#: The driver's child is no first process, and only that one reports what it finds at import.
+AS_FIRST = "\nimport multiprocessing; multiprocessing.process._parent_process = None"
 DEFAULTS = {
     "tp_size": 1,
     "pp_size": 1,
@@ -66,8 +70,7 @@ def test_another_architecture(cpu_engines, tmp_path):
     ids=["device", "name", "field"],
 )
 def test_another_device_or_release(cpu_engines, tmp_path, prelude, reason):
-    # The driver's child is no first process, and only that one reports a missing name.
-    prelude += "\nimport multiprocessing; multiprocessing.process._parent_process = None"
+    prelude += AS_FIRST
     assert_falls_back(cpu_engines, tmp_path, plain("llama", tmp_path), reason, prelude=prelude)
 
 
@@ -76,8 +79,12 @@ def test_another_device_or_release(cpu_engines, tmp_path, prelude, reason):
     [
         ("self.gain = torch.nn.Parameter(torch.ones(1))", "the parameter layers.0.self_attn.gain"),
         ("self.rotary_emb = Hidden(self.rotary_emb)", "is_neox"),
+        (
+            "self.register_forward_hook(lambda *_: None)",
+            "self_attn has been replaced, or has a hook",
+        ),
     ],
-    ids=["parameter", "attribute"],
+    ids=["parameter", "attribute", "hook"],
 )
 def test_a_layer_that_has_changed(cpu_engines, tmp_path, change, reason):
     prelude = f"""
@@ -159,17 +166,44 @@ Qwen3MoeModel.forward = tell
     assert line.endswith("in steps of up to 64 tokens") and theirs == ["theirs 65"]
 
 
-def test_the_newest_release_has_the_options_that_are_checked(cpu_engines, tmp_path):
-    """Each of these is in only one of the two releases."""
+REVIEWED = Path(requirements.__file__).with_name("reviewed_options.txt").read_text().split()
+
+
+def test_each_option_of_the_release_has_been_reviewed(cpu_engines, tmp_path):
     plain("llama", tmp_path)
-    (info,) = cpu_engines.run(tmp_path, [("get_server_info", {})]).results
-    assert requirements._HARMLESS.keys() - info.keys() in (
-        {"enable_pdmux", "torchao_config"},
-        {
-            *("enable_nvidia_megakernel", "enable_paged_experts"),
-            *("enable_return_aux_hidden_states", "startup_weight_load_mode"),
-        },
-    )
+    prelude = """
+from sgl_prebuilt.integrations.sglang import hooks
+hooks.require_reviewed = lambda names, _: print("sgl-prebuilt:", *names, flush=True)
+"""
+    names = cpu_engines.run(tmp_path, prelude=prelude).lines[0].split()
+    assert "tp_size" in names and {name for name in names if name[0] != "_"} <= set(REVIEWED)
+    assert requirements._HARMLESS.keys() <= set(REVIEWED)
+
+
+@pytest.mark.parametrize(("interval", "said"), [(1, "replaced"), (2, "--stream-interval is newer")])
+def test_an_unknown_option_must_have_its_default(cpu_engines, tmp_path, interval, said):
+    plain("llama", tmp_path)
+    prelude = """
+import pathlib
+read = pathlib.Path.read_text
+pathlib.Path.read_text = lambda *a, **k: read(*a, **k).replace("stream_interval", "")
+"""
+    (line,) = cpu_engines.run(tmp_path, prelude=prelude, stream_interval=interval).lines
+    assert said in line
+
+
+def test_another_plugins_hook_in_the_layers(cpu_engines, tmp_path):
+    prelude = """
+from sglang.srt.plugins.hook_registry import HookRegistry
+HookRegistry.register("sglang.srt.models.llama.LlamaMLP.forward", lambda *_, **__: None)
+"""
+    oracle = plain("llama", tmp_path)
+    assert_falls_back(cpu_engines, tmp_path, oracle, "a hook on sglang.srt.models", prelude=prelude)
+
+
+def test_a_misspelt_switch(cpu_engines, tmp_path):
+    oracle = plain("llama", tmp_path)
+    assert_falls_back(cpu_engines, tmp_path, oracle, "must be 1", switch="yes", prelude=AS_FIRST)
 
 
 @pytest.mark.parametrize(
@@ -182,6 +216,7 @@ def test_the_newest_release_has_the_options_that_are_checked(cpu_engines, tmp_pa
         ({"speculative_algorithm": "EAGLE3"}, "--speculative-algorithm EAGLE3"),
         ({"enable_torch_compile": True}, "--enable-torch-compile"),
         ({"enable_deterministic_inference": True}, "--enable-deterministic-inference"),
+        ({"training_free_loop": {"k": 3}}, "--training-free-loop"),
         ({"cpu_offload_gb": 4}, "--cpu-offload-gb 4"),
         ({"moe_runner_backend": "flashinfer_cutlass"}, "--moe-runner-backend flashinfer_cutlass"),
         ({"cuda_graph_config": {"prefill": {"backend": "tc_piecewise"}}}, "tc_piecewise"),

@@ -39,20 +39,19 @@ def test_log_probabilities_are_transformers(engines, tmp_path, model):
 
 
 @pytest.mark.parametrize(
-    ("options", "decodes"),
+    ("options", "said"),
     [
-        ({}, True),
-        ({"enable_mixed_chunk": True}, True),
-        ({"attention_backend": "torch_native"}, False),
+        ({}, "decoding"),
+        ({"enable_mixed_chunk": True}, "decoding"),
+        ({"attention_backend": "torch_native"}, "because its backend is TorchNativeAttnBackend"),
     ],
     ids=str,
 )
-def test_decoding_takes_our_attention_beside_flash_attention(
-    cpu_engines, tmp_path, options, decodes
-):
+def test_decoding_takes_our_attention_beside_flash_attention(cpu_engines, tmp_path, options, said):
     oracle, calls = plain("qwen3", tmp_path), requests()
     ran = cpu_engines.run(tmp_path, calls, prelude=TELL_DECODING, **STRESSED | options)
-    assert ran.lines[0].startswith("replaced") and ran.lines[1:] == ["decoding"] * decodes
+    first, second = ran.lines
+    assert first.startswith("replaced") and second.endswith(said)
     assert rms(errors_of(ran, calls, oracle)) < 1e-4
 
 
@@ -108,6 +107,12 @@ def test_quantised_weights_refuse_an_update_and_serve_on(cpu_engines, tmp_path, 
     assert rms(errors_of(ran._replace(results=results), calls, oracle)) < bound(cpu_engines, format)
 
 
+def test_random_weights_with_an_activation_order(cpu_engines, tmp_path):
+    MODELS["gptq_ordered"][0](tmp_path)
+    (line,) = cpu_engines.run(tmp_path, dtype="bfloat16", load_format="dummy").lines
+    assert line.startswith("replaced")
+
+
 #: Tells how many bytes the layers keep alive, SGLang's modules and ours together.
 TELL_BYTES = """
 import gc, torch
@@ -137,9 +142,8 @@ def test_the_weights_are_held_once(cpu_engines, tmp_path, model, bits):
 @pytest.mark.parametrize("model", ["llama", "qwen3_moe", "fp8_rows", "gptq"])
 def test_it_is_as_close_to_transformers_as_sglang_is(gpu_engines, tmp_path, model, record_property):
     oracle, calls = MODELS[model][0](tmp_path), requests()
-    on, off = (
-        rms(errors_of(gpu_engines.run(tmp_path, calls, switch=switch, **STRESSED), calls, oracle))
-        for switch in "10"
-    )
+    runs = [gpu_engines.run(tmp_path, calls, switch=switch, **STRESSED) for switch in "10"]
+    assert [[line.split()[0] for line in ran.lines] for ran in runs] == [["replaced"], []]
+    on, off = (rms(errors_of(ran, calls, oracle)) for ran in runs)
     record_property("errors", (on, off))
     assert on < 1.2 * off  # 200 log-probabilities give each to about 7%

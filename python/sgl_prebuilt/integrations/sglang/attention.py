@@ -12,9 +12,11 @@ from torch import Tensor
 
 from sgl_prebuilt.inference.model.batch import Batch, DecodeBatch, Heads, PrefillBatch
 from sgl_prebuilt.integrations.sglang import names
+from sgl_prebuilt.integrations.sglang.reports import report
 
 #: They keep a layer's keys and values as `[slots, kv_heads, head_dim]`. Their subclasses do not.
 _PLAIN_POOLS = "MHATokenToKVPool", "SWAKVPool"
+_BACKEND_FIELDS = "token_to_kv_pool", "page_size", "use_sliding_window_kv_pool", "forward_metadata"
 
 
 class _TheirAttention(NamedTuple):
@@ -39,20 +41,28 @@ class _TheirAttention(NamedTuple):
 
 class Step:
     def __init__(
-        self, forward_batch: Any, positions: Tensor, attentions: list[Any], counts_from_zero: bool
+        self,
+        forward_batch: Any,
+        positions: Tensor,
+        core: Any,
+        dtype: torch.dtype,
+        counts_from_zero: bool,
     ) -> None:
+        """`core` is the RadixAttention of any layer."""
         self.forward_batch, self.positions = forward_batch, positions
         self._backend = backend = resolve_name(names.BACKEND)()
-        core, dtype = attentions[0].attn, attentions[0].o_proj.params_dtype
         self._heads = core.tp_k_head_num, core.head_dim
         self._seq_lens: Tensor | None = None
-        if counts_from_zero and forward_batch.forward_mode.is_decode() and self._is_plain(dtype):
-            # A graph's padding has slot 0. With no length, it reads and writes nothing.
-            is_real = forward_batch.out_cache_loc.bool()
-            self._seq_lens = backend.forward_metadata.cache_seqlens_int32 * is_real
-        else:
-            self.no_slots = torch.full_like(positions, -1)
-            self._no_cache = positions.new_empty((2, 1, 1, *self._heads), dtype=dtype).unbind()
+        if forward_batch.forward_mode.is_decode():
+            reason = self._why_not_ours(dtype) if counts_from_zero else "the model takes images"
+            if not reason:
+                # A graph's padding has slot 0. With no length, it reads and writes nothing.
+                is_real = forward_batch.out_cache_loc.bool()
+                self._seq_lens = backend.forward_metadata.cache_seqlens_int32 * is_real
+                return
+            report(f"decode steps keep SGLang's attention, because {reason}")
+        self.no_slots = torch.full_like(positions, -1)
+        self._no_cache = positions.new_empty((2, 1, 1, *self._heads), dtype=dtype).unbind()
 
     def for_layer(self, attention: Any) -> tuple[Batch, tuple[Tensor, Tensor]]:
         if self._seq_lens is None:
@@ -68,15 +78,20 @@ class Step:
         table = metadata.swa_page_table if has_own_pool else metadata.page_table
         return DecodeBatch(table, self._seq_lens), (keys, values)
 
-    def _is_plain(self, dtype: torch.dtype) -> bool:
+    def _why_not_ours(self, dtype: torch.dtype) -> str | None:
         backend = self._backend
         if type(backend) is not resolve_name(names.FLASH_BACKEND):
-            return False
+            return f"its backend is {type(backend).__name__}"
+        if moved := [name for name in _BACKEND_FIELDS if not hasattr(backend, name)]:
+            return f"its backend has no {moved[0]}"
         pool = backend.token_to_kv_pool
-        if type(pool).__name__ not in _PLAIN_POOLS or pool.dtype is not dtype:
-            return False
+        if type(pool).__name__ not in _PLAIN_POOLS:
+            return f"its KV cache is a {type(pool).__name__}"
         keys = pool.get_kv_buffer(0)[0]
-        lacks_table = backend.use_sliding_window_kv_pool and (
-            backend.forward_metadata.swa_page_table is None
-        )
-        return keys.shape[1:] == self._heads and keys.is_contiguous() and not lacks_table
+        if keys.dtype is not dtype:
+            return f"its KV cache is in {keys.dtype}"
+        if keys.shape[1:] != self._heads or not keys.is_contiguous():
+            return "its KV cache has another layout"
+        if backend.use_sliding_window_kv_pool and backend.forward_metadata.swa_page_table is None:
+            return "its windows have no page table"
+        return None

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from sgl_prebuilt.errors import UnsupportedError
@@ -39,7 +40,8 @@ class FusedDecoder:
         """Takes a model with no weights yet. If it raises, it has changed nothing."""
         kind = type(model)
         if kind.__name__ not in _ARCHITECTURES or not kind.__module__.startswith("sglang."):
-            raise UnsupportedError(f"the architecture {kind.__name__} is not supported")
+            family = model_config.hf_config.model_type
+            raise UnsupportedError(f"the architecture {kind.__name__} ({family}) is not supported")
         self._name, self._architecture = kind.__name__, _ARCHITECTURES[kind.__name__]
         self._body = model.get_submodule(self._architecture.body)
         self._attentions = [layer.self_attn for layer in self._body.layers]
@@ -48,6 +50,7 @@ class FusedDecoder:
         self._weights = weights = BorrowedWeights(self._body, model_config.dtype)
         self._borrow()
         weights.check_all_taken()
+        _require_plain_modules(self._body)
         self._embed, self._their_forward = self._body.embed_tokens, self._body.forward
         # SGLang's embedding has Gemma's scale, but not Granite's.
         self._scale = config.multipliers.embedding if config.family == "granitemoe" else 1
@@ -92,7 +95,8 @@ class FusedDecoder:
         if self._may_be_stale:
             self._borrow()
         # Before the embedding, since decode attention reads the step's tensors early.
-        step = Step(forward_batch, positions, self._attentions, self._architecture.counts_from_zero)
+        counts_from_zero, dtype = self._architecture.counts_from_zero, self._norm.weight.dtype
+        step = Step(forward_batch, positions, self._attentions[0].attn, dtype, counts_from_zero)
         x = self._embed(input_ids) if input_embeds is None else input_embeds.clone()
         if self._scale != 1:
             x *= self._scale
@@ -116,18 +120,26 @@ class FusedDecoder:
         return [tables[rope] for rope in config.ropes]
 
 
+def _require_plain_modules(body: torch.nn.Module) -> None:
+    for name, module in body.named_modules():
+        is_foreign = not type(module).__module__.startswith(("sglang.", "torch."))
+        if is_foreign or module._forward_hooks or module._forward_pre_hooks:
+            raise UnsupportedError(f"{name} has been replaced, or has a hook")
+
+
 def _describe(hf_config: Any, attentions: list[Any]) -> ModelConfig:
     """The windows are SGLang's, since its cache may drop the tokens outside them."""
     config = parse_config(JsonFields("the model's config", hf_config.to_dict()))
     if len(attentions) != config.layers:
         raise UnsupportedError(f"SGLang made {len(attentions)} of the {config.layers} layers")
     ours = config.heads, config.kv_heads, config.head_dim, config.head_dim, True, 0
-    for attention in attentions:
+    for index, attention in enumerate(attentions):
         core, rotary = attention.attn, attention.rotary_emb
         sizes = core.tp_q_head_num, core.tp_k_head_num, core.head_dim, rotary.cos_sin_cache.shape[1]
-        if (*sizes, rotary.is_neox_style, core.logit_cap) != ours or not math.isclose(
-            core.scaling, config.multipliers.attention
-        ):
+        if (*sizes, rotary.is_neox_style, core.logit_cap, core.layer_id) != (
+            *ours,
+            index,
+        ) or not math.isclose(core.scaling, config.multipliers.attention):
             raise UnsupportedError("SGLang's attention is not the one that the config describes")
     # SGLang counts the keys before the query's own.
     windows = (attention.attn.sliding_window_size + 1 or None for attention in attentions)

@@ -72,6 +72,8 @@ class Int4:
             raise UnsupportedError(
                 f"does not have 4 bits, in groups of {WORD_COLUMNS} or a multiple"
             )
+        if self._column_groups is not None:  # SGLang's random weights leave it uninitialised
+            self._column_groups.data.copy_(torch.arange(width) // self._group_size)
 
     def take(self) -> Matrix:
         packing = Packing(self._group_size, self._zeros is not None, order=self._order())
@@ -88,7 +90,9 @@ class Int4:
         if self._column_groups is None:
             return None
         groups, order = self._column_groups.data.long().sort(stable=True)
-        if not torch.equal(groups.cpu(), torch.arange(len(groups)) // self._group_size):
+        if not torch.equal(
+            groups.cpu(), torch.arange(len(groups), device="cpu") // self._group_size
+        ):
             raise UnsupportedError(f"does not have {self._group_size} columns in each group")
         return order if (order.diff() < 0).any() else None
 

@@ -5,7 +5,6 @@ of SGLang's own repacking, and there is no way back from that.
 """
 
 import multiprocessing
-import sys
 from pkgutil import resolve_name
 from typing import Any
 
@@ -13,15 +12,22 @@ import torch
 
 from sgl_prebuilt import machine
 from sgl_prebuilt.errors import Error, UnsupportedError
-from sgl_prebuilt.integrations.sglang import names
+from sgl_prebuilt.integrations.sglang import SWITCH, names
 from sgl_prebuilt.integrations.sglang.decoder import FusedDecoder
-from sgl_prebuilt.integrations.sglang.requirements import require_gpu, require_options
+from sgl_prebuilt.integrations.sglang.reports import report
+from sgl_prebuilt.integrations.sglang.requirements import (
+    require_gpu,
+    require_options,
+    require_reviewed,
+)
+
+#: Where the code is that our layers run in place of.
+_LAYER_CODE = "sglang.srt.models.", "sglang.srt.layers.", "sglang.kernels."
 
 
 def install() -> None:
     if reason := names.why_unusable():
-        if not multiprocessing.parent_process():
-            _report_fallback(reason)
+        stay_out(reason)
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -32,6 +38,12 @@ def install() -> None:
         (names.WHY_NO_UPDATES, plugin.before_updating),
     ):
         HookRegistry.register(name.replace(":", "."), hook, HookType.AFTER)
+
+
+def stay_out(reason: str) -> None:
+    """Every process of SGLang's comes to the same conclusion, and the first one says so."""
+    if not multiprocessing.parent_process():
+        _report_fallback(reason)
 
 
 class Plugin:
@@ -46,7 +58,10 @@ class Plugin:
             return
         self._has_decided = True
         try:
-            require_options(resolve_name(names.CONTEXT)().resolved_server_args_dict())
+            context = resolve_name(names.CONTEXT)()
+            require_options(options := context.resolved_server_args_dict())
+            require_reviewed(options, context.server_args)
+            _require_no_other_hooks()
             require_device(next(model.parameters()).device, model_config.dtype)
             self._decoder = FusedDecoder(model, model_config)
         except Exception as error:  # a release may have changed in any way
@@ -61,11 +76,12 @@ class Plugin:
             self._decoder = None
             if decoder.has_four_bits:
                 raise UnsupportedError(
-                    f"the SGLang plugin cannot take these 4-bit weights: {_reason(error)}"
+                    f"the SGLang plugin cannot take these 4-bit weights: {_reason(error)}. "
+                    f"To run without it, unset {SWITCH}."
                 ) from error
             _report_fallback(_reason(error))
         else:
-            _report(decoder.summary())
+            report(decoder.summary())
 
     def before_updating(self, refusal: str | None, *_: Any) -> str | None:
         return refusal or (self._decoder.why_no_updates() if self._decoder else None)
@@ -79,15 +95,17 @@ def require_device(device: torch.device, dtype: torch.dtype) -> None:
         raise UnsupportedError(f"the kernels are tuned for 16 bits, and the model is {dtype}")
 
 
+def _require_no_other_hooks() -> None:
+    for target, hooks in resolve_name(names.HOOKS).items():
+        if hooks and target.startswith(_LAYER_CODE):
+            raise UnsupportedError(f"another plugin has a hook on {target}")
+
+
 def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Error) else f"this release is not as expected: {error!r}"
+    return (
+        str(error) if isinstance(error, Error) else f"SGLang's model is not as expected: {error!r}"
+    )
 
 
 def _report_fallback(reason: str) -> None:
-    _report(f"SGLang runs its own layers: {reason}")
-
-
-def _report(line: str) -> None:
-    """Not through logging, since SGLang's Engine shows only errors."""
-    if not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
-        print(f"sgl-prebuilt: {line}", file=sys.stderr, flush=True)
+    report(f"SGLang runs its own layers: {reason}")

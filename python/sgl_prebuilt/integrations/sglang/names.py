@@ -10,11 +10,12 @@ LOAD_MODEL = f"{_EXECUTOR}.model_runner:ModelRunner.load_model"
 WHY_NO_UPDATES = (
     f"{_EXECUTOR}.model_runner_components.weight_updater:_unsupported_derived_weight_cache_error"
 )
+HOOKS = "sglang.srt.plugins.hook_registry:HookRegistry._hooks"
 CONTEXT = "sglang.srt.runtime_context:get_context"
 BACKEND = f"{_EXECUTOR}.forward_context:get_attn_backend"
 FLASH_BACKEND = "sglang.srt.layers.attention.flashattention_backend:FlashAttentionBackend"
 _USED = (
-    *(MAKE_MODEL, LOAD_MODEL, WHY_NO_UPDATES, CONTEXT, BACKEND, FLASH_BACKEND),
+    *(MAKE_MODEL, LOAD_MODEL, WHY_NO_UPDATES, HOOKS, CONTEXT, BACKEND, FLASH_BACKEND),
     "sglang.srt.plugins.hook_registry:HookRegistry.register",
     "sglang.srt.runtime_context:RuntimeContext.resolved_server_args_dict",
     f"{_EXECUTOR}.forward_batch_info:ForwardMode.is_decode",
@@ -35,7 +36,9 @@ def why_unusable() -> str | None:
         try:
             found = resolve_name(name)
         except Exception as error:  # importing runs SGLang's code
-            return f"{name} cannot be found ({error!r:.200})"
+            is_foreign = isinstance(error, ImportError) and not str(error.name).startswith("sglang")
+            what = "SGLang cannot be imported" if is_foreign else f"{name} cannot be found"
+            return f"{what} ({error!r:.200})"
         for field in _FIELDS.get(name, ()):
             if field not in getattr(found, "__dataclass_fields__", ()):
                 return f"{name} has no field {field}"
