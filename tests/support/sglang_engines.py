@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from sgl_prebuilt.build.toolchain import fetch_once, triton_toolchain
 
 #: The release that has run on a GPU, and the newest one. Each has the transformers that it pins.
@@ -24,6 +26,9 @@ _RETRACTING = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "3"}
 
 
 def fetch(release):
+    if sys.version_info >= (3, 14):
+        pytest.skip("SGLang has no wheel for this Python")
+
     def install(path):
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--target", path]
         subprocess.run([*pip, "--no-deps", f"sglang=={release}"], check=True)
