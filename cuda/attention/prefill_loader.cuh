@@ -178,9 +178,15 @@ __device__ __forceinline__ void load_items(Stages& stages, const PrefillProblem<
     if (!rows) break;
     const int seen = uniform(max(item.run.seen_by(item.run.first_row), -p.tiling.tile_tokens));
     const int first_seen = p.tiling.queries.first_seen(seen);
-    // A window takes the fewest blocks if they start where it does, or as near as a box can.
-    int first_block = first_seen & -max(p.box_keys, 1);
-    const unsigned blocks = ceil_div<unsigned>(max(seen + rows - 1 - first_block, 0), kKeys);
+    const unsigned skipped = unsigned(first_seen) / kKeys;
+    unsigned blocks = ceil_div<unsigned>(max(seen + rows - 1, 0), kKeys) - skipped;
+    int first_block = skipped * kKeys;
+    // A window takes the fewest blocks if they start where it does, or as near as a box can. With
+    // larger heads that would spill registers.
+    if constexpr (Stages::kDim <= 128) {
+      first_block = first_seen & -max(p.box_keys, 1);
+      blocks = ceil_div<unsigned>(max(seen + rows - 1 - first_block, 0), kKeys);
+    }
     int end_block = first_block + blocks * kKeys;
     if (item.splits > 1) {
       end_block = first_block + blocks * (item.split + 1) / item.splits * kKeys;
