@@ -128,5 +128,5 @@ def test_a_fetch_that_fills_the_disk_gives_the_room_back(tmp_path, monkeypatch):
 
     monkeypatch.setenv("SGL_PREBUILT_CACHE", str(tmp_path))
     with pytest.raises(OSError, match="No space"):
-        toolchain._fetch_once("tool", install)
+        toolchain.fetch_once("tool", install)
     assert list(tmp_path.iterdir()) == []

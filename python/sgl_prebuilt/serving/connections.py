@@ -79,7 +79,7 @@ class _Connection(HttpToolsProtocol):
         self.registry.closed(self)
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > _MAX_HEAD_BYTES:
