@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from sgl_prebuilt.errors import CheckpointError
 from sgl_prebuilt.inference.checkpoint.families import VISION_FAMILIES, VisionFamily, find_family
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields, read_settings
@@ -101,6 +103,11 @@ class ModelConfig:
     quantization: Quantization | None = None
     #: What the checkpoint says that its KV cache's scales are for, such as "fp8".
     kv_cache_scheme: str | None = None
+
+    def cos_sin_caches(self, positions: int, device: torch.device) -> list[torch.Tensor]:
+        """For each layer. Layers with the same RoPE share one."""
+        tables = {rope: rope.cos_sin_cache(positions, device) for rope in set(self.ropes)}
+        return [tables[rope] for rope in self.ropes]
 
     @property
     def attention_weights(self) -> int:

@@ -43,8 +43,7 @@ class Model:
         )
         scale = 1 / config.multipliers.logits_divisor
         self._head = Linear(Matrix(head), norm=self.norm.fused, eps=config.eps, scale=scale)
-        tables = {r: r.cos_sin_cache(context_length, head.device) for r in set(config.ropes)}
-        self.cos_sin = [tables[rope] for rope in config.ropes]
+        self.cos_sin = config.cos_sin_caches(context_length, head.device)
         self._embedding_scale = config.multipliers.embedding
         if config.family == "gemma3_text":  # it was trained with the scale rounded to the dtype
             self._embedding_scale = torch.tensor(self._embedding_scale, dtype=head.dtype).item()

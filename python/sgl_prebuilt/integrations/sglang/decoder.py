@@ -37,7 +37,7 @@ _MOST_BLOCK_FP8_TOKENS = 64
 
 class FusedDecoder:
     def __init__(self, model: Any, model_config: Any) -> None:
-        """Takes a model with no weights yet. If it raises, it has changed nothing."""
+        """Takes a model with no weights yet. If it raises, SGLang can still load and run it."""
         kind = type(model)
         if kind.__name__ not in _ARCHITECTURES or not kind.__module__.startswith("sglang."):
             family = model_config.hf_config.model_type
@@ -113,11 +113,9 @@ class FusedDecoder:
 
     def _rope_tables(self) -> list[Tensor]:
         """SGLang's own, except that its tables for Gemma lack the scaling of the global layers."""
-        config, device = self._config, self._norm.weight.device
-        if config.family != "gemma3_text":
-            return [attention.rotary_emb.cos_sin_cache.float() for attention in self._attentions]
-        tables = {r: r.cos_sin_cache(self._context_length + 2, device) for r in set(config.ropes)}
-        return [tables[rope] for rope in config.ropes]
+        if self._config.family == "gemma3_text":
+            return self._config.cos_sin_caches(self._context_length + 2, self._norm.weight.device)
+        return [attention.rotary_emb.cos_sin_cache.float() for attention in self._attentions]
 
 
 def _require_plain_modules(body: torch.nn.Module) -> None:
@@ -132,14 +130,16 @@ def _describe(hf_config: Any, attentions: list[Any]) -> ModelConfig:
     config = parse_config(JsonFields("the model's config", hf_config.to_dict()))
     if len(attentions) != config.layers:
         raise UnsupportedError(f"SGLang made {len(attentions)} of the {config.layers} layers")
-    ours = config.heads, config.kv_heads, config.head_dim, config.head_dim, True, 0
     for index, attention in enumerate(attentions):
         core, rotary = attention.attn, attention.rotary_emb
-        sizes = core.tp_q_head_num, core.tp_k_head_num, core.head_dim, rotary.cos_sin_cache.shape[1]
-        if (*sizes, rotary.is_neox_style, core.logit_cap, core.layer_id) != (
-            *ours,
-            index,
-        ) or not math.isclose(core.scaling, config.multipliers.attention):
+        if not (
+            (core.tp_q_head_num, core.tp_k_head_num) == (config.heads, config.kv_heads)
+            and core.head_dim == rotary.cos_sin_cache.shape[1] == config.head_dim
+            and rotary.is_neox_style
+            and core.logit_cap == 0
+            and core.layer_id == index
+            and math.isclose(core.scaling, config.multipliers.attention)
+        ):
             raise UnsupportedError("SGLang's attention is not the one that the config describes")
     # SGLang counts the keys before the query's own.
     windows = (attention.attn.sliding_window_size + 1 or None for attention in attentions)
