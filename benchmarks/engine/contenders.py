@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -42,6 +43,12 @@ class Setup(NamedTuple):
             "context_length": _CONTEXT,
             "quantization": "fp8" if self.is_fp8 else None,
         }
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port: int = free.getsockname()[1]
+        return port
 
 
 def start_ours(setup: Setup, folder: Path, stack: ExitStack) -> Generate:

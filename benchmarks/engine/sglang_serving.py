@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import tokenizers
 
-from benchmarks.engine.contenders import Setup
+from benchmarks.engine.contenders import Setup, free_port
 from benchmarks.engine.versus_engines import MODELS
 from sgl_prebuilt.integrations.sglang import SWITCH
 
@@ -35,12 +34,6 @@ def save_tokenizer(folder: Path, vocabulary: int) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w2"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port: int = free.getsockname()[1]
-        return port
 
 
 class Server:

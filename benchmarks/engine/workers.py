@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import random
-import socket
 import statistics
 import subprocess
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import sgl_prebuilt as sp
-from benchmarks.engine.contenders import ENGINES, OURS, PLUGGED, Generate, Setup
+from benchmarks.engine.contenders import ENGINES, PEERS, Generate, Setup, free_port
 
 #: A batch size, and the tokens of each prompt.
 Case = tuple[int, int]
@@ -43,7 +42,7 @@ def serve_cases(descriptor: int) -> None:
         setup.save(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
         generate = ENGINES[side](setup, folder, stack)
         milliseconds(generate, 1, 128, 8)
-        pipe.send(sp.__version__ if side in (OURS, PLUGGED) else importlib.metadata.version(side))
+        pipe.send(importlib.metadata.version(side) if side in PEERS else sp.__version__)
         pipe.send([measure(generate, *case) for case in pipe.recv()])
         pipe.poll(None)  # until it is closed
 
@@ -63,7 +62,7 @@ class Worker:
 
     def __init__(self, side: str, python: str, stack: ExitStack) -> None:
         self._side, (self._pipe, theirs) = side, Pipe()
-        self._tolerated = () if side in (OURS, PLUGGED) else (EOFError, ConnectionError)
+        self._tolerated = (EOFError, ConnectionError) if side in PEERS else ()
         with theirs:  # closed here, so that a process that dies ends the wait for it
             command = [python, "-c", _WORKER.format(theirs.fileno())]
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
@@ -72,8 +71,8 @@ class Worker:
 
     def start(self, model: str, fields: dict[str, Any], cases: list[Case]) -> None:
         tokens = max(batch * (prompt + NEW_TOKENS + 32) for batch, prompt in cases)
-        with socket.create_server(("127.0.0.1", 0)) as free, suppress(*self._tolerated):
-            setup = Setup(fields, model.endswith("-FP8"), tokens, free.getsockname()[1])
+        with suppress(*self._tolerated):
+            setup = Setup(fields, model.endswith("-FP8"), tokens, free_port())
             self._pipe.send((self._side, setup))
 
     def await_version(self) -> dict[str, str]:
