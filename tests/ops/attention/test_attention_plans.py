@@ -22,9 +22,10 @@ def operands(tokens, batch, length, heads=8, kv_heads=1, head_dim=128, page_size
     return query, keys, keys, table, empty(batch, dtype=torch.int32)
 
 
-def prefill(tokens=900, batch=1, length=900, scale=None, **shape):
+def prefill(tokens=900, batch=1, length=900, scale=None, window=None, **shape):
     given = operands(tokens, batch, length, **shape)
-    sp.paged_prefill_attention(*given, empty(batch + 1, dtype=torch.int32), scale, out=given[0])
+    starts = empty(batch + 1, dtype=torch.int32)
+    sp.paged_prefill_attention(*given, starts, scale, out=given[0], window=window)
 
 
 def decode(batch, length, **shape):
@@ -65,6 +66,24 @@ def test_prefill_launches_only_what_the_table_leaves_room_for(driver):
     assert kernels(driver) == [SCHEDULE, HOPPER]
     prefill(16, 1, 16_384)
     assert kernels(driver) == [SCHEDULE, HOPPER, MERGE]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "batch", "window", "head_dim", "expected"),
+    [
+        (1000, 10, 512, 128, [HOPPER]),
+        (1000, 10, 512, 256, [HOPPER]),
+        (4000, 30, 128, 128, [HOPPER]),
+        (4000, 2, 512, 128, [HOPPER]),
+        (4000, 30, 512, 128, [SCHEDULE, HOPPER]),
+        (100, 20, 512, 128, [DECODE]),
+    ],
+)
+def test_windows_are_sorted_only_if_many_long_ones_take_several_rounds(
+    driver, tokens, batch, window, head_dim, expected
+):
+    prefill(tokens, batch, 16_384, window=window, head_dim=head_dim)
+    assert kernels(driver) == expected
 
 
 def test_a_prefill_of_few_tokens_decodes_each_of_them(driver):

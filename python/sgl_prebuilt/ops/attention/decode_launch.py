@@ -22,8 +22,8 @@ _MOST_UNSPLIT, _MOST_WIDE = 1280, 4096
 _RUNS_ROUNDS, _WAVE_ROUNDS, _MERGE_ROUNDS = 7, 10, 9
 #: A prefill is this small if it needs so many blocks for each SM, and they read so many bytes.
 _FEW_BLOCKS, _FEW_BYTES = 6, 12 * 2**20
-#: With so few tokens for each sequence, it may read three times as much.
-_FEW_TOKENS = 3
+#: With so few tokens for each sequence it may read three times as much, and likewise in a window.
+_FEW_TOKENS, _FEW_IN_A_WINDOW = 3, 8
 #: More keys and values than this would push the other kernels' code out of the L2 cache.
 _KEPT_BYTES = 2 * 2**20
 
@@ -64,6 +64,8 @@ def suits_rows_alone(planner: Planner, query: Layout, sequences: Sequences) -> b
     size = blocks * sequences.most_seen * 2 * head_dim * query.dtype.itemsize
     per_multiprocessor = _FEW_BLOCKS if head_dim <= 128 else 2  # an SM holds fewer large blocks
     most_size = _FEW_BYTES * (3 if tokens <= _FEW_TOKENS * sequences.batch else 1)
+    if sequences.hides_keys and tokens <= _FEW_IN_A_WINDOW * sequences.batch:
+        most_size *= 3
     return tokens <= sequences.batch or (
         blocks <= per_multiprocessor * planner.device.gpu.multiprocessors and size <= most_size
     )

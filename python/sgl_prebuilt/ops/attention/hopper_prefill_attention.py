@@ -25,8 +25,12 @@ _LEAST_BOX_KEYS = 16
 _SPLIT_ITEMS = 3
 #: In the time of a block of 128 keys: what it takes to write a whole tile's parts and merge them.
 _PARTS_COST = 4
-#: The most blocks of an item that is never split, and of one that is not if prompts are equal.
-_SHORT, _SHORT_PROMPT = 6, 24
+#: The most keys of an item that is never split.
+_SHORT = 768
+#: The most blocks of an item that is not split if prompts are equal.
+_SHORT_PROMPT = 24
+#: With more sequences, and more blocks in an item, sorting the items saves more than it costs.
+_FEW_SEQUENCES, _FEW_BLOCKS = 5, 3
 #: Dealt items come in an order that needs the L2 cache to hold most of these bytes, unless there
 #: are only so many rounds of them.
 _DEALT_BYTES, _FEW_ROUNDS = 2**26, 4
@@ -70,7 +74,7 @@ class Tiling(NamedTuple):
         mean_blocks = (self.tokens / self.sequences.batch / self.block_keys + 1) / 2
         mean_blocks = min(mean_blocks, self.longest_item() / 2 + 1)
         least_work = self.tokens / self.tile_tokens * self.packs * mean_blocks
-        return self.longest_item() > max(_SHORT, least_work / multiprocessors)
+        return self.longest_item() > max(_SHORT // self.block_keys, least_work / multiprocessors)
 
     def has_equal_prompts(self) -> bool:
         """Whether the page table leaves no room for a prefix, or for a longer prompt."""
@@ -171,10 +175,14 @@ def _suits_dealing(
     cached = sequences.batch * sequences.max_length * sequences.cache.kv_heads
     size = 4 * head_dim * (cached + tiling.tokens * tiling.heads)
     needs_splits = longest > _SHORT_PROMPT and tiling.may_split(multiprocessors)
+    is_short = longest * tiling.block_keys <= _SHORT
+    # A later tile does not cost more in a window, so a second round could pair two long items.
+    if sequences.hides_keys and rounds > 1:
+        is_short &= sequences.batch <= _FEW_SEQUENCES or longest <= _FEW_BLOCKS
     return (
         sequences.batch <= kernel.constants["kMaxDealtBatch"]
         and rounds <= kernel.constants["kMaxDealt"]
-        and (longest <= _SHORT or (tiling.has_equal_prompts() and not needs_splits))
+        and (is_short or (tiling.has_equal_prompts() and not needs_splits))
         and (size <= _DEALT_BYTES or rounds <= _FEW_ROUNDS)
     )
 

@@ -146,6 +146,11 @@ class Sequences(NamedTuple):
         """The most keys that one query can see."""
         return min(self.max_length, self.window or self.max_length)
 
+    @property
+    def hides_keys(self) -> bool:
+        """Whether a sequence can outgrow the window."""
+        return self.most_seen < self.max_length
+
     def check(self, dtype: torch.dtype, heads: int, head_dim: int) -> None:
         """That queries with these heads can attend to them."""
         self.cache.check(dtype)

@@ -49,12 +49,11 @@ def suits_hopper_linear(planner: Planner, product: DenseProduct) -> bool:
 def plan_hopper_linear(planner: Planner, product: DenseProduct) -> Plan:
     """The weights are not packed."""
     tokens, weight, variants = product.out.shape[0], product.weight, variants_for(planner, product)
-    block_tokens = variants[0].tokens
-    tiles = ceil_div(weight.shape[0], LINEAR_ROWS) * ceil_div(tokens, block_tokens)
+    tiles = ceil_div(weight.shape[0], LINEAR_ROWS) * ceil_div(tokens, variants[0].tokens)
     panels = ceil_div(weight.shape[1], panel_columns(weight))
     sizes = tiles, panels, planner.device.gpu.multiprocessors
     variant = (
-        _for_constant_weights(variants, block_tokens, *sizes)
+        _for_constant_weights(variants, weight.dtype is FP8, *sizes)
         if product.constant_weight
         else _for_other_weights(variants, *sizes)
     )
@@ -113,10 +112,11 @@ def _variants(device: Device, kernel: str, tokens: int) -> tuple[LinearVariant, 
 
 @functools.lru_cache(1024)
 def _for_constant_weights(
-    variants: tuple[LinearVariant, ...], tokens: int, tiles: int, panels: int, multiprocessors: int
+    variants: tuple[LinearVariant, ...], is_fp8: bool, tiles: int, panels: int, multiprocessors: int
 ) -> LinearVariant:
     """Speed comes from having many weights on their way at once, in a single wave of blocks."""
-    wanted, ranks = _split_for_a_short_end(tiles, panels, tokens, multiprocessors), {}
+    wanted = _split_for_a_short_end(variants[0].tokens, is_fp8, tiles, panels, multiprocessors)
+    ranks = {}
     for variant in variants:
         _, _, split, stages, resident = variant
         places, blocks = resident * multiprocessors, tiles * split
@@ -130,10 +130,13 @@ def _for_constant_weights(
     return max(ranks, key=ranks.__getitem__)
 
 
-def _split_for_a_short_end(tiles: int, panels: int, tokens: int, multiprocessors: int) -> int:
+def _split_for_a_short_end(
+    tokens: int, is_fp8: bool, tiles: int, panels: int, multiprocessors: int
+) -> int:
     """Much of the GPU idles while the last long blocks run. It gives 0 if that matters little."""
     if 2 < tiles / multiprocessors <= 8 and panels >= (16 if tokens <= 32 else 64):
-        return 2
+        # FP8 blocks are shorter, so a split pays only if over half of the last wave is empty.
+        return 2 if not is_fp8 or 0 < tiles % (2 * multiprocessors) < multiprocessors else 0
     return 8 if tiles < multiprocessors and panels >= 160 and tokens <= 16 else 0
 
 
