@@ -1,7 +1,7 @@
 """`paged_prefill_attention` on Hopper.
 
-A batch of short or equal prompts takes one kernel, whose blocks deal themselves their items. For
-any other, a small kernel first lists the items, and may split their keys; a third then merges them.
+A batch of short or similar prompts takes one kernel, whose blocks deal themselves their items.
+For any other, a small kernel first lists the items, and may split their keys; a third merges them.
 """
 
 import math
@@ -27,8 +27,8 @@ _SPLIT_ITEMS = 3
 _PARTS_COST = 4
 #: The most keys of an item that is never split.
 _SHORT = 768
-#: The most blocks of an item that is not split if prompts are equal.
-_SHORT_PROMPT = 24
+#: The most blocks of an item that is not split, if no sequence is over so many mean prompts long.
+_SHORT_PROMPT, _SIMILAR = 24, 2.5
 #: With more sequences, and more blocks in an item, sorting the items saves more than it costs.
 _FEW_SEQUENCES, _FEW_BLOCKS = 5, 3
 #: Dealt items come in an order that needs the L2 cache to hold most of these bytes, unless there
@@ -80,6 +80,10 @@ class Tiling(NamedTuple):
         """Whether the page table leaves no room for a prefix, or for a longer prompt."""
         spare = self.sequences.max_length - self.tokens // self.sequences.batch
         return spare < max(self.sequences.cache.page_size, self.block_keys)
+
+    def has_similar_prompts(self) -> bool:
+        longest = self.sequences.max_length - self.sequences.cache.page_size
+        return longest <= _SIMILAR * self.tokens / self.sequences.batch
 
     def launch_arguments(self) -> dict[str, Any]:
         return self.sequences.launch_arguments() | {
@@ -174,7 +178,11 @@ def _suits_dealing(
     rounds = ceil_div(tiling.most_items(), multiprocessors)
     cached = sequences.batch * sequences.max_length * sequences.cache.kv_heads
     size = 4 * head_dim * (cached + tiling.tokens * tiling.heads)
-    needs_splits = longest > _SHORT_PROMPT and tiling.may_split(multiprocessors)
+    is_even = (
+        tiling.has_similar_prompts()
+        if longest <= _SHORT_PROMPT
+        else tiling.has_equal_prompts() and not tiling.may_split(multiprocessors)
+    )
     is_short = longest * tiling.block_keys <= _SHORT
     # A later tile does not cost more in a window, so a second round could pair two long items.
     if sequences.hides_keys and rounds > 1:
@@ -182,7 +190,7 @@ def _suits_dealing(
     return (
         sequences.batch <= kernel.constants["kMaxDealtBatch"]
         and rounds <= kernel.constants["kMaxDealt"]
-        and (is_short or (tiling.has_equal_prompts() and not needs_splits))
+        and (is_short or is_even)
         and (size <= _DEALT_BYTES or rounds <= _FEW_ROUNDS)
     )
 
