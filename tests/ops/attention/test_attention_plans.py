@@ -62,8 +62,8 @@ def test_prefill_launches_only_what_the_table_leaves_room_for(driver):
     assert kernels(driver) == [HOPPER]
     prefill(1800, 4, 1024, heads=32, kv_heads=8)
     assert kernels(driver) == [HOPPER]
-    prefill(4096, 4, 3072, heads=32, kv_heads=8)
-    assert kernels(driver)[:2] == [SCHEDULE, HOPPER]
+    prefill(4096, 4, 2048, heads=32, kv_heads=8)
+    assert kernels(driver) == [SCHEDULE, HOPPER]
     prefill(3000, 300, 16)
     assert kernels(driver) == [SCHEDULE, HOPPER]
     prefill(16, 1, 16_384)
