@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import tempfile
 
@@ -12,6 +11,7 @@ import pytest
 from support import commands
 from support.environments import APP, make_environment
 from support.native_programs import WITHOUT_COMPILERS, write
+from support.ports import free_port
 from support.triton_programs import report
 from support.triton_stubs import TRITON_OF_TORCH, StubMachine
 
@@ -44,8 +44,7 @@ def test_a_worker_is_served_a_module_and_a_graph(tmp_path_factory, tmp_path):
     recorded = report(machine.record())
     python = make_environment(tmp_path / "venv", machine.build())
     commands.run(python, "-m", "pip", "install", "--quiet", "ray")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     env = os.environ | machine.env | machine.elsewhere(machine.folder)["env"] | WITHOUT_COMPILERS
     env |= {
         "SGLPREBUILT": "strict",

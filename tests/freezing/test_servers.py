@@ -17,6 +17,7 @@ from sgl_prebuilt.freezing.client import Client
 from sgl_prebuilt.freezing.traffic import COMPLETIONS, Request
 from sgl_prebuilt.recording import lockfile
 from support import commands
+from support.ports import free_port
 from support.stored import places_of
 from support.triton_programs import Machine
 
@@ -33,8 +34,7 @@ class Server(Machine):
         (folder / "unrelated.py").write_text("")
         self.output, self.lock = folder / "frozen", folder / "frozen/kernels.lock"
         self.env |= {"STARTS": str(folder / "starts"), "TRITON_DEFAULT_FP_FUSION": "1"}
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         self.command = [sys.executable, "server.py", "--port", self.port, f"--api-key={KEY}"]
 
     def freeze(self, *options, quirks=(), status=0):

@@ -1,7 +1,6 @@
 """The real openai client and the real sglang-router, on loopback."""
 
 import random
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,15 +9,11 @@ import httpx
 import pytest
 
 from support.checkpoints import greedy, random_prompts
+from support.ports import free_port
 from support.server import events_of, wait_for
 
 openai = pytest.importorskip("openai")
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

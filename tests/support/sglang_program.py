@@ -3,9 +3,10 @@
 import json
 import multiprocessing
 import os
-import socket
 import sys
 from pathlib import Path
+
+from support.ports import free_port
 
 
 def run(job, device):
@@ -16,8 +17,6 @@ def run(job, device):
     exec(job["prelude"], {})
     import sglang
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     options = {
         "device": device,
         "dtype": "float32" if device == "cpu" else "bfloat16",
@@ -28,7 +27,7 @@ def run(job, device):
         "max_running_requests": 16,
         "mem_fraction_static": 0.97,  # the GPU may be shared
         "host": "127.0.0.1",
-        "nccl_port": port,
+        "nccl_port": free_port(),
         "log_level": "warning",
     }
     engine = sglang.Engine(**options | job["options"])
