@@ -111,6 +111,10 @@ def test_a_bucket_holds_its_tokens_with_little_to_spare(tokens):
     assert tokens <= bucket < min(2 * tokens, tokens + 64) and token_bucket(bucket) == bucket
 
 
+def test_padding_adds_no_eight_of_tokens_to_a_short_step():
+    assert all(-(-token_bucket(tokens) // 8) == -(-tokens // 8) for tokens in range(1, 65))
+
+
 def prefill_logits(engine, prompts):
     engine.generate(input_ids=prompts, sampling_params=greedy(1))
     return engine._core._runner.logits[: len(prompts)].float().clone()
@@ -132,7 +136,7 @@ def test_piecewise_prefill_equals_eager_across_buckets(tmp_path, family, backend
     padded._core._runner._piecewise.graphs._max_graphs = 0
 
     # Each bucket is met with other lengths and batches than it was captured with.
-    for lengths in [(3,), (70,), (20,), (4,), (100,), (32,), (1, 2), (9, 50, 30), (17, 1), (128,)]:
+    for lengths in [(3,), (70,), (20,), (4,), (100,), (24,), (1, 2), (9, 50, 30), (17, 1), (128,)]:
         prompts = random_prompts(*lengths)
         logits = prefill_logits(graphed, prompts)
         assert torch.equal(logits, prefill_logits(padded, prompts))

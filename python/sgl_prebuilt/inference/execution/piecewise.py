@@ -1,8 +1,7 @@
 """Piecewise prefill: a CUDA graph for each bucket of token counts, with attention run eagerly.
 
-A bucket is a power of two up to 64, and above that a multiple of 64. It is captured at its second
-use. Longer steps run eagerly: for Llama-3.2-1B, those of over 256 tokens with `triton` attention,
-and over 1,152 with `sdpa`.
+A bucket is captured at its second use. Longer steps run eagerly: for Llama-3.2-1B, those of over
+256 tokens with `triton` attention, and over 1,152 with `sdpa`.
 """
 
 from functools import partial

@@ -43,8 +43,7 @@ _MAX_DECODE_GRAPHS = 512
 
 
 def _padded_batch(requests: int) -> int:
-    """Up to 64, `fused_linear` costs by eights of tokens."""
-    return bucket(requests, 8 if requests <= 64 else 32)
+    return bucket(requests, 32)
 
 
 class StepResults(NamedTuple):

@@ -46,8 +46,13 @@ class PackedInputs:
 
 
 def bucket(size: int, step: int) -> int:
-    """Rounds up to limit the number of graphs: to a power of two, or past `step` to a multiple."""
-    return 1 << (size - 1).bit_length() if size <= step else size + -size % step
+    """Rounds up to limit the number of graphs: to a power of two, and past 8 to a multiple.
+
+    Up to 64, `fused_linear` costs by eights of tokens. Above that, the multiple is of `step`.
+    """
+    if size <= 8:
+        return 1 << (size - 1).bit_length()
+    return size + -size % (8 if size <= 64 else step)
 
 
 def step_fields(requests: int, max_pages: int) -> dict[str, Field]:
