@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.engine.contenders import PLUGGED
 from benchmarks.engine.versus_engines import MODELS
-from benchmarks.engine.workers import Worker
+from benchmarks.engine.workers import Worker, measure
 
 SIDES = {"off": "SGLang", "on": PLUGGED}
 CASES = [(1, 128), (32, 128), (128, 128), (1, 8192)]
@@ -23,6 +23,8 @@ _DEFAULT_MODELS = [
     *("Qwen2.5-7B", "Qwen3-30B-A3B-8-layers", "Llama-3.2-1B"),
 ]
 _EXIT_SECONDS = 2
+#: For each time. A short call mostly waits for the host, so it needs many repeats.
+_LEAST_SECONDS = 2
 
 
 def stop_and_weigh(worker: Worker) -> int:
@@ -34,7 +36,7 @@ def stop_and_weigh(worker: Worker) -> int:
 
 
 def compare(models: list[str]) -> Iterator[dict[str, Any]]:
-    """These models' engines start together, and are timed one at a time."""
+    """These models' engines start together, and only one runs at a time."""
     with ExitStack() as stack:
         workers = {
             (model, switch): Worker(side, sys.executable, stack)
@@ -46,17 +48,17 @@ def compare(models: list[str]) -> Iterator[dict[str, Any]]:
         for worker in workers.values():
             worker.await_version()
         for model in models:
-            figures, memory = {}, {}
-            for switch, side in SIDES.items():
-                figures[switch] = workers[model, switch].time(CASES)[side]
-                memory[switch] = stop_and_weigh(workers[model, switch])
-            for place, (batch, prompt) in enumerate(CASES):
+            pair = {switch: workers[model, switch] for switch in SIDES}
+            timed = [measure(list(pair.values()), case, _LEAST_SECONDS) for case in CASES]
+            memory = {switch: stop_and_weigh(worker) for switch, worker in pair.items()}
+            for (batch, prompt), both in zip(CASES, timed, strict=True):
+                rates, firsts = zip(*both, strict=True)
                 yield {
                     "model": model,
                     "batch": batch,
                     "prompt": prompt,
-                    "tokens_per_s": {switch: own[place][0] for switch, own in figures.items()},
-                    "first_token_ms": {switch: own[place][1] for switch, own in figures.items()},
+                    "tokens_per_s": dict(zip(SIDES, rates, strict=True)),
+                    "first_token_ms": dict(zip(SIDES, firsts, strict=True)),
                     "memory_mib": memory,
                 }
 

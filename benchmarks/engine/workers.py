@@ -21,7 +21,7 @@ Case = tuple[int, int]
 Figures = tuple[int, float]
 NEW_TOKENS, REPEATS = 128, 3
 _WARM_UPS = 2  # the second captures our graph for a short prefill
-_WORKER = "import benchmarks.engine.workers as own; own.serve_cases({})"
+_WORKER = "import benchmarks.engine.workers as own; own.serve_calls({})"
 
 
 def milliseconds(generate: Generate, batch: int, prompt: int, new_tokens: int) -> float:
@@ -35,26 +35,35 @@ def milliseconds(generate: Generate, batch: int, prompt: int, new_tokens: int) -
     return elapsed * 1e3
 
 
-def serve_cases(descriptor: int) -> None:
-    """Starts an engine, sends its version, and then answers a list of cases with their Figures."""
+def serve_calls(descriptor: int) -> None:
+    """Starts an engine, sends its version, and then times each call that it is sent."""
     with Connection(descriptor) as pipe, ExitStack() as stack:
         side, setup = pipe.recv()
         setup.save(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
         generate = ENGINES[side](setup, folder, stack)
         milliseconds(generate, 1, 128, 8)
         pipe.send(importlib.metadata.version(side) if side in PEERS else sp.__version__)
-        pipe.send([measure(generate, *case) for case in pipe.recv()])
-        pipe.poll(None)  # until it is closed
+        with suppress(EOFError):  # it is closed at the end
+            while True:
+                pipe.send(milliseconds(generate, *pipe.recv()))
 
 
-def measure(generate: Generate, batch: int, prompt: int) -> Figures:
-    for _ in range(_WARM_UPS):
-        milliseconds(generate, batch, prompt, 4)
-    first, whole = (
-        statistics.median(milliseconds(generate, batch, prompt, n) for _ in range(REPEATS))
-        for n in (1, NEW_TOKENS)
-    )
-    return round(batch * (NEW_TOKENS - 1) / (whole - first) * 1e3), round(first, 1)
+def measure(workers: list["Worker"], case: Case, least_seconds: float = 0) -> list[Figures]:
+    """The workers take turns, so that a slow spell of the host falls on all alike."""
+
+    def medians(new_tokens: int, repeats: int, seconds: float) -> list[float]:
+        rounds: list[list[float]] = []
+        end = time.monotonic() + seconds
+        while len(rounds) < repeats or time.monotonic() < end:
+            rounds.append([worker.milliseconds(case, new_tokens) for worker in workers])
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+    medians(4, _WARM_UPS, 0)
+    firsts, wholes = (medians(count, REPEATS, least_seconds) for count in (1, NEW_TOKENS))
+    return [
+        (round(case[0] * (NEW_TOKENS - 1) / (whole - first) * 1e3), round(first, 1))
+        for first, whole in zip(firsts, wholes, strict=True)
+    ]
 
 
 class Worker:
@@ -80,12 +89,15 @@ class Worker:
             return {self._side: self._pipe.recv()}
         return {}
 
+    def milliseconds(self, case: Case, new_tokens: int) -> float:
+        self._pipe.send((*case, new_tokens))
+        elapsed: float = self._pipe.recv()
+        return elapsed
+
     def time(self, cases: list[Case]) -> dict[str, list[Figures]]:
-        figures = {}
         with suppress(*self._tolerated):
-            self._pipe.send(cases)
-            figures[self._side] = self._pipe.recv()
-        return figures
+            return {self._side: [measure([self], case)[0] for case in cases]}
+        return {}
 
     def stop(self) -> None:
         self._pipe.close()
