@@ -81,11 +81,17 @@ def restarted(x):  # Dynamo starts again, once it finds that the norm's eps must
 def colliding(mask, x):  # the sizes of x and of a base of mask hash to one name of a symbol
     return mask.sum() + x + len(str(LAYER))
 
+def scaling(x, by):  # as SGLang's sampler does to logits, which only some steps slice from a buffer
+    x[:] = torch.where(x < 0, x * by, x / by)
+
+def shifting(x, by):
+    x += by * 9
+
 def swap(graph):  # with no `uuid`, so that the code is generated again at each start
     pass
 """
 PROGRAM = """
-import sys
+import itertools, sys
 from unittest import mock
 from support import inductor_on_cpu
 import torch, model
@@ -116,6 +122,19 @@ def masked(mask):
     torch.compile(model.colliding, dynamic=True)(mask, torch.ones(4, 5))
     print("RESULT 0 0 0")
 
+HOLDERS = {
+    "own": lambda rows: torch.ones(rows, 100),
+    "first_rows": lambda rows: torch.ones(16, 100)[:rows],
+    "flat": lambda rows: torch.ones(rows * 100).view(rows, 100),
+}
+
+def held(function, *holders):
+    torch._dynamo.reset()
+    compiled, before = torch.compile(function, dynamic=True), len(inductor_on_cpu.events["launches"])
+    for holder, rows in itertools.product(holders, (1, 4)):
+        compiled(HOLDERS[holder](rows), torch.ones(rows, 100))
+    print("RESULT 0", len(inductor_on_cpu.events["launches"]) - before, 0)
+
 def uncached(*shapes):
     options = {"post_grad_custom_post_pass": model.swap}
     go(lambda x: x.tanh(), *shapes, dynamic=True, options=options)
@@ -140,6 +159,7 @@ RECORDED = [
     "go(plain,(8,100),dynamic=True)",
     "go(restarted,(8,100),dynamic=True)",
     "masked(torch.ones(3))",
+    *("held(scaling,'first_rows')", "held(shifting,'own')"),
     *(f"go({name},8)" for name in ("quoting", "greeting", "looking_up")),
     "go(as_in_transformers,800,300)",
     "uncached(5000)",
@@ -195,6 +215,14 @@ def test_a_trace_that_starts_again_is_served(machine, tmp_path):
 
 def test_a_size_that_takes_a_recorded_symbols_name_is_not_mistaken_for_it(machine):
     assert len(results(machine.serve("masked(torch.ones(9)[:3])"))) == 1
+
+
+def test_a_graph_serves_a_tensor_whether_or_not_it_is_a_view(machine, tmp_path):
+    holders = "own", "first_rows", "flat"
+    orders = [holders[first:] + holders[:first] for first in range(len(holders))]
+    steps = [f"held({name},*{order})" for name in ("scaling", "shifting") for order in orders]
+    run = machine.serve(steps, "--strict", **bare(machine, tmp_path))
+    assert [launched for _, launched, _ in results(run)] == [6] * len(steps)
 
 
 def test_a_class_as_a_key_and_another_graphs_result_need_no_tracing(machine, tmp_path):

@@ -62,6 +62,10 @@ class _Recorded:
             return all(check.digest == digest for check, digest in now)
         return False
 
+    def followed_by(self, frame: Frame) -> Tracing:
+        own = self.sizes if sizes.bases_fit(self.sizes, frame) else sizes.without_bases(self.sizes)
+        return Tracing(frame, own, self.found.artifact.parents)
+
 
 def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = _signature(original).bind(*args, **kwargs).arguments
@@ -72,19 +76,18 @@ def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (found := sizes.misfits(trace.sizes, frame)) is not None:
             compared.append((trace, found))
     fitting = [trace for trace, found in compared if not found]
+    fitting.sort(key=lambda t: not sizes.bases_fit(t.sizes, frame))
     fitting.sort(key=lambda t: t.sizes.inherited != sizes.inherited(t.sizes.layouts, frame))
     fitting.sort(key=lambda t: t.sizes.assumes_static != config.assume_static_by_default)
     same = next((trace for trace in fitting if trace.is_of(frame)), None)
-    if same and (result := _skip_tracing(same, call)):
+    if same and sizes.bases_fit(same.sizes, frame) and (result := _skip_tracing(same, call)):
         return result
     miss = sizes.miss_of([found for _, found in compared]) if compared and not fitting else None
     if miss and _runs_eagerly(call, miss, min((found for _, found in compared), key=len)):
         return ConvertFrameReturn(frame_exec_strategy=_SKIP, apply_to_code=False)
 
     model = same or next(iter(fitting), None)
-    tracing = Tracing(
-        frame, *((model.sizes, model.found.artifact.parents) if model else (None, ()))
-    )
+    tracing = model.followed_by(frame) if model else Tracing(frame, None, ())
     facts = bytecode.facts_of(call) if broker.recording else {}
     with during(tracing=tracing, size_miss=miss):
         result = original(*args, **kwargs)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch._dynamo.source import LocalSource
@@ -20,6 +21,8 @@ _ANY = 2**31 - 1
 #: A larger integer is unlikely to be a size, and may be private.
 _LARGEST_SHOWN = 10**6
 _MAX_ALTERNATIVES = 6
+#: For a view, Dynamo also guards the sizes of its base, though the graph is the same without one.
+_BASE = "._base."
 
 
 class Misfit(NamedTuple):
@@ -51,10 +54,25 @@ def inherited(layouts: Sequence[Layout], frame: Frame) -> list[list[int]]:
 
 def misfits(sizes: Sizes, frame: Frame) -> list[Misfit] | None:
     """None if the trace is of other objects, as of another model with the same `forward`."""
+    sizes = without_bases(sizes)
     try:
         return list(_of_shapes(sizes, frame)) or list(_of_the_rest(sizes, frame))
     except Exception:  # the objects are anyone's
         return None
+
+
+def without_bases(sizes: Sizes) -> Sizes:
+    return sizes._replace(
+        guards=[guard for guard in sizes.guards if _BASE not in guard],
+        symbols={name: symbol for name, symbol in sizes.symbols.items() if _BASE not in name},
+    )
+
+
+def bases_fit(sizes: Sizes, frame: Frame) -> bool:
+    """Whether each tensor that was a view is one now, of a base that the trace allows."""
+    with suppress(Exception):  # as in `misfits`
+        return all(frame.satisfies(guard) for guard in sizes.guards if _BASE in guard)
+    return False
 
 
 def miss_of(each: Sequence[list[Misfit]]) -> Miss:

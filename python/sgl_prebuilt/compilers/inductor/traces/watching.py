@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from string import ascii_letters
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ class Tracing:
     dynamic: dict[str, Any] = field(default_factory=dict)
     symbols: dict[str, str] = field(default_factory=dict)
     #: Its symbols, by their environment, their recorded name and their value. Dynamo makes a new
-    #: environment each time that it starts again, and may give a symbol another name.
+    #: environment each time that it starts again.
     as_recorded: dict[tuple[Any, str, Any], Any] = field(default_factory=dict)
     #: All that it has run. Dynamo's own list lacks the functions that have raised.
     codes: list[CodeType] = field(default_factory=list)
@@ -160,11 +161,32 @@ def _create_symbol(
     return symbol
 
 
+def _number_symbol(original: Callable[..., int], env: Any, source_name: str) -> int:
+    """As it was recorded, since a graph's key has the names of its symbols.
+
+    Dynamo names one after the first size with its value, which for a view is a size of the base.
+    """
+    if not ((tracing := state.tracing) and tracing.model):
+        return original(env, source_name)
+    recorded = tracing.model.symbols
+    env.unique_ids.update(map(_number_of, set(recorded.values())))  # for no other size to take
+    wanted = recorded.get(source_name)
+    if wanted and not any(key[:2] == (env, wanted) for key in tracing.as_recorded):
+        return _number_of(wanted)
+    return original(env, source_name)
+
+
+def _number_of(symbol: str) -> int:
+    return int(symbol.lstrip(ascii_letters))
+
+
+_SHAPES = "torch.fx.experimental.symbolic_shapes"
 PATCHES = [
     Patch(module, name, around(wrapper), parameters, when=is_in_use)
     for module, name, wrapper, parameters in (
         ("torch._dynamo.guards", "CheckFunctionManager.__init__", _build_guards, ["output_graph"]),
         ("torch._dynamo.pgo", "update_automatic_dynamic", _what_is_dynamic, ["entry"]),
-        ("torch.fx.experimental.symbolic_shapes", "ShapeEnv.create_symbol", _create_symbol, ()),
+        (_SHAPES, "ShapeEnv.create_symbol", _create_symbol, ()),
+        (_SHAPES, "ShapeEnv._generate_unique_id", _number_symbol, ["source_name"]),
     )
 ]
