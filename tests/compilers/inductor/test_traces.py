@@ -130,7 +130,8 @@ HOLDERS = {
 
 def held(function, *holders):
     torch._dynamo.reset()
-    compiled, before = torch.compile(function, dynamic=True), len(inductor_on_cpu.events["launches"])
+    compiled = torch.compile(function, dynamic=True)
+    before = len(inductor_on_cpu.events["launches"])
     for holder, rows in itertools.product(holders, (1, 4)):
         compiled(HOLDERS[holder](rows), torch.ones(rows, 100))
     print("RESULT 0", len(inductor_on_cpu.events["launches"]) - before, 0)

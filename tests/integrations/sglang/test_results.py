@@ -9,15 +9,15 @@ from support.fp8_checkpoints import WIDE, rewrite
 from support.random_models import random_model
 from support.sglang_models import GEMMA, MODELS, STRESSED, errors_of, plain, requests, rms, total
 
-#: Notes the first call of our decode attention, in the log that the plugin's line goes to.
-TELL_DECODING = """
+#: Notes the first call of each of our attentions, in the log that the plugin's line goes to.
+TELL_ATTENDING = """
 from sgl_prebuilt.inference.model import batch
-attend, told = batch.rope_and_attend, []
-def telling(*arguments, **options):
-    if not told:
-        told.append(print("sgl-prebuilt: decoding", flush=True))
-    attend(*arguments, **options)
-batch.rope_and_attend = telling
+from sgl_prebuilt.integrations.sglang import attention, reports
+def tell(module, name, text):
+    attend = getattr(module, name)
+    setattr(module, name, lambda *given, **named: reports.report(text) or attend(*given, **named))
+tell(batch, "rope_and_attend", "decoding")
+tell(attention, "paged_prefill_attention", "prefilling")
 """
 
 
@@ -41,17 +41,19 @@ def test_log_probabilities_are_transformers(engines, tmp_path, model):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({}, "decoding"),
-        ({"enable_mixed_chunk": True}, "decoding"),
-        ({"attention_backend": "torch_native"}, "because its backend is TorchNativeAttnBackend"),
+        ({}, ["prefilling", "decoding"]),
+        ({"enable_mixed_chunk": True}, ["prefilling", "decoding"]),
+        (
+            {"attention_backend": "torch_native"},
+            ["SGLang's attention stays, because its backend is TorchNativeAttnBackend"],
+        ),
     ],
     ids=str,
 )
-def test_decoding_takes_our_attention_beside_flash_attention(cpu_engines, tmp_path, options, said):
+def test_our_attention_runs_beside_flash_attentions_backend(cpu_engines, tmp_path, options, said):
     oracle, calls = plain("qwen3", tmp_path), requests()
-    ran = cpu_engines.run(tmp_path, calls, prelude=TELL_DECODING, **STRESSED | options)
-    first, second = ran.lines
-    assert first.startswith("replaced") and second.endswith(said)
+    ran = cpu_engines.run(tmp_path, calls, prelude=TELL_ATTENDING, **STRESSED | options)
+    assert ran.lines[0].startswith("replaced") and ran.lines[1:] == said
     assert rms(errors_of(ran, calls, oracle)) < 1e-4
 
 

@@ -1,7 +1,7 @@
 """How a step of SGLang's attends to SGLang's cache.
 
-A decode step takes our one fused kernel, if FlashAttention's backend has prepared its page table.
-Any other step takes SGLang's backend, which knows its own graphs, masks and kinds of cache.
+A decode step takes our one fused kernel, if the cache suits it. Any other step goes through
+SGLang's own module, which breaks its graphs there. That calls the backend, and so `prefill`.
 """
 
 from pkgutil import resolve_name
@@ -12,11 +12,8 @@ from torch import Tensor
 
 from sgl_prebuilt.inference.model.batch import Batch, DecodeBatch, Heads, PrefillBatch
 from sgl_prebuilt.integrations.sglang import names
-from sgl_prebuilt.integrations.sglang.reports import report
-
-#: They keep a layer's keys and values as `[slots, kv_heads, head_dim]`. Their subclasses do not.
-_PLAIN_POOLS = "MHATokenToKVPool", "SWAKVPool"
-_BACKEND_FIELDS = "token_to_kv_pool", "page_size", "use_sliding_window_kv_pool", "forward_metadata"
+from sgl_prebuilt.integrations.sglang.cache import CacheLayout
+from sgl_prebuilt.ops import paged_prefill_attention, store_kv
 
 
 class _TheirAttention(NamedTuple):
@@ -40,58 +37,49 @@ class _TheirAttention(NamedTuple):
 
 
 class Step:
-    def __init__(
-        self,
-        forward_batch: Any,
-        positions: Tensor,
-        core: Any,
-        dtype: torch.dtype,
-        counts_from_zero: bool,
-    ) -> None:
-        """`core` is the RadixAttention of any layer."""
-        self.forward_batch, self.positions = forward_batch, positions
+    def __init__(self, forward_batch: Any, positions: Tensor, layout: CacheLayout) -> None:
+        self.forward_batch, self.positions, self._layout = forward_batch, positions, layout
         self._backend = backend = resolve_name(names.BACKEND)()
-        self._heads = core.tp_k_head_num, core.head_dim
         self._seq_lens: Tensor | None = None
-        if forward_batch.forward_mode.is_decode():
-            reason = self._why_not_ours(dtype) if counts_from_zero else "the model takes images"
-            if not reason:
-                # A graph's padding has slot 0. With no length, it reads and writes nothing.
-                is_real = forward_batch.out_cache_loc.bool()
-                self._seq_lens = backend.forward_metadata.cache_seqlens_int32 * is_real
-                return
-            report(f"decode steps keep SGLang's attention, because {reason}")
+        if forward_batch.forward_mode.is_decode() and layout.suits(backend):
+            # A graph's padding has slot 0. With no length, it reads and writes nothing.
+            is_real = forward_batch.out_cache_loc.bool()
+            self._seq_lens = backend.forward_metadata.cache_seqlens_int32 * is_real
+            return
         self.no_slots = torch.full_like(positions, -1)
-        self._no_cache = positions.new_empty((2, 1, 1, *self._heads), dtype=dtype).unbind()
+        shape = 2, 1, 1, layout.kv_heads, layout.head_dim
+        self._no_cache = positions.new_empty(shape, dtype=layout.dtype).unbind()
 
     def for_layer(self, attention: Any) -> tuple[Batch, tuple[Tensor, Tensor]]:
         if self._seq_lens is None:
             keys, values = self._no_cache
             return _TheirAttention(self, attention), (keys, values)
-        backend, core = self._backend, attention.attn
-        keys, values = (
-            cache.view(-1, backend.page_size, *self._heads)
-            for cache in backend.token_to_kv_pool.get_kv_buffer(core.layer_id)
-        )
-        metadata = backend.forward_metadata
-        has_own_pool = backend.use_sliding_window_kv_pool and core.sliding_window_size > -1
-        table = metadata.swa_page_table if has_own_pool else metadata.page_table
+        keys, values, table, _ = self._layout.of_layer(self._backend, attention.attn)
         return DecodeBatch(table, self._seq_lens), (keys, values)
 
-    def _why_not_ours(self, dtype: torch.dtype) -> str | None:
-        backend = self._backend
-        if type(backend) is not resolve_name(names.FLASH_BACKEND):
-            return f"its backend is {type(backend).__name__}"
-        if moved := [name for name in _BACKEND_FIELDS if not hasattr(backend, name)]:
-            return f"its backend has no {moved[0]}"
-        pool = backend.token_to_kv_pool
-        if type(pool).__name__ not in _PLAIN_POOLS:
-            return f"its KV cache is a {type(pool).__name__}"
-        keys = pool.get_kv_buffer(0)[0]
-        if keys.dtype is not dtype:
-            return f"its KV cache is in {keys.dtype}"
-        if keys.shape[1:] != self._heads or not keys.is_contiguous():
-            return "its KV cache has another layout"
-        if backend.use_sliding_window_kv_pool and backend.forward_metadata.swa_page_table is None:
-            return "its windows have no page table"
-        return None
+
+class Extend(NamedTuple):
+    """The positional arguments of the backend's `forward_extend`."""
+
+    backend: Any
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    core: Any
+    forward_batch: Any
+
+
+def prefill(call: Extend, layout: CacheLayout, heads: Heads) -> Tensor:
+    """Two launches in place of the backend, whose host time delays a short prompt's first token."""
+    backend, query, key, value, core, batch = call
+    keys, values, table, has_own_pool = layout.of_layer(backend, core)
+    metadata, shape = backend.forward_metadata, (len(query), -1, layout.head_dim)
+    slots = metadata.swa_out_cache_loc if has_own_pool else batch.out_cache_loc
+    store_kv(key.view(shape), value.view(shape), keys, values, slots[: len(query)])
+    out = getattr(batch, "_attn_output", None)  # in a graph, where the next piece reads it
+    return paged_prefill_attention(
+        *(query.view(shape), keys, values, table.contiguous()),
+        *(metadata.cache_seqlens_int32, metadata.cu_seqlens_q, heads.scale),
+        out=None if out is None else out.view(shape),
+        **heads.options,
+    ).flatten(1)

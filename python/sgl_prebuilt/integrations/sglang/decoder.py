@@ -11,7 +11,8 @@ from sgl_prebuilt.errors import UnsupportedError
 from sgl_prebuilt.inference.checkpoint.config import ModelConfig, parse_config
 from sgl_prebuilt.inference.checkpoint.json_fields import JsonFields
 from sgl_prebuilt.inference.model.layers import Norm, make_layers
-from sgl_prebuilt.integrations.sglang.attention import Step
+from sgl_prebuilt.integrations.sglang.attention import Extend, Step, prefill
+from sgl_prebuilt.integrations.sglang.cache import CacheLayout
 from sgl_prebuilt.integrations.sglang.formats import BLOCK_FP8
 from sgl_prebuilt.integrations.sglang.weights import BorrowedWeights
 
@@ -19,8 +20,7 @@ from sgl_prebuilt.integrations.sglang.weights import BorrowedWeights
 class _Architecture(NamedTuple):
     #: Where the module with the embedding, the layers and the last norm is.
     body: str = "model"
-    #: Whether a token's position is its place in its sequence, as our decode attention assumes.
-    counts_from_zero: bool = True
+    is_text_only: bool = True
 
 
 #: By SGLang's class.
@@ -42,10 +42,13 @@ class FusedDecoder:
         if kind.__name__ not in _ARCHITECTURES or not kind.__module__.startswith("sglang."):
             family = model_config.hf_config.model_type
             raise UnsupportedError(f"the architecture {kind.__name__} ({family}) is not supported")
-        self._name, self._architecture = kind.__name__, _ARCHITECTURES[kind.__name__]
-        self._body = model.get_submodule(self._architecture.body)
+        self._name, architecture = kind.__name__, _ARCHITECTURES[kind.__name__]
+        self._body = model.get_submodule(architecture.body)
         self._attentions = [layer.self_attn for layer in self._body.layers]
         self._config = config = _describe(model_config.hf_config, self._attentions)
+        self._layout = CacheLayout(
+            config.kv_heads, config.head_dim, model_config.dtype, architecture.is_text_only
+        )
         self._context_length: int = model_config.context_len
         self._weights = weights = BorrowedWeights(self._body, model_config.dtype)
         self._borrow()
@@ -95,8 +98,7 @@ class FusedDecoder:
         if self._may_be_stale:
             self._borrow()
         # Before the embedding, since decode attention reads the step's tensors early.
-        counts_from_zero, dtype = self._architecture.counts_from_zero, self._norm.weight.dtype
-        step = Step(forward_batch, positions, self._attentions[0].attn, dtype, counts_from_zero)
+        step = Step(forward_batch, positions, self._layout)
         x = self._embed(input_ids) if input_embeds is None else input_embeds.clone()
         if self._scale != 1:
             x *= self._scale
@@ -105,6 +107,12 @@ class FusedDecoder:
         ):
             layer.finish(x, layer.attention(x, *step.for_layer(attention), cos_sin))
         return self._norm(x)
+
+    def prefill_attention(self, call: Extend) -> Tensor | None:
+        """None if SGLang's backend has to do it."""
+        if not self._layout.suits(call.backend):
+            return None
+        return prefill(call, self._layout, self._layers[call.core.layer_id].attention.heads)
 
     def _borrow(self) -> None:
         self._layers = make_layers(self._config, self._weights)

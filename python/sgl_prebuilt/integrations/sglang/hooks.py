@@ -1,10 +1,12 @@
-"""Where the plugin enters SGLang: as the model is made, once it is loaded, and before an update.
+"""Where the plugin enters SGLang: as the model is made, once it is loaded, before an update, and
+at a prefill's attention.
 
 All that can be decided is decided before the weights load, since 4-bit ones are repacked in place
 of SGLang's own repacking, and there is no way back from that.
 """
 
 import multiprocessing
+from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from sgl_prebuilt import machine
 from sgl_prebuilt.errors import Error, UnsupportedError
 from sgl_prebuilt.integrations.sglang import SWITCH, names
+from sgl_prebuilt.integrations.sglang.attention import Extend
 from sgl_prebuilt.integrations.sglang.decoder import FusedDecoder
 from sgl_prebuilt.integrations.sglang.reports import report
 from sgl_prebuilt.integrations.sglang.requirements import (
@@ -37,7 +40,12 @@ def install() -> None:
         (names.LOAD_MODEL, plugin.after_loading),
         (names.WHY_NO_UPDATES, plugin.before_updating),
     ):
-        HookRegistry.register(name.replace(":", "."), hook, HookType.AFTER)
+        HookRegistry.register(_target(name), hook, HookType.AFTER)
+    HookRegistry.register(_target(names.EXTEND), plugin.around_extending, HookType.AROUND)
+
+
+def _target(name: str) -> str:
+    return name.replace(":", ".")
 
 
 def stay_out(reason: str) -> None:
@@ -47,7 +55,7 @@ def stay_out(reason: str) -> None:
 
 
 class Plugin:
-    """Each hook gets the result of SGLang's function first, and then its arguments."""
+    """Each hook gets SGLang's function or its result first, and then its arguments."""
 
     def __init__(self) -> None:
         self._decoder: FusedDecoder | None = None
@@ -86,6 +94,15 @@ class Plugin:
     def before_updating(self, refusal: str | None, *_: Any) -> str | None:
         return refusal or (self._decoder.why_no_updates() if self._decoder else None)
 
+    def around_extending(self, theirs: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        # Our layer has the same sinks. Any other option may change the result.
+        others = {name: value for name, value in options.items() if name != "sinks"}
+        if self._decoder and others == {"save_kv_cache": True}:
+            out = self._decoder.prefill_attention(Extend(*arguments))
+            if out is not None:
+                return out
+        return theirs(*arguments, **options)
+
 
 def require_device(device: torch.device, dtype: torch.dtype) -> None:
     if device.type != "cuda":
@@ -97,7 +114,8 @@ def require_device(device: torch.device, dtype: torch.dtype) -> None:
 
 def _require_no_other_hooks() -> None:
     for target, hooks in resolve_name(names.HOOKS).items():
-        if hooks and target.startswith(_LAYER_CODE):
+        own = target == _target(names.EXTEND)
+        if len(hooks) > own and target.startswith(_LAYER_CODE):
             raise UnsupportedError(f"another plugin has a hook on {target}")
 
 

@@ -14,8 +14,9 @@ HOOKS = "sglang.srt.plugins.hook_registry:HookRegistry._hooks"
 CONTEXT = "sglang.srt.runtime_context:get_context"
 BACKEND = f"{_EXECUTOR}.forward_context:get_attn_backend"
 FLASH_BACKEND = "sglang.srt.layers.attention.flashattention_backend:FlashAttentionBackend"
+EXTEND = f"{FLASH_BACKEND}.forward_extend"
 _USED = (
-    *(MAKE_MODEL, LOAD_MODEL, WHY_NO_UPDATES, HOOKS, CONTEXT, BACKEND, FLASH_BACKEND),
+    *(MAKE_MODEL, LOAD_MODEL, WHY_NO_UPDATES, HOOKS, CONTEXT, BACKEND, EXTEND),
     "sglang.srt.plugins.hook_registry:HookRegistry.register",
     "sglang.srt.runtime_context:RuntimeContext.resolved_server_args_dict",
     f"{_EXECUTOR}.forward_batch_info:ForwardMode.is_decode",
@@ -26,6 +27,7 @@ _FIELDS: Mapping[str, tuple[str, ...]] = {
     f"{_EXECUTOR}.forward_batch_info:ForwardBatch": ("forward_mode", "out_cache_loc"),
     "sglang.srt.layers.attention.flashattention_backend:FlashAttentionMetadata": (
         *("page_table", "swa_page_table", "cache_seqlens_int32"),
+        *("cu_seqlens_q", "swa_out_cache_loc"),
     ),
 }
 
