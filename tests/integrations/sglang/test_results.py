@@ -57,9 +57,21 @@ def test_our_attention_runs_beside_flash_attentions_backend(cpu_engines, tmp_pat
     assert rms(errors_of(ran, calls, oracle)) < 1e-4
 
 
-def test_pages_of_several_tokens(gpu_engines, tmp_path):
-    oracle, calls = MODELS["gemma3"][0](tmp_path), requests()
-    ran = gpu_engines.run(tmp_path, calls, page_size=16, **STRESSED)
+def test_fp8_blocks_keep_sglangs_prefill_attention(cpu_engines, tmp_path):
+    """Their long steps run SGLang's layers, some of which give it a query of another shape."""
+    MODELS["fp8_blocks_moe"][0](tmp_path)
+    options = {"dtype": "bfloat16", "prelude": TELL_ATTENDING}
+    assert cpu_engines.run(tmp_path, requests(), **STRESSED | options).lines[1:] == ["decoding"]
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("gemma3", {"page_size": 16}), ("llama", {"cuda_graph_backend_prefill": "full"})],
+    ids=["pages of 16", "full prefill graphs"],
+)
+def test_other_layouts_of_a_step(gpu_engines, tmp_path, model, options):
+    oracle, calls = MODELS[model][0](tmp_path), requests()
+    ran = gpu_engines.run(tmp_path, calls, **STRESSED | options)
     assert ran.lines[0].startswith("replaced")
     assert rms(errors_of(ran, calls, oracle)) < bound(gpu_engines)
 

@@ -75,6 +75,8 @@ def prefill(call: Extend, layout: CacheLayout, heads: Heads) -> Tensor:
     keys, values, table, has_own_pool = layout.of_layer(backend, core)
     metadata, shape = backend.forward_metadata, (len(query), -1, layout.head_dim)
     slots = metadata.swa_out_cache_loc if has_own_pool else batch.out_cache_loc
+    if query.is_cuda and torch.cuda.is_current_stream_capturing():
+        slots = slots.masked_fill(slots == 0, -1)  # a full graph's padding, which may hold NaN
     store_kv(key.view(shape), value.view(shape), keys, values, slots[: len(query)])
     out = getattr(batch, "_attn_output", None)  # in a graph, where the next piece reads it
     return paged_prefill_attention(

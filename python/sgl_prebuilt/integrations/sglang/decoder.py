@@ -109,8 +109,8 @@ class FusedDecoder:
         return self._norm(x)
 
     def prefill_attention(self, call: Extend) -> Tensor | None:
-        """None if SGLang's backend has to do it."""
-        if not self._layout.suits(call.backend):
+        """None leaves it to the backend, as where the call may be from SGLang's own layers."""
+        if self._most_tokens < math.inf or not self._layout.suits(call.backend):
             return None
         return prefill(call, self._layout, self._layers[call.core.layer_id].attention.heads)
 
