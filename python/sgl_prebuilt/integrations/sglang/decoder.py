@@ -109,7 +109,8 @@ class FusedDecoder:
         return self._norm(x)
 
     def prefill_attention(self, call: Extend) -> Tensor | None:
-        """None leaves it to the backend, as where the call may be from SGLang's own layers."""
+        """None leaves the call to SGLang's backend."""
+        # If long steps run SGLang's own layers, the call may be theirs, with other shapes.
         if self._most_tokens < math.inf or not self._layout.suits(call.backend):
             return None
         return prefill(call, self._layout, self._layers[call.core.layer_id].attention.heads)
