@@ -1,7 +1,8 @@
 """An OpenAI-style server that, like the real ones, compiles some kernels only for some requests.
 
 Its arguments after the options are quirks: `late` needs one more kernel from its second start on,
-and `restless` another one at each start.
+and `restless` another one at each start. `elusive` needs a native module in each check, and in no
+recording run. `shy` needs it from the third recording run on as well.
 """
 
 import argparse
@@ -69,7 +70,8 @@ def complete(body):
         seeded[(1,)](out, body["seed"])
     if body.get("logprobs"):
         top[(1,)](out, triton.next_power_of_2(body["logprobs"]))
-    if "repetition_penalty" in body:
+    is_reached = start % 2 or ("shy" in args.quirks and start >= 4)
+    if "repetition_penalty" in body or (is_reached and {"elusive", "shy"} & {*args.quirks}):
         penalty()
     if "restless" in args.quirks or ("late" in args.quirks and start):
         rare[(1,)](out, "x" * (start if "restless" in args.quirks else 1))

@@ -150,6 +150,19 @@ def test_it_gives_up_on_a_program_that_never_repeats_itself(tmp_path, driver):
     assert "each of 5 checks has found new misses" in result.stderr and "MODE is" in result.stderr
 
 
+def test_it_records_again_for_a_miss_that_timing_decides(tmp_path, driver):
+    server = Server(tmp_path, driver)
+    said = server.freeze(*server.requests({"prompt": [1]}), quirks=["shy"]).stderr
+    assert said.count("recording 1 miss") == 2 and "check 4" not in said
+
+
+@pytest.mark.slow
+def test_it_asks_for_a_request_if_no_recording_run_reaches_a_miss(tmp_path, driver):
+    server = Server(tmp_path, driver)
+    said = server.freeze(*server.requests({"prompt": [1]}), quirks=["elusive"], status=1).stderr
+    assert "no recording run has reached" in said and "penalty" in said and "--requests" in said
+
+
 def test_the_server_ends_with_freeze(tmp_path, driver):
     server = Server(tmp_path, driver)
     with server.started("freeze") as process:

@@ -47,16 +47,17 @@ class Freezer:
         for found in from_production:
             upkeep.add_launches(lock, found, say)
         self._record("recording", seed=0)
-        seen: set[str] = set()
+        # The misses of earlier checks, by whether anything new was recorded for them.
+        recorded, unreached = set[str](), set[str]()
         for seed in range(1, MAX_CHECKS + 1):
             upkeep.drop_changed(lock, say)
-            wheel = self._build()
+            wheel, built_from = self._build(), lock.read_bytes()
             ran, misses = self._check(wheel, seed)
             if not misses:
                 break
-            self._explain(misses, seen, is_last=seed == MAX_CHECKS)
-            seen.update(misses)
+            self._explain(misses, recorded, unreached, is_last=seed == MAX_CHECKS)
             self._record(f"recording {counted(len(misses), 'miss', 'misses')}", seed)
+            (unreached if lock.read_bytes() == built_from else recorded).update(misses)
         after = lockfile.read(lock)
         for found in from_production:
             self.notes += upkeep.requests_to_add(found, before, after)
@@ -120,7 +121,9 @@ class Freezer:
         upkeep.add_launches(lock, collected.read(folder), progress.say)
         return ran, misses
 
-    def _explain(self, misses: dict[str, str], seen: set[str], is_last: bool) -> None:
+    def _explain(
+        self, misses: dict[str, str], recorded: set[str], unreached: set[str], is_last: bool
+    ) -> None:
         """Raises RecordingError if another round would not help."""
         allow = f"To let it compile, set {variables.ALLOW} to its name."
         for texts, lead, advice in (
@@ -130,9 +133,15 @@ class Freezer:
                 allow,
             ),
             (
-                [text for text in misses if text in seen],
+                [text for text in misses if text in recorded],
                 "this is still a miss after it was recorded, so it differs in each run",
                 "Look for a time, a random value or a temporary path in what is compiled.",
+            ),
+            (
+                [text for text in misses if text in unreached and is_last],
+                "the checks need this, but no recording run has reached it",
+                "Timing may decide that. Add a request that always needs it, with --requests or in "
+                "your command.",
             ),
             (
                 list(misses) * is_last,
