@@ -21,6 +21,8 @@ Case = tuple[int, int]
 Figures = tuple[int, float]
 NEW_TOKENS, REPEATS = 128, 3
 _WARM_UPS = 2  # the second captures our graph for a short prefill
+#: SGLang runs one more decode step after it has answered, which another engine would wait for.
+_HANDOVER_SECONDS = 0.02
 _WORKER = "import benchmarks.engine.workers as own; own.serve_calls({})"
 
 
@@ -51,11 +53,16 @@ def serve_calls(descriptor: int) -> None:
 def measure(workers: list["Worker"], case: Case, least_seconds: float = 0) -> list[Figures]:
     """The workers take turns, so that a slow spell of the host falls on all alike."""
 
+    def turn(worker: Worker, new_tokens: int) -> float:
+        if len(workers) > 1:
+            time.sleep(_HANDOVER_SECONDS)
+        return worker.milliseconds(case, new_tokens)
+
     def medians(new_tokens: int, repeats: int, seconds: float) -> list[float]:
         rounds: list[list[float]] = []
         end = time.monotonic() + seconds
         while len(rounds) < repeats or time.monotonic() < end:
-            rounds.append([worker.milliseconds(case, new_tokens) for worker in workers])
+            rounds.append([turn(worker, new_tokens) for worker in workers])
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
     medians(4, _WARM_UPS, 0)
